@@ -81,8 +81,17 @@ macro_rules! product {
     (hopper $family:literal $name:ident 256 $format:ty) => {
         product!(@hopper $family $name 256 $format, [(maxntid(384)) (minctasm(1))]);
     };
+    (hopper $family:literal $name:ident 192 $format:ty) => {
+        product!(@hopper $family $name 192 $format, [(maxntid(384)) (minctasm(1))]);
+    };
+    (hopper $family:literal $name:ident 160 $format:ty) => {
+        product!(@hopper $family $name 160 $format, [(maxntid(384)) (minctasm(1))]);
+    };
     (hopper $family:literal $name:ident 128 $format:ty) => {
         product!(@hopper $family $name 128 $format, [(maxntid(512)) (minctasm(1))]);
+    };
+    (hopper $family:literal $name:ident 96 $format:ty) => {
+        product!(@hopper $family $name 96 $format, [(maxntid(512)) (minctasm(1))]);
     };
     (hopper $family:literal $name:ident 64 $format:ty) => {
         product!(@hopper $family $name 64 $format, [(maxntid(640)) (minctasm(1))]);
@@ -146,7 +155,10 @@ catalog! {
         int4_f16_native_16: Native 16 = Expanded<Native<F16, 4>>;
         int4_f16_native_32: Native 32 = Expanded<Native<F16, 4>>;
         int4_f16_native_64: Native 64 = Expanded<Native<F16, 4>>;
+        int4_f16_native_96: Native 96 = Expanded<Native<F16, 4>>;
         int4_f16_native_128: Native 128 = Expanded<Native<F16, 4>>;
+        int4_f16_native_160: Native 160 = Expanded<Native<F16, 4>>;
+        int4_f16_native_192: Native 192 = Expanded<Native<F16, 4>>;
         int4_f16_native_256: Native 256 = Expanded<Native<F16, 4>>;
         int4_f16_wide_16: Wide 16 = Expanded<Wide<F16, 4>>;
         int4_f16_wide_64: Wide 64 = Expanded<Wide<F16, 4>>;
@@ -160,7 +172,10 @@ catalog! {
         int4_bf16_native_16: Native 16 = Expanded<Native<Bf16, 4>>;
         int4_bf16_native_32: Native 32 = Expanded<Native<Bf16, 4>>;
         int4_bf16_native_64: Native 64 = Expanded<Native<Bf16, 4>>;
+        int4_bf16_native_96: Native 96 = Expanded<Native<Bf16, 4>>;
         int4_bf16_native_128: Native 128 = Expanded<Native<Bf16, 4>>;
+        int4_bf16_native_160: Native 160 = Expanded<Native<Bf16, 4>>;
+        int4_bf16_native_192: Native 192 = Expanded<Native<Bf16, 4>>;
         int4_bf16_native_256: Native 256 = Expanded<Native<Bf16, 4>>;
         int4_bf16_wide_16: Wide 16 = Expanded<Wide<Bf16, 4>>;
         int4_bf16_wide_64: Wide 64 = Expanded<Wide<Bf16, 4>>;
@@ -174,7 +189,9 @@ catalog! {
         int8_f16_native_16: Native 16 = Expanded<Native<F16, 8>>;
         int8_f16_native_32: Native 32 = Expanded<Native<F16, 8>>;
         int8_f16_native_64: Native 64 = Expanded<Native<F16, 8>>;
+        int8_f16_native_96: Native 96 = Expanded<Native<F16, 8>>;
         int8_f16_native_128: Native 128 = Expanded<Native<F16, 8>>;
+        int8_f16_native_192: Native 192 = Expanded<Native<F16, 8>>;
         int8_f16_native_256: Native 256 = Expanded<Native<F16, 8>>;
         int8_f16_wide_16: Wide 16 = Expanded<Wide<F16, 8>>;
         int8_f16_wide_64: Wide 64 = Expanded<Wide<F16, 8>>;
@@ -188,7 +205,9 @@ catalog! {
         int8_bf16_native_16: Native 16 = Expanded<Native<Bf16, 8>>;
         int8_bf16_native_32: Native 32 = Expanded<Native<Bf16, 8>>;
         int8_bf16_native_64: Native 64 = Expanded<Native<Bf16, 8>>;
+        int8_bf16_native_96: Native 96 = Expanded<Native<Bf16, 8>>;
         int8_bf16_native_128: Native 128 = Expanded<Native<Bf16, 8>>;
+        int8_bf16_native_192: Native 192 = Expanded<Native<Bf16, 8>>;
         int8_bf16_native_256: Native 256 = Expanded<Native<Bf16, 8>>;
         int8_bf16_wide_16: Wide 16 = Expanded<Wide<Bf16, 8>>;
         int8_bf16_wide_64: Wide 64 = Expanded<Wide<Bf16, 8>>;
@@ -200,18 +219,24 @@ catalog! {
         ternary_16: Native 16 = Expanded<Ternary>;
         ternary_32: Native 32 = Expanded<Ternary>;
         ternary_64: Native 64 = Expanded<Ternary>;
+        ternary_96: Native 96 = Expanded<Ternary>;
         ternary_128: Native 128 = Expanded<Ternary>;
+        ternary_192: Native 192 = Expanded<Ternary>;
         ternary_256: Native 256 = Expanded<Ternary>;
     }
     "sm90-fp8" hopper Fp8 Byte {
         fp8_fast_64: Fast 64 = Fast<Dense>;
         fp8_fast_128: Fast 128 = Fast<Dense>;
+        fp8_fast_160: Fast 160 = Fast<Dense>;
+        fp8_fast_192: Fast 192 = Fast<Dense>;
         fp8_fast_256: Fast 256 = Fast<Dense>;
         fp8_promoted_8: Promoted 8 = Promoted<Dense, 4>;
         fp8_promoted_16: Promoted 16 = Promoted<Dense, 8>;
         fp8_promoted_32: Promoted 32 = Promoted<Dense, 16>;
         fp8_promoted_64: Promoted 64 = Promoted<Dense, 32>;
         fp8_promoted_128: Promoted 128 = Promoted<Dense, 64>;
+        fp8_promoted_160: Promoted 160 = Promoted<Dense, 80>;
+        fp8_promoted_192: Promoted 192 = Promoted<Dense, 96>;
         fp8_promoted_256: Promoted 256 = Promoted<Dense, 64>;
         fp8_block_8: BlockScaled 8 = BlockScaled<4>;
         fp8_block_16: BlockScaled 16 = BlockScaled<8>;
@@ -222,12 +247,14 @@ catalog! {
     "sm90-sparse" hopper SparseFp8 Byte {
         sparse_fast_64: Fast 64 = Fast<Sparse>;
         sparse_fast_128: Fast 128 = Fast<Sparse>;
+        sparse_fast_192: Fast 192 = Fast<Sparse>;
         sparse_fast_256: Fast 256 = Fast<Sparse>;
         sparse_promoted_8: Promoted 8 = Promoted<Sparse, 4>;
         sparse_promoted_16: Promoted 16 = Promoted<Sparse, 8>;
         sparse_promoted_32: Promoted 32 = Promoted<Sparse, 16>;
         sparse_promoted_64: Promoted 64 = Promoted<Sparse, 32>;
         sparse_promoted_128: Promoted 128 = Promoted<Sparse, 64>;
+        sparse_promoted_192: Promoted 192 = Promoted<Sparse, 96>;
         sparse_promoted_256: Promoted 256 = Promoted<Sparse, 64>;
     }
     "sm80-int4" ampere Int4 F16 {

@@ -13,6 +13,7 @@ mod faults;
 mod quantizers;
 mod sparse;
 mod ternary;
+mod tile_after_tile;
 mod tuning;
 mod under_load;
 mod variants;

@@ -3,6 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
+use lowbit::gemm::Choice;
 use lowbit::{Device, Experts, Gated, TuneError, Tuned, Tuner};
 use lowbit_formats::cases::{Case, Data, Grouping, Op, Spec};
 use serde_json::{Value, json};
@@ -15,6 +16,11 @@ tests!([emulator, emulator_sm80] together: [
     a_stale_or_damaged_file_is_ignored_with_a_warning,
     a_failure_leaves_the_file_alone,
 ]);
+
+mod wide {
+    use super::*;
+    tests!([emulator] together: [a_winner_gives_way_to_tiles_that_fit_better]);
+}
 
 mod timed {
     use super::*;
@@ -139,6 +145,25 @@ fn only_a_valid_stored_choice_is_used(rig: &Rig) {
             fs::write(tuner.path(), file.to_string())?;
             ensure!(choice(&layer()?, 4)? == untuned, "{invalid:?} is used");
         }
+        Ok(())
+    });
+}
+
+fn a_winner_gives_way_to_tiles_that_fit_better(rig: &Rig) {
+    in_empty_folder(rig, |device| {
+        let layer = || Trial::of(device, &spec(Op::Int4, 512));
+        let earlier = layer()?;
+        let is_widest = |choice: &Choice| choice.product().tokens == 256;
+        let stored = earlier.choices(ALIGNED)?.into_iter().rfind(is_widest).context("there is no choice")?;
+        let (tuner, mut file) = planted(device)?;
+        file["entries"][2]["m"] = json!(512);
+        file["entries"][2]["choice"] = json!(stored.to_string());
+        fs::write(tuner.path(), file.to_string())?;
+        let later = layer()?;
+        for m in [500, 512] {
+            ensure!(choice(&later, m)? == stored.to_string(), "the stored choice is not used at M = {m}");
+        }
+        ensure!(choice(&later, 300)? == choice(&earlier, 300)?, "300 tokens are padded to 512");
         Ok(())
     });
 }

@@ -69,7 +69,7 @@ impl Split {
 }
 
 /// The number after `key=` in a choice's description, or 1 if it has no such setting.
-fn setting(choice: &Choice, key: &str) -> u32 {
+pub fn setting(choice: &Choice, key: &str) -> u32 {
     let value = |word: &str| word.strip_prefix(key)?.strip_prefix('=')?.parse().ok();
     choice.to_string().split(' ').find_map(value).unwrap_or(1)
 }
@@ -84,7 +84,7 @@ enum Depth {
 }
 
 /// An exact case that this kernel can run. Its seed picks the other options.
-fn case_for(product: &Product, shape: [usize; 3], data: Data, seed: u64, half_x: bool) -> Result<Case> {
+pub fn case_for(product: &Product, shape: [usize; 3], data: Data, seed: u64, half_x: bool) -> Result<Case> {
     let op = match product.codes {
         Codes::Int4 => Op::Int4,
         Codes::Int8 => Op::Int8,

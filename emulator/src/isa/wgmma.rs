@@ -28,7 +28,7 @@ fn issue(element: Element, d: &mut [u32], a: OperandA, b: u64, accumulate: bool)
     step(Location::caller(), |cluster| {
         let sums = d.len();
         require!(
-            sums.is_power_of_two() && (4..=128).contains(&sums),
+            matches!(sums, 4 | 8 | 16 | 32 | 48 | 64 | 80 | 96 | 128),
             InvalidInstruction,
             "arch has no wgmma with {sums} sums a thread"
         );

@@ -109,8 +109,7 @@ pub(super) fn pack(
     let mut records = zeroed(rows.len() / TILE * tile_bytes)?;
     records.par_chunks_mut(tile_bytes).zip(rows.par_chunks(TILE)).for_each(|(records, rows)| {
         for at in 0..TILE {
-            // Padding borrows its leader's entries, so that it never spoils `uniform_scales`.
-            let Some(row) = rows[at].or(rows[leader(at)]) else { continue };
+            let Some(row) = rows[at] else { continue };
             for (bytes, &group) in records.chunks_mut(record.bytes() as usize).zip(&columns.groups) {
                 write_entry(&record, bytes, Record::slot(at as u32) as usize, row.entry(group));
             }
@@ -119,9 +118,9 @@ pub(super) fn pack(
     Ok((record, records, channels))
 }
 
-/// The first row of a row's tile that is in the same half of an up and gate pair.
+/// The first row of a row's pair of tiles that is in the same half of an up and gate pair.
 fn leader(row: usize) -> usize {
-    row / TILE * TILE + (row & GATE_RUN as usize)
+    row / (2 * TILE) * (2 * TILE) + (row & GATE_RUN as usize)
 }
 
 fn choose_form(rows: &[Option<Row>], columns: &Columns) -> Record {

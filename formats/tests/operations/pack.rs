@@ -3,7 +3,7 @@
 use lowbit_formats::cases::{Case, Data, Op, Spec};
 use lowbit_formats::pack::{PADDING, Packed, pack};
 use lowbit_formats::quantize::{Granularity, Scheme, quantize};
-use lowbit_formats::{E4m3, Groups, IntWeights, PlainWeights, Weights, f16};
+use lowbit_formats::{E4m3, Fp8Scales, Fp8Weights, Groups, IntWeights, PlainWeights, Weights, f16};
 use lowbit_kernels::layout::{Codes, Record, gated_row, sparse_metadata_bit};
 use proptest::prelude::*;
 
@@ -65,8 +65,10 @@ fn check(up: &[Weights], gate: Option<&[Weights]>) -> Packed {
     for row in 0..packed.experts * rows {
         for column in 0..padded_k {
             assert!(weight(&packed, row, column).is_finite());
-            let shared = entry(&packed, row, column).0 == entry(&packed, row / 64 * 64 + (row & 8), column).0;
-            assert!(shared || !packed.record.uniform_scales);
+            let scale = |row: u32| entry(&packed, row, column).0;
+            let is_padding = packed.channels[row as usize].scale == 0.0;
+            let shared = scale(row) == scale(row / 128 * 128 + (row & 8));
+            assert!(shared || is_padding || !packed.record.uniform_scales);
         }
     }
     let gather = packed.gather.clone().unwrap_or_else(|| (0..packed.k).collect());
@@ -145,6 +147,17 @@ fn ordinary_layers_get_the_fastest_records_and_little_overhead() {
     let mut spec = Spec::new(Op::Fp8, [1, 133, 300], Data::Real, 0);
     spec.weight_scales = Granularity::Block;
     assert!(check(&Case::generate(&spec).unwrap().weights, None).record.uniform_scales);
+}
+
+#[test]
+fn scales_are_uniform_only_if_two_row_tiles_share_them() {
+    let is_uniform = |height: usize| {
+        let grid: Vec<f32> = (1..=256 / height).map(|block| block as f32).collect();
+        let scales = Fp8Scales::from_blocks([256, 256], [height, 256], &grid).unwrap();
+        let weights = Fp8Weights::new([256, 256], vec![E4m3::from_f32(1.0); 256 * 256], scales).unwrap();
+        check(&[weights.into()], None).record.uniform_scales
+    };
+    assert_eq!([64, 128].map(is_uniform), [false, true]);
 }
 
 #[test]

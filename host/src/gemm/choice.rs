@@ -88,12 +88,12 @@ impl Choice {
             for row_tiles in fewest..=(warpgroups >> k_shift).min(task.shape.row_tiles.min(4) as u8) {
                 for k_blocks in 1..=(task.shape.steps / 2).min(MOST_CLUSTER_BLOCKS) as u8 {
                     let split = Self { row_tiles, k_shift, k_blocks, ..self };
-                    split.for_each_ring(task, narrow, visit);
+                    split.for_each_ring(task, visit);
                     if k_blocks == 1 && k_shift == 0 && product.tokens >= CHUNK_TOKENS {
                         let has_rows =
                             |shift: &u8| task.shape.row_tiles > u32::from(row_tiles) << (shift - 1);
                         for share_shift in (1..=2).filter(has_rows) {
-                            Self { share_shift, ..split }.for_each_ring(task, narrow, visit);
+                            Self { share_shift, ..split }.for_each_ring(task, visit);
                         }
                     }
                 }
@@ -101,9 +101,9 @@ impl Choice {
         }
     }
 
-    fn for_each_ring(self, task: &Task, narrow: bool, visit: &mut impl FnMut(Self)) {
+    fn for_each_ring(self, task: &Task, visit: &mut impl FnMut(Self)) {
         let quantizes = task.request.may_quantize && self.product().tokens == RESIDENT_TOKENS;
-        for occupancy in 1..=1 + u8::from(narrow) {
+        for occupancy in 1..=2 {
             visit(Self { occupancy, ..self });
             if quantizes {
                 visit(Self { occupancy, quantizes, ..self });

@@ -6,6 +6,7 @@ mod launch;
 mod plan;
 mod planner;
 mod prepare;
+mod shared;
 mod task;
 pub(crate) mod tune;
 

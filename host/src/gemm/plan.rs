@@ -1,23 +1,18 @@
-//! Works a choice out in full: the grid, the ring, and the rest of shared memory.
+//! Works a choice out in full: the division of the work, and the grid.
 
 use lowbit_kernels::catalog::Method;
 use lowbit_kernels::layout::{Codes, STEP_X_BYTES, TILE_ROWS};
 use lowbit_kernels::params::{
-    AMPERE_WARP_ROWS, AMPERE_WARPS, Budget, CHUNK_TOKENS, RESIDENT_SCRATCH_BYTES, SWAP_BYTES, SharedLayout,
-    Split, TERNARY_SLOT_K, ampere_record_bytes, ampere_shared_bytes, burst_steps,
+    AMPERE_WARP_ROWS, AMPERE_WARPS, Budget, MOST_BLOCKS, MOST_TURN_TOKENS, SharedLayout, Split,
+    TERNARY_SLOT_K, ampere_record_bytes, ampere_shared_bytes,
 };
 
 use super::choice::Choice;
+use super::shared::lay_out;
 use super::task::Task;
 
-/// The period of the widest swizzle, to which tiles are aligned.
-const ALIGNMENT: u32 = 1024;
 /// What the driver keeps of each resident block's shared memory.
 const RESERVED_BYTES: u32 = 1024;
-/// One thread of a warp sets up each stage's barriers.
-const MOST_STAGES: u32 = 32;
-/// With more weights than this on their way to each SM, some SMs are served late and the launch is slower.
-const MOST_BYTES_IN_FLIGHT: u32 = 96 << 10;
 /// A band of x takes about this much of L2.
 const BAND_BYTES: u64 = 16 << 20;
 
@@ -69,6 +64,7 @@ impl Plan {
             k_blocks: choice.k_blocks.into(),
             share_shift: choice.share_shift.into(),
             row_sets: shape.row_tiles.div_ceil(u32::from(choice.row_tiles) << choice.share_shift),
+            cluster_reciprocal: (1u32 << 31).div_ceil(u32::from(choice.k_blocks) << choice.share_shift),
             clusters: 0,
             slice_pairs: shape.steps / 2 / u32::from(choice.k_blocks),
             band: (BAND_BYTES / tile_x_bytes).clamp(8, 32) as u32,
@@ -76,6 +72,7 @@ impl Plan {
             stage_steps: choice.stage_steps(),
             tail_rows: tail_rows(task, choice),
             arriving_lanes: arriving_lanes(task, tokens),
+            whole_tiles: 0,
             streaming: (task.expert_tokens() <= tokens).into(),
         };
         // The emulator runs a cluster of any size, however few its SMs.
@@ -101,6 +98,8 @@ impl Plan {
             };
         }
 
+        split.whole_tiles = whole_tiles(task, choice, tiles, clusters);
+
         let room = (machine.shared_bytes_per_sm / u32::from(choice.occupancy) - RESERVED_BYTES)
             .min(machine.shared_bytes_per_block);
         let (shared, shared_bytes) = lay_out(task, choice, &mut split, room, tiles > clusters)?;
@@ -115,8 +114,17 @@ impl Plan {
     }
 }
 
+/// A last wave is cut into single row tiles if there are clusters enough for them all.
+fn whole_tiles(task: &Task, choice: Choice, tiles: u64, clusters: u64) -> u32 {
+    let (product, last_wave) = (choice.product(), tiles % clusters);
+    let may_cut =
+        product.tokens > MOST_TURN_TOKENS && product.method != Method::Swapped && !task.request.routed;
+    let cuts = may_cut && (1..=clusters).contains(&(last_wave * u64::from(choice.row_tiles)));
+    u32::try_from(tiles - last_wave).ok().filter(|_| cuts).unwrap_or(u32::MAX)
+}
+
 /// One lane can arrive for a warp that has synchronised, but racecheck does not follow that. All 32 cost
-/// nothing, except in the wide FP8 products, which have no shared-memory bandwidth to spare.
+/// nothing, except about 2% in the wide FP8 products.
 fn arriving_lanes(task: &Task, tokens: u32) -> u32 {
     let is_wide_fp8 = matches!(task.shape.codes, Codes::Fp8 | Codes::SparseFp8) && tokens >= 128;
     if is_wide_fp8 && !task.machine.racecheck { 1 } else { 32 }
@@ -133,75 +141,9 @@ fn tail_rows(task: &Task, choice: Choice) -> u32 {
 }
 
 fn grid(blocks: u64) -> Option<u32> {
-    i32::try_from(blocks).ok().map(i32::cast_unsigned)
+    u32::try_from(blocks).ok().filter(|&blocks| blocks <= MOST_BLOCKS)
 }
 
-fn slice_steps(task: &Task, split: &Split) -> u32 {
+pub(super) fn slice_steps(task: &Task, split: &Split) -> u32 {
     (task.shape.steps / 2).div_ceil(split.k_blocks) * 2
-}
-
-/// Gives the ring whatever the other parts leave of `room`, and returns the bytes in use.
-fn lay_out(
-    task: &Task,
-    choice: Choice,
-    split: &mut Split,
-    room: u32,
-    several_tiles: bool,
-) -> Option<(SharedLayout, u32)> {
-    let (product, codes) = (choice.product(), task.shape.codes);
-    let (tokens, x_step_bytes) = (product.tokens, product.tokens * STEP_X_BYTES);
-    let mut shared = SharedLayout::default();
-
-    let block_scaled = matches!(product.method, Method::BlockScaled | Method::Swapped);
-    if codes.x_bytes() == 2 || block_scaled {
-        let record = &task.shape.record;
-        shared.record_room = record.groups(split.stage_steps * codes.step_k()) * record.bytes();
-    }
-    shared.codes = if choice.quantizes { 0 } else { split.stage_steps * x_step_bytes };
-    shared.records = shared.codes + split.row_tiles * split.stage_steps * codes.step_bytes();
-    shared.token_scales = shared.records + split.row_tiles * shared.record_room;
-    let token_scales = if block_scaled { split.stage_steps * 4 * tokens } else { 0 };
-    shared.stage_bytes = (shared.token_scales + token_scales).next_multiple_of(ALIGNMENT);
-
-    let slice = slice_steps(task, split);
-    let resident = if choice.quantizes { slice * x_step_bytes } else { 0 };
-    let piece_bytes = 16 * tokens.min(CHUNK_TOKENS) * 4;
-    (shared.owned_pieces, shared.slot_reciprocal) =
-        (split.owned_pieces(tokens), 256u32.div_ceil(split.slots()));
-    let inbox = split.warpgroups() * shared.owned_pieces * (split.slots() - 1) * piece_bytes;
-    let scratch = if choice.quantizes { RESIDENT_SCRATCH_BYTES } else { 0 };
-    let buffer_bytes =
-        if tokens > CHUNK_TOKENS { split.warpgroups() * CHUNK_TOKENS * task.output_row_bytes() } else { 0 };
-
-    let least_staging =
-        (2 * buffer_bytes).max(if product.method == Method::Swapped { SWAP_BYTES } else { 0 });
-    let spare = room.checked_sub(resident + inbox + scratch + least_staging + 8)?;
-    let useful = if several_tiles { MOST_STAGES } else { slice.div_ceil(split.stage_steps).min(MOST_STAGES) };
-    split.stages = (spare / (shared.stage_bytes + 16)).min(useful);
-    if tokens <= CHUNK_TOKENS {
-        split.stages = split.stages.min((MOST_BYTES_IN_FLIGHT / (shared.records - shared.codes)).max(3));
-    }
-    // A fifth stage is worth less than the buffers that let a tile's stores finish behind the next tile.
-    if several_tiles && tokens >= 4 * CHUNK_TOKENS {
-        let beside_buffers = spare.saturating_sub(2 * buffer_bytes) / (shared.stage_bytes + 16);
-        split.stages = split.stages.min(beside_buffers.max(4));
-    }
-    let idle_turns = slice < burst_steps(codes, tokens) << split.k_shift;
-    if split.stages < useful.min(2) || idle_turns {
-        return None;
-    }
-    let spare = spare - split.stages * (shared.stage_bytes + 16);
-    if let Some(buffers) = (least_staging + spare).checked_div(buffer_bytes) {
-        shared.staging_buffers = 1 << buffers.min(tokens / CHUNK_TOKENS).ilog2();
-    }
-
-    shared.resident = split.stages * shared.stage_bytes;
-    shared.staging = shared.resident + resident;
-    shared.inbox = shared.staging + least_staging.max(shared.staging_buffers * buffer_bytes);
-    shared.scratch = shared.inbox + inbox;
-    shared.barriers = shared.scratch + scratch;
-    let used = shared.barriers + 8 + 16 * split.stages;
-    // Asking for more than is used keeps the card from putting more blocks on one SM while others are idle.
-    let least = task.machine.shared_bytes_per_sm / (u32::from(choice.occupancy) + 1);
-    Some((shared, used.max(least)))
 }

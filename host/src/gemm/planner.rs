@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use lowbit_kernels::catalog::Method;
+use lowbit_kernels::params::MOST_TURN_TOKENS;
 
 use super::choice::Choice;
 use super::cost;
@@ -74,10 +75,19 @@ impl Planner {
         if let Some(word) = words.find(|word| word & ((1 << Request::BITS) - 1) == key) {
             return Some(Choice::from_bits((word >> Request::BITS) as u32));
         }
-        let choice = self.tuned.choice(task).or_else(|| cheapest(task))?;
+        let choice = self.winner(task).or_else(|| cheapest(task))?;
         let slot = slots.find(|slot| slot.load(Relaxed) == 0).unwrap_or(&self.remembered[first % REMEMBERED]);
         slot.store(u64::from(choice.to_bits()) << Request::BITS | key, Relaxed);
         Some(choice)
+    }
+
+    /// The tuner's choice. It was timed at a power of two, which fills wide tiles that a smaller M may not.
+    fn winner(&self, task: &Task) -> Option<Choice> {
+        let (winner, tokens) = (self.tuned.choice(task)?, task.expert_tokens());
+        let padded = |choice: Choice| tokens.next_multiple_of(choice.product().tokens);
+        let may_waste = !task.request.m.is_power_of_two() && winner.product().tokens > MOST_TURN_TOKENS;
+        let wastes = may_waste && cheapest(task).is_some_and(|untuned| padded(untuned) < padded(winner));
+        (!wastes).then_some(winner)
     }
 }
 
@@ -100,20 +110,37 @@ mod tests {
     use super::*;
     use crate::gpu::Gpu;
 
+    fn fp8_planner(gpu: &Gpu, row_tiles: u32) -> Planner {
+        let record = Record::default();
+        let shape = Shape { codes: Codes::Fp8, record, experts: 1, gated: false, row_tiles, steps: 8 };
+        Planner::new(Machine::of(gpu).unwrap(), shape, Stored::default())
+    }
+
+    fn request(m: u32) -> Request {
+        let (x, method) = (Number::Byte, Method::Promoted);
+        Request { m, x, method, may_quantize: false, byte_output: false, routed: false }
+    }
+
+    #[test]
+    fn a_last_wave_is_cut_only_if_its_row_tiles_fit_the_card() {
+        let gpu = Gpu::emulator(lowbit_emulator::Profile::HOPPER);
+        assert_eq!(gpu.facts().sm_count, 4);
+        let whole_tiles = |tiles: u32| {
+            let planner = fp8_planner(&gpu, 2 * tiles);
+            let is_plain = |plan: &&Plan| {
+                let split = plan.split;
+                (plan.choice.product().tokens, split.row_tiles, split.cluster()) == (256, 2, 1)
+            };
+            planner.plans(request(256)).iter().find(is_plain).unwrap().split.whole_tiles
+        };
+        assert_eq!([2, 8, 9, 10, 11].map(whole_tiles), [u32::MAX, u32::MAX, 8, 8, u32::MAX]);
+    }
+
     #[test]
     fn every_decode_size_is_remembered_at_once() {
         let gpu = Gpu::emulator(lowbit_emulator::Profile::HOPPER);
-        let record = Record::default();
-        let shape = Shape { codes: Codes::Fp8, record, experts: 1, gated: false, row_tiles: 8, steps: 8 };
-        let planner = Planner::new(Machine::of(&gpu).unwrap(), shape, Stored::load(&gpu, &shape));
-        let requests = (1..=256).map(|m| Request {
-            m,
-            x: Number::Byte,
-            method: Method::Promoted,
-            may_quantize: false,
-            byte_output: false,
-            routed: false,
-        });
+        let planner = fp8_planner(&gpu, 8);
+        let requests = (1..=256).map(request);
         requests.clone().for_each(|request| assert!(planner.plan(request, None).is_ok()));
         for request in requests {
             let key = request.rounded().to_bits();

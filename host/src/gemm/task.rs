@@ -94,13 +94,13 @@ impl Request {
     pub const BITS: u32 = 33;
 
     /// The request that this one takes its choice from. Rounding M up keeps the choices few enough to remember,
-    /// and never passes the edge of a tile that could suit it.
+    /// and by little enough that the same tile suits both.
     pub fn rounded(self) -> Self {
         let unit = match self.m {
             0..=8 => 1,
             9..=64 => 8,
-            65..=256 => 32,
-            257..=1024 => 64,
+            65..=512 => 32,
+            513..=1024 => 64,
             m => (m.next_power_of_two() / 32).max(128),
         };
         Self { m: self.m.next_multiple_of(unit), ..self }

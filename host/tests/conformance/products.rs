@@ -250,6 +250,9 @@ pub fn cases() -> Vec<Case> {
             let problem = Problem::random(kind, Data::Whole, [64, 8 << index, 2]);
             cases.push(wgmma("whole", &problem, swizzles, index % 2 == 0));
         }
+        for width in [96, 160, 192] {
+            cases.push(wgmma("whole", &Problem::random(kind, Data::Whole, [64, width, 2]), [128, 128], true));
+        }
         if kind != Kind::S8 {
             cases.push(wgmma("real", &Problem::random(kind, Data::Real, [64, 16, 2]), [128, 128], true));
         }

@@ -70,7 +70,10 @@ macro_rules! wgmma_probe {
                 8 => run::<8>(params, first, second),
                 16 => run::<16>(params, first, second),
                 32 => run::<32>(params, first, second),
+                48 => run::<48>(params, first, second),
                 64 => run::<64>(params, first, second),
+                80 => run::<80>(params, first, second),
+                96 => run::<96>(params, first, second),
                 _ => run::<128>(params, first, second),
             }
         }

@@ -18,8 +18,8 @@ use crate::tile::{accumulate, unroll, zeros};
 pub trait Step {
     const CODES: Codes;
 
-    /// Multiplies by `2 R` tokens from `first_token`, and waits for the result.
-    unsafe fn multiply<const R: usize>(sums: &mut [f32; R], burst: Burst, first_token: u32, add: bool);
+    /// Starts to multiply by `2 R` tokens from `first_token`. The caller waits for the result.
+    unsafe fn start<const R: usize>(sums: &mut [f32; R], burst: Burst, first_token: u32, add: bool);
 }
 
 pub struct Dense;
@@ -28,7 +28,7 @@ impl Step for Dense {
     const CODES: Codes = Codes::Fp8;
 
     #[inline(always)]
-    unsafe fn multiply<const R: usize>(sums: &mut [f32; R], burst: Burst, first_token: u32, add: bool) {
+    unsafe fn start<const R: usize>(sums: &mut [f32; R], burst: Burst, first_token: u32, add: bool) {
         let (weights, x) =
             (Descriptor::new(burst.codes, STEP_X_BYTES), Descriptor::new(burst.x, STEP_X_BYTES));
         arch::wgmma_fence();
@@ -37,7 +37,6 @@ impl Step for Dense {
             arch::wgmma_e4m3(sums, weights.at(column), x.at(first_token * STEP_X_BYTES + column), add || i != 0);
         });
         arch::wgmma_commit();
-        arch::wgmma_wait_f32(sums);
     }
 }
 
@@ -47,6 +46,8 @@ impl<S: Step> Format for Fast<S> {
     type Sum = f32;
     const CODES: Codes = S::CODES;
     const HAS_RECORDS: bool = false;
+    const WAITS_AHEAD: bool = true;
+    const HAS_SPARE_REGISTERS: bool = true;
 
     #[inline(always)]
     fn new() -> Self {
@@ -55,7 +56,9 @@ impl<S: Step> Format for Fast<S> {
 
     #[inline(always)]
     unsafe fn multiply<const R: usize>(&mut self, sums: &mut [f32; R], burst: Burst, _: &RecordForm) {
-        S::multiply(sums, burst, 0, true);
+        S::start(sums, burst, 0, true);
+        burst.wait_ahead();
+        arch::wgmma_wait_f32(sums);
     }
 }
 
@@ -69,6 +72,7 @@ impl<S: Step, const P: usize> Format for Promoted<S, P> {
     type Sum = f32;
     const CODES: Codes = S::CODES;
     const HAS_RECORDS: bool = false;
+    const WAITS_AHEAD: bool = true;
 
     #[inline(always)]
     fn new() -> Self {
@@ -78,7 +82,11 @@ impl<S: Step, const P: usize> Format for Promoted<S, P> {
     #[inline(always)]
     unsafe fn multiply<const R: usize>(&mut self, sums: &mut [f32; R], burst: Burst, _: &RecordForm) {
         unroll!(for part in R / P => {
-            S::multiply(&mut self.partial, burst, (2 * P * part) as u32, false);
+            S::start(&mut self.partial, burst, (2 * P * part) as u32, false);
+            if part + 1 == R / P {
+                burst.wait_ahead();
+            }
+            arch::wgmma_wait_f32(&mut self.partial);
             unroll!(for quad in P / 4 => {
                 unroll!(for i in 4 => { sums[P * part + 4 * quad + i] += self.partial[4 * quad + i] });
             });
@@ -96,6 +104,7 @@ impl<const P: usize> Format for BlockScaled<P> {
     const CODES: Codes = Codes::Fp8;
     const HAS_RECORDS: bool = true;
     const HAS_BLOCK_SCALES: bool = true;
+    const WAITS_AHEAD: bool = true;
 
     #[inline(always)]
     fn new() -> Self {
@@ -106,7 +115,11 @@ impl<const P: usize> Format for BlockScaled<P> {
     unsafe fn multiply<const R: usize>(&mut self, sums: &mut [f32; R], burst: Burst, _: &RecordForm) {
         let rows = arch::load_shared_u32x2(burst.record + 8 * burst.seat.row_pair());
         unroll!(for part in R / P => {
-            Dense::multiply(&mut self.partial, burst, (2 * P * part) as u32, false);
+            Dense::start(&mut self.partial, burst, (2 * P * part) as u32, false);
+            if part + 1 == R / P {
+                burst.wait_ahead();
+            }
+            arch::wgmma_wait_f32(&mut self.partial);
             // A thread's scales for 16 tokens are neighbours, unless the tile has only 8.
             let count = P.min(8);
             unroll!(for set in P / 8 => {

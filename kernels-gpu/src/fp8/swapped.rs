@@ -2,7 +2,7 @@
 //!
 //! With weights as A, a thread holds 64 tokens, and reading their scales in every step takes half as much
 //! of shared memory's bandwidth as the operands do. With x as A it holds four. That needs weights whose
-//! scale is the same across a row tile, and one exchange at the end to give the epilogue the usual layout.
+//! scale is the same across two row tiles, and one exchange at the end to give the epilogue the usual layout.
 //!
 //! The block has two row tiles and 256 tokens. Warpgroup w multiplies both row tiles by tokens `128 w`
 //! onwards, 64 at a time.
@@ -25,6 +25,7 @@ impl Format for Swapped {
     const CODES: Codes = Codes::Fp8;
     const HAS_RECORDS: bool = true;
     const HAS_BLOCK_SCALES: bool = true;
+    const WAITS_AHEAD: bool = true;
 
     #[inline(always)]
     fn new() -> Self {
@@ -33,20 +34,31 @@ impl Format for Swapped {
 
     #[inline(always)]
     unsafe fn multiply<const R: usize>(&mut self, sums: &mut [f32; R], burst: Burst, _: &RecordForm) {
-        let record_bytes = 4 * TILE_ROWS;
-        let records = burst.record - burst.member * record_bytes;
+        let record = burst.record - burst.member * 4 * TILE_ROWS;
         let weights = burst.codes - burst.member * Codes::Fp8.step_bytes();
-        // Rows 0 and 8 of each row tile, which differ in a gated layer.
-        let rows = [arch::load_shared_u32x2(records), arch::load_shared_u32x2(records + record_bytes)];
+        let mut rows = [0; 2];
         unroll!(for part in 2 => {
             let first_token = 128 * burst.member + 64 * part as u32;
-            let scales = burst.token_scales + 4 * (first_token + token_scale_place(burst.seat.row()));
-            let tokens = [arch::load_shared_u32(scales), arch::load_shared_u32(scales + 4 * token_scale_place(8))];
             let swapped = Burst { codes: burst.x + first_token * STEP_X_BYTES, x: weights, ..burst };
-            Dense::multiply(&mut self.partial, swapped, 0, false);
+            Dense::start(&mut self.partial, swapped, 0, false);
+            // This warpgroup's own path is the limit, so all that can goes behind its products.
+            if part == 0 {
+                // The scales of rows 0 and 8, which differ in a gated layer.
+                rows = arch::load_shared_u32x2(record);
+            }
+            let address = burst.token_scales + 4 * (first_token + token_scale_place(burst.seat.row()));
+            let tokens = [arch::load_shared_u32(address), arch::load_shared_u32(address + 4 * token_scale_place(8))];
+            let mut scales: [u32; 4] = zeros();
+            unroll!(for i in 4 => {
+                scales[i] = arch::pin((f32::from_bits(rows[i / 2]) * f32::from_bits(tokens[i % 2])).to_bits());
+            });
+            if part == 1 {
+                burst.wait_ahead();
+            }
+            arch::wgmma_wait_f32(&mut self.partial);
             unroll!(for eight in 16 => {
                 unroll!(for i in 4 => {
-                    let scale = f32::from_bits(rows[eight / 8][eight % 2]) * f32::from_bits(tokens[i / 2]);
+                    let scale = f32::from_bits(scales[eight % 2 * 2 + i / 2]);
                     accumulate(&mut sums[64 * part + 4 * eight + i], self.partial[4 * eight + i], scale);
                 });
             });

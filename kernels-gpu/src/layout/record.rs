@@ -26,7 +26,7 @@ pub struct Record {
     pub has_zero_points: bool,
     /// Whether every scale and addend is exact in bf16 too.
     pub exact_in_bf16: bool,
-    /// Whether, in every tile, each row has the scales of row 0 or row 8, in alternate runs of eight.
+    /// Whether, in every pair of row tiles, each row has the scales of row 0 or row 8, in alternate runs of eight.
     pub uniform_scales: bool,
 }
 

@@ -9,6 +9,9 @@ pub const CHUNK_TOKENS: u32 = 32;
 /// The widest tile whose warpgroups can take turns along K.
 pub const MOST_TURN_TOKENS: u32 = 64;
 
+/// The most blocks in a product's grid.
+pub const MOST_BLOCKS: u32 = 1 << 28;
+
 /// The token tile whose kernels can quantise x themselves.
 pub const RESIDENT_TOKENS: u32 = 8;
 
@@ -29,6 +32,15 @@ pub const fn burst_steps(codes: Codes, tokens: u32) -> u32 {
     }
 }
 
+/// Block scales are copied for this many steps at once. Where a token's scales are neighbours in memory,
+/// they then take one pass through L1 between them.
+pub const SCALE_STEPS: u32 = 4;
+
+/// The bytes from one step's token scales to the next one's. The padding spreads steps over the banks.
+pub const fn scale_pitch(tokens: u32) -> u32 {
+    4 * (tokens + 32 / SCALE_STEPS)
+}
+
 /// What the registers allow for a token tile.
 #[derive(Clone, Copy, Debug)]
 pub struct Budget {
@@ -44,8 +56,9 @@ impl Budget {
     /// The budget for tiles of this many tokens. The kernels' launch bounds agree with it.
     pub const fn of(tokens: u32) -> Budget {
         match tokens {
-            256 => Budget { warpgroups: 2, loader_threads: 128, registers: 168 },
-            128 => Budget { warpgroups: 3, loader_threads: 128, registers: 128 },
+            // A third would leave 128 registers at launch, where ptxas wants 154 for a product of 256 tokens.
+            129.. => Budget { warpgroups: 2, loader_threads: 128, registers: 168 },
+            65..=128 => Budget { warpgroups: 3, loader_threads: 128, registers: 128 },
             64 => Budget { warpgroups: 4, loader_threads: 128, registers: 96 },
             _ => Budget { warpgroups: 4, loader_threads: 64, registers: 96 },
         }
@@ -140,8 +153,13 @@ pub struct Split {
     pub share_shift: u32,
     /// The sets of rows that clusters take.
     pub row_sets: u32,
+    /// `ceil(2^31 / cluster())`, which divides any block's number below [`MOST_BLOCKS`] exactly.
+    pub cluster_reciprocal: u32,
     /// The clusters of the grid.
     pub clusters: u32,
+    /// The clusters' tiles that are taken whole. Any after them would leave most SMs idle, so they are dealt
+    /// out a row tile at a time. Only tiles wider than [`MOST_TURN_TOKENS`] are cut, and no experts'.
+    pub whole_tiles: u32,
     /// The pairs of steps in the shortest slice of K.
     pub slice_pairs: u32,
     /// Tiles are visited in bands this many token tiles wide, so that x stays in L2.
@@ -177,17 +195,6 @@ impl Split {
     pub const fn cluster(&self) -> u32 {
         self.k_blocks << self.share_shift
     }
-
-    /// The pieces, each one warp's sums for one chunk, that a warpgroup may have to finish.
-    #[inline(always)]
-    pub const fn owned_pieces(&self, tokens: u32) -> u32 {
-        let slots = self.slots();
-        if tokens <= CHUNK_TOKENS {
-            (4 + slots - 1) / slots
-        } else {
-            (tokens / CHUNK_TOKENS + slots - 1) / slots * 4
-        }
-    }
 }
 
 /// Where things lie in shared memory. The ring starts at 0.
@@ -202,22 +209,28 @@ pub struct SharedLayout {
     pub records: u32,
     /// The most bytes of records that one row tile has in a stage.
     pub record_room: u32,
-    /// Within a stage: each step's token scales, for block scaling.
+    /// A ring of steps' token scales, for block scaling, each of [`scale_pitch`] bytes.
     pub token_scales: u32,
+    /// One less than the steps in that ring, which are a power of two.
+    pub scale_mask: u32,
     /// The block's slice of x, if the kernel quantises it, at a multiple of 1024.
     pub resident: u32,
-    /// Each warpgroup's buffers for TMA stores, at a multiple of 1024.
+    /// Each warpgroup's buffers for TMA stores, at a multiple of 1024. Where K is divided, they are its inbox.
     pub staging: u32,
-    /// The buffers of each warpgroup, if the tile is wider than a chunk.
+    /// The bytes from one warpgroup's buffers to the next one's.
+    pub staging_pitch: u32,
+    /// The buffers of each warpgroup, each for a chunk: 2 or 4, or 0 in a narrow tile.
     pub staging_buffers: u32,
+    /// [`SWAP_BYTES`], in the swapped product. It may be the staging buffers, but not the inbox.
+    pub swap: u32,
     /// 1 where y is aligned for TMA.
     pub has_y_map: u32,
     /// The partial sums that other slots send.
     pub inbox: u32,
-    /// [`Split::owned_pieces`].
-    pub owned_pieces: u32,
-    /// `ceil(256 / slots)`, which divides the few piece numbers exactly.
-    pub slot_reciprocal: u32,
+    /// How much of a tile each slot finishes, in turn: this many warps' sums if it is narrow, or else chunks.
+    pub portion: u32,
+    /// `ceil(256 / portion)`, which divides the few numbers of warps and chunks exactly.
+    pub portion_reciprocal: u32,
     /// [`RESIDENT_SCRATCH_BYTES`], if the kernel quantises x.
     pub scratch: u32,
     /// The inbox's mbarrier, then two for each stage.

@@ -1,6 +1,6 @@
 //! Copies x to where a product can read it: aligned, in the weights' column order, and times `act_scale`.
 
-use super::take_turn;
+use super::yield_then_wait;
 use crate::arch;
 use crate::params::{GatherParams, Number, GATHER_COLUMNS, PREPARE_THREADS, ZERO_COLUMN};
 use crate::tile::number::{unpack, Bf16, Half, F16};
@@ -25,7 +25,7 @@ pub unsafe fn gather<const HOPPER: bool>(params: &GatherParams) {
             factors[i] = arch::load_global_u32(params.factors + 4 * column as u64);
         }
     });
-    take_turn::<HOPPER>();
+    yield_then_wait::<HOPPER>();
 
     while (row as u64) < params.m {
         let mut elements: [u32; DEPTH] = zeros();

@@ -66,9 +66,10 @@ pub fn widen_magnitude(number: Number, largest: u32) -> f32 {
     unpack(number, largest)[1]
 }
 
-/// Waits for the previous kernel and lets the next one start, where the card has dependent launch.
+/// Lets the next kernel start, so that a product loads its weights meanwhile, and waits for the previous one.
+/// Only Hopper has dependent launch.
 #[inline(always)]
-fn take_turn<const HOPPER: bool>() {
+fn yield_then_wait<const HOPPER: bool>() {
     if HOPPER {
         arch::allow_next_kernel();
         arch::wait_for_previous_kernel();

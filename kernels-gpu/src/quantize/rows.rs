@@ -1,6 +1,6 @@
 //! Quantises x a row at a time.
 
-use super::{largest_magnitude, take_turn, widen_magnitude, Quantizer, VECTOR};
+use super::{largest_magnitude, widen_magnitude, yield_then_wait, Quantizer, VECTOR};
 use crate::arch;
 use crate::params::{Matrix, QuantizeParams, ScaleSource, PREPARE_THREADS, SCALE_BLOCK};
 use crate::tile::number::unpack;
@@ -81,7 +81,7 @@ unsafe fn block_max(value: u32) -> u32 {
 
 #[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn quantize<const HOPPER: bool>(params: &QuantizeParams, quantizer: Quantizer) {
-    take_turn::<HOPPER>();
+    yield_then_wait::<HOPPER>();
     let (from, thread) = (&params.from, arch::thread_index());
     let scale_for = |largest: u32| quantizer.scale(widen_magnitude(from.number, largest));
     let mut row = arch::block_index();
@@ -124,7 +124,7 @@ pub unsafe fn quantize<const HOPPER: bool>(params: &QuantizeParams, quantizer: Q
 /// Raises the tensor's e4m3 scale to suit this block's rows. Positive floats order as their bits do.
 #[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn tensor_scale(params: &QuantizeParams) {
-    take_turn::<true>();
+    yield_then_wait::<true>();
     let (mut largest, mut row) = (0f32, arch::block_index());
     while (row as u64) < params.m {
         for_each_vector(

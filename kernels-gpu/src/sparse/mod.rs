@@ -12,7 +12,7 @@ impl Step for Sparse {
     const CODES: Codes = Codes::SparseFp8;
 
     #[inline(always)]
-    unsafe fn multiply<const R: usize>(sums: &mut [f32; R], burst: Burst, first_token: u32, add: bool) {
+    unsafe fn start<const R: usize>(sums: &mut [f32; R], burst: Burst, first_token: u32, add: bool) {
         let (kept, x) =
             (Descriptor::new(burst.codes, STEP_X_BYTES / 2), Descriptor::new(burst.x, STEP_X_BYTES));
         let metadata = arch::load_shared_u32x2(burst.codes + SPARSE_KEPT_BYTES + 8 * burst.seat.thread());
@@ -22,6 +22,5 @@ impl Step for Sparse {
             arch::wgmma_sparse_e4m3(sums, kept.at(32 * i as u32), b, metadata[i], add || i != 0);
         });
         arch::wgmma_commit();
-        arch::wgmma_wait_f32(sums);
     }
 }

@@ -96,11 +96,16 @@ impl<'a, const R: usize> Epilogue<'a, R> {
         }
         // `out_scale` joins the factors of the first row if no function comes between, and else the function's.
         let activated = output.activation != Activation::Identity;
-        let (linear, curved) = match (output.gated != 0, activated) {
+        let (mut linear, curved) = match (output.gated != 0, activated) {
             (true, _) => ([output.out_scale, 1.0], 1.0),
             (false, true) => ([1.0, 1.0], output.out_scale),
             (false, false) => ([output.out_scale; 2], 1.0),
         };
+        // SwiGLU's gate is `h + h tanh(h)`, where h is half of it. The halving joins the factors too.
+        let is_swiglu = output.gated != 0 && output.activation == Activation::Silu;
+        if is_swiglu {
+            linear[1] = 0.5;
+        }
         each::<R, _>(
             #[inline(always)]
             |i| {
@@ -115,35 +120,27 @@ impl<'a, const R: usize> Epilogue<'a, R> {
         if output.c.address != 0 {
             self.add_c(&mut values, output.beta * linear[0], seat);
         }
-        if activated {
+        // SAFETY: zero bits are a value of an array of `u32`.
+        let mut pairs: Pairs = core::mem::zeroed();
+        if is_swiglu {
+            each_in_row::<R, 1, _>(
+                #[inline(always)]
+                |i| values[i] = arch::fma(values[i], arch::tanh_approx(values[i]), values[i]),
+            );
+        } else if activated {
             activate::<R, 1>(output.activation, curved, &mut values);
-            if output.gated == 0 {
-                activate::<R, 0>(output.activation, curved, &mut values);
-            }
         }
         if output.gated != 0 {
             each_in_row::<R, 0, _>(
                 #[inline(always)]
                 |i| values[i] *= values[i + 2],
             );
-        }
-
-        // SAFETY: zero bits are a value of an array of `u32`.
-        let mut pairs: Pairs = core::mem::zeroed();
-        macro_rules! pack {
-            ($pack:path) => {
-                unroll!(for eight in R / 4 => {
-                    let first = 4 * eight;
-                    pairs[eight] = [$pack(values[first], values[first + 1]), $pack(values[first + 2], values[first + 3])];
-                })
-            };
-        }
-        if output.y.number == Number::Bf16 {
-            pack!(Bf16::pack);
-        } else if output.y.number == Number::F16 || cfg!(feature = "ampere") {
-            pack!(F16::pack);
+            pack::<R, 1>(output.y.number, &values, &mut pairs);
         } else {
-            pack!(arch::pack_e4m3x2);
+            if activated {
+                activate::<R, 0>(output.activation, curved, &mut values);
+            }
+            pack::<R, 2>(output.y.number, &values, &mut pairs);
         }
         pairs
     }
@@ -204,6 +201,27 @@ pub fn each<const R: usize, F: FnMut(usize)>(mut body: F) {
 #[inline(always)]
 fn each_in_row<const R: usize, const ROW: usize, F: FnMut(usize)>(mut body: F) {
     unroll!(for eight in R / 4 => { unroll!(for token in 2 => { body(4 * eight + 2 * ROW + token) }) });
+}
+
+/// Rounds the thread's first `ROWS` rows to y's type.
+#[inline(always)]
+fn pack<const R: usize, const ROWS: usize>(number: Number, values: &[f32; R], pairs: &mut Pairs) {
+    macro_rules! with {
+        ($pack:path) => {
+            unroll!(for eight in R / 4 => {
+                unroll!(for row in ROWS => {
+                    pairs[eight][row] = $pack(values[4 * eight + 2 * row], values[4 * eight + 2 * row + 1]);
+                });
+            })
+        };
+    }
+    if number == Number::Bf16 {
+        with!(Bf16::pack);
+    } else if number == Number::F16 || cfg!(feature = "ampere") {
+        with!(F16::pack);
+    } else {
+        with!(arch::pack_e4m3x2);
+    }
 }
 
 /// Applies the activation, times `factor`, to one of the thread's two rows. NaN stays NaN.

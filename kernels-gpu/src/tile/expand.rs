@@ -141,6 +141,7 @@ impl<E: Expand> Format for Expanded<E> {
     type Sum = E::Sum;
     const CODES: Codes = E::CODES;
     const HAS_RECORDS: bool = E::HAS_RECORDS;
+    const HAS_SPARE_REGISTERS: bool = true;
 
     #[inline(always)]
     fn new() -> Self {

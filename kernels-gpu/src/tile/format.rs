@@ -1,6 +1,7 @@
 //! What distinguishes one Hopper product from another: its inner loop.
 
 use super::number::Sum;
+use super::ring::Arrival;
 use super::Seat;
 use crate::layout::Codes;
 use crate::params::RecordForm;
@@ -20,6 +21,18 @@ pub struct Burst {
     pub member: u32,
     /// The calling thread's place.
     pub seat: Seat,
+    /// What a format that [`Format::WAITS_AHEAD`] must wait for, if anything.
+    pub next: Option<Arrival>,
+}
+
+impl Burst {
+    /// Call it while the burst's last products run.
+    #[inline(always)]
+    pub unsafe fn wait_ahead(&self) {
+        if let Some(next) = self.next {
+            next.wait();
+        }
+    }
 }
 
 /// The inner loop of a product. `R` is the sums in each thread, which is half the tile's tokens.
@@ -30,6 +43,10 @@ pub trait Format {
     const HAS_RECORDS: bool;
     /// Whether the inner loop reads token scales.
     const HAS_BLOCK_SCALES: bool = false;
+    /// Whether it calls [`Burst::wait_ahead`], which hides the time that asking for the next stage takes.
+    const WAITS_AHEAD: bool = false;
+    /// Whether its registers have room for a finished tile's outputs as well.
+    const HAS_SPARE_REGISTERS: bool = false;
 
     /// The registers that it keeps from one burst to the next.
     fn new() -> Self;

@@ -1,12 +1,14 @@
 //! The loading warps. Weights never change, so their loader runs ahead of the previous kernel's end.
 
+use core::ops::Range;
+
 use super::format::Format;
 use super::ring::Ring;
 use super::schedule::{self, Schedule, Tile};
-use super::{rejoin, rolled, token_scale_place};
+use super::{rejoin, rolled, token_scale_place, unroll};
 use crate::arch;
 use crate::layout::STEP_X_BYTES;
-use crate::params::{GemmParams, CHUNK_TOKENS, SCALE_BLOCK};
+use crate::params::{GemmParams, CHUNK_TOKENS, SCALE_BLOCK, SCALE_STEPS};
 
 /// Fills the ring with codes and records.
 #[inline(always)]
@@ -17,8 +19,10 @@ pub unsafe fn weights<F: Format>(params: &GemmParams, tokens: u32) {
     let group_of = |column: u32| column >> record.group_shift;
     let (slice, streaming) = (schedule::slice(params), split.streaming != 0);
     let (mut ring, mut schedule) = (Ring::new(params), Schedule::new(params, tokens));
-    while let Some(tile) = schedule.next_tile() {
-        let row_tiles = split.row_tiles.min(packed.row_tiles - tile.row_tile.min(packed.row_tiles));
+    let mut next = schedule.next_tile();
+    Ring::wait_for_set_up(params, tokens);
+    while let Some(tile) = next {
+        let row_tiles = tile.row_tiles;
         let first_tile = (tile.expert * packed.row_tiles + tile.row_tile) as u64;
         let codes = packed.codes + first_tile * tile_bytes as u64;
         let records = packed.records + first_tile * tile_record_bytes as u64;
@@ -52,6 +56,7 @@ pub unsafe fn weights<F: Format>(params: &GemmParams, tokens: u32) {
             ring.advance();
             step += steps;
         }
+        next = schedule.next_tile();
     }
 }
 
@@ -80,7 +85,9 @@ pub unsafe fn activations<F: Format, const R: usize>(
     let (step_bytes, ranks) = (tokens * STEP_X_BYTES, (1 << split.cluster()) - 1);
     let slice = schedule::slice(params);
     let (mut ring, mut schedule) = (Ring::new(params), Schedule::new(params, tokens));
-    while let Some(tile) = schedule.next_tile() {
+    let mut next = schedule.next_tile();
+    Ring::wait_for_set_up(params, tokens);
+    while let Some(tile) = next {
         let is_tail = tile.tokens < tokens && split.tail_rows != 0;
         let (map, rows) =
             (&maps[is_tail as usize], if is_tail { split.tail_rows } else { tokens >> split.share_shift });
@@ -94,6 +101,10 @@ pub unsafe fn activations<F: Format, const R: usize>(
         while step < slice.end {
             arch::keep_rolled();
             let steps = split.stage_steps.min(slice.end - step);
+            // The scales have a ring of their own, so they need not wait for the stage.
+            if loads_scales && (step - slice.start) % SCALE_STEPS == 0 {
+                block_scales::<F, R>(params, &ring, &tile, step..slice.end, role, lane);
+            }
             ring.wait_until_empty();
             if loads_x && arch::elect_one() {
                 arch::mbarrier_arrive_expecting(ring.full(), steps * loaded_bytes);
@@ -113,59 +124,49 @@ pub unsafe fn activations<F: Format, const R: usize>(
             }
             rejoin();
             if loads_scales {
-                let to = ring.stage() + params.shared.token_scales;
-                rolled(
-                    steps,
-                    #[inline(always)]
-                    |member| {
-                        block_scales::<F, R>(
-                            params,
-                            &tile,
-                            step + member,
-                            to + member * 4 * tokens,
-                            role,
-                            lane,
-                        );
-                    },
-                );
                 arch::arrive_after_async_copies(ring.full());
             }
             ring.advance();
             step += steps;
         }
+        next = schedule.next_tile();
     }
 }
 
-/// Copies this warp's part of one step's token scales.
+/// Copies this warp's part of the token scales for the first [`SCALE_STEPS`] of `steps`, eight tokens at a time.
 #[inline(always)]
 unsafe fn block_scales<F: Format, const R: usize>(
     params: &GemmParams,
+    ring: &Ring,
     tile: &Tile,
-    step: u32,
-    to: u32,
+    steps: Range<u32>,
     role: u32,
     lane: u32,
 ) {
     let (problem, tokens) = (&params.problem, 2 * R as u32);
-    let (count, first) = match scale_warps::<F>(tokens) {
-        0 => (tokens, lane),
-        warps => (tokens / warps, (role - 1) * (tokens / warps) + lane),
-    };
+    let count = tokens / scale_warps::<F>(tokens).max(1);
+    let lane = arch::pin(lane);
+    let (step, first) = (lane % SCALE_STEPS, role.saturating_sub(1) * count + lane / SCALE_STEPS);
     // Padding repeats a real scale. Its sums are zero or never stored.
-    let block = step.min((problem.x.columns - 1) / SCALE_BLOCK);
-    let to = to + 4 * if tokens == 8 { first } else { token_scale_place(first) };
-    let mut from = problem.block_scales.at(tile.token + arch::pin(first).min(tile.tokens - 1), block);
-    rolled(
-        (count + 31) / 32,
-        #[inline(always)]
-        |round| {
-            if tokens >= 32 || lane < tokens {
-                arch::async_copy_4(to + 4 * 32 * round, from);
-            }
-            if 32 * (round + 1) + first < tile.tokens {
-                from += 32 * problem.block_scales.token_pitch;
-            }
-            rejoin();
-        },
-    );
+    let block = (steps.start + step).min((problem.x.columns - 1) / SCALE_BLOCK);
+    let to = ring.token_scales(step, tokens) + 4 * if tokens == 8 { first } else { token_scale_place(first) };
+    let (from, last) = (problem.block_scales.at(tile.token, block), tile.tokens - 1);
+    let pitch = problem.block_scales.token_pitch as u32;
+    if steps.start + step < steps.end {
+        rolled(
+            (count + 31) / 32,
+            #[inline(always)]
+            |round| {
+                unroll!(for eight in 4 => {
+                    let skipped = 8 * eight as u32;
+                    if skipped < tokens {
+                        let token = (first + 32 * round + skipped).min(last);
+                        let to = to + 4 * (32 * round + token_scale_place(skipped));
+                        arch::async_copy_4(to, from + token as u64 * pitch as u64);
+                    }
+                });
+            },
+        );
+    }
+    rejoin();
 }

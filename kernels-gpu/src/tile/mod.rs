@@ -3,11 +3,13 @@
 //! A function here is `unsafe` under one rule: the host has built the parameters for this launch, so that
 //! every address they lead to is valid, and whole warps call it together.
 
+mod backlog;
 pub mod epilogue;
 pub mod expand;
 pub mod format;
 pub mod gemm;
 mod load;
+mod multiply;
 pub mod number;
 mod reduce;
 mod resident;

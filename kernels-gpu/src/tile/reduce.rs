@@ -7,7 +7,7 @@ use super::number::Sum;
 use super::ring::inbox_barrier;
 use super::{rejoin, rolled, unroll, zeros, Seat};
 use crate::arch;
-use crate::params::{GemmParams, MOST_TURN_TOKENS};
+use crate::params::{GemmParams, CHUNK_TOKENS, MOST_TURN_TOKENS};
 
 pub struct Exchange<'a, const R: usize> {
     params: &'a GemmParams,
@@ -15,7 +15,7 @@ pub struct Exchange<'a, const R: usize> {
     /// The first warpgroup of the block on this row tile.
     first_warpgroup: u32,
     /// This warpgroup's place among the row tile's slots.
-    pub slot: u32,
+    slot: u32,
 }
 
 impl<'a, const R: usize> Exchange<'a, R> {
@@ -32,32 +32,36 @@ impl<'a, const R: usize> Exchange<'a, R> {
     }
 
     /// The slot that owns this warp's piece of a chunk, and the address of this thread's part of the first
-    /// copy in its inbox. Narrow tiles are dealt out by warps, and wide ones by chunks.
+    /// copy in its inbox. Narrow tiles are dealt out by warps, and wide ones in runs of chunks, which are stored
+    /// together.
     #[inline(always)]
     fn owner(&self, chunk: u32) -> (u32, u32) {
-        let split = &self.params.split;
+        let (split, shared) = (&self.params.split, &self.params.shared);
         let number = if R <= 16 { self.seat.warp } else { chunk };
-        let round = (number * self.params.shared.slot_reciprocal) >> 8;
-        let owner = number - round * split.slots();
+        let owner = (number * shared.portion_reciprocal) >> 8;
         let warpgroup = self.first_warpgroup + (owner & ((1 << split.k_shift) - 1));
-        let piece = warpgroup * self.params.shared.owned_pieces
-            + if R <= 16 { round } else { 4 * round + self.seat.warp };
+        let place = warpgroup * shared.portion + number - owner * shared.portion;
+        let piece = if R <= 16 { place } else { 4 * place + self.seat.warp };
         let copies = piece * (split.slots() - 1) * Self::PIECE_BYTES;
-        (owner, arch::shared_base() + self.params.shared.inbox + copies + 16 * self.seat.lane)
+        (owner, arch::shared_base() + shared.inbox + copies + 16 * self.seat.lane)
     }
 
-    /// Completes the pieces that this warp owns, and says whether there are any.
+    /// Completes the pieces that this warp owns, and gives a bit for each of their chunks. The tile has `tokens`.
     #[inline(always)]
-    pub unsafe fn reduce<S: Sum>(&self, sums: &mut [S; R]) -> bool {
+    pub unsafe fn reduce<S: Sum>(&self, sums: &mut [S; R], tokens: u32) -> u32 {
         let split = &self.params.split;
         if split.slots() == 1 {
-            return true;
+            return u32::MAX;
         }
-        let mut owned = 0;
+        let (mut owned, mut chunks) = (0, 0);
         unroll!(for chunk in R / 16 => {
+            if chunk != 0 && chunk as u32 * CHUNK_TOKENS >= tokens {
+                return;
+            }
             let (owner, inbox) = self.owner(chunk as u32);
             if owner == self.slot {
                 owned += 1;
+                chunks |= 1 << chunk;
             } else {
                 let to = inbox + (self.slot - (self.slot > owner) as u32) * Self::PIECE_BYTES;
                 self.send(sums, chunk, owner >> split.k_shift, to);
@@ -65,19 +69,19 @@ impl<'a, const R: usize> Exchange<'a, R> {
         });
         self.arrive(owned * (split.slots() - (1 << split.k_shift)) * Self::PIECE_BYTES);
         if owned == 0 {
-            return false;
+            return 0;
         }
         arch::mbarrier_wait(inbox_barrier(self.params), 0);
         unroll!(for chunk in R / 16 => {
-            let (owner, inbox) = self.owner(chunk as u32);
-            rolled(if owner == self.slot { split.slots() - 1 } else { 0 }, #[inline(always)] |copy| {
+            let (_, inbox) = self.owner(chunk as u32);
+            rolled(if chunks >> chunk & 1 != 0 { split.slots() - 1 } else { 0 }, #[inline(always)] |copy| {
                 Self::each_quad(chunk, #[inline(always)] |first, offset| {
                     let words = arch::load_shared_u32x4(inbox + copy * Self::PIECE_BYTES + offset);
                     unroll!(for i in 4 => { sums[first + i] = sums[first + i].plus_word(words[i]) });
                 });
             });
         });
-        true
+        chunks
     }
 
     /// Calls `body` with the first of each four sums in a chunk, and their offset in a copy.

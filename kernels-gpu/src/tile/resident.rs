@@ -2,11 +2,19 @@
 //!
 //! Every block finds each token's scale over all of K, then writes its own slice as TMA would have.
 
+use super::format::Format;
 use super::{rejoin, schedule, take_turn, unroll, zeros, MULTIPLIERS_BARRIER};
 use crate::arch;
 use crate::layout::{swizzle, Codes, STEP_X_BYTES};
 use crate::params::{GemmParams, RESIDENT_TOKENS};
 use crate::quantize::{largest_magnitude, widen_magnitude, Quantizer, VECTOR};
+
+/// Whether the block quantises x into shared memory itself.
+#[inline(always)]
+pub fn is_used<F: Format>(params: &GemmParams, tokens: u32) -> bool {
+    let possible = F::CODES.x_bytes() == 1 && !F::HAS_BLOCK_SCALES && tokens == RESIDENT_TOKENS;
+    possible && params.problem.x.number.size_shift() == 1
+}
 
 /// Loads that each thread keeps in flight.
 const DEPTH: usize = 4;

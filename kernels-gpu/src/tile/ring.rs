@@ -2,13 +2,30 @@
 
 use super::{rejoin, schedule};
 use crate::arch;
-use crate::params::{GemmParams, CHUNK_TOKENS};
+use crate::params::{scale_pitch, Budget, GemmParams, CHUNK_TOKENS};
 
 /// One role's position in the ring.
+#[derive(Clone, Copy)]
 pub struct Ring<'a> {
     params: &'a GemmParams,
     index: u32,
     parity: u32,
+    /// The stages passed so far.
+    passed: u32,
+}
+
+/// A stage's barrier and the parity with which it will be full.
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    barrier: u32,
+    parity: u32,
+}
+
+impl Arrival {
+    #[inline(always)]
+    pub unsafe fn wait(self) {
+        arch::mbarrier_wait(self.barrier, self.parity);
+    }
 }
 
 /// The mbarrier that tells a block that its partial sums have come.
@@ -20,18 +37,18 @@ pub fn inbox_barrier(params: &GemmParams) -> u32 {
 impl<'a> Ring<'a> {
     #[inline(always)]
     pub fn new(params: &'a GemmParams) -> Self {
-        Ring { params, index: 0, parity: 0 }
+        Ring { params, index: 0, parity: 0, passed: 0 }
     }
 
-    /// Sets up the barriers. The whole block calls it, and `fills` arrivals fill a stage.
+    /// Sets up the barriers, of which `fills` arrivals fill a stage. The multiplying warps call it.
     #[inline(always)]
-    pub unsafe fn set_up(params: &GemmParams, warp: u32, fills: u32, threads: u32) {
+    pub unsafe fn set_up(params: &GemmParams, warp: u32, fills: u32) {
         let (warps, lanes) = (4 * params.split.warpgroups(), params.split.arriving_lanes);
         // An initialisation is slow, so four warps share them.
         let mut index = warp;
         while warp < 4 && index < params.split.stages {
             arch::keep_rolled();
-            let stage = Ring { params, index, parity: 0 };
+            let stage = Ring { params, index, parity: 0, passed: 0 };
             if arch::elect_one() {
                 arch::mbarrier_init(stage.full(), fills);
                 arch::mbarrier_init(stage.empty(), warps * (lanes + (1 << params.split.share_shift) - 1));
@@ -41,11 +58,16 @@ impl<'a> Ring<'a> {
             }
             index = arch::pin(index + 4);
         }
-        if warp == warps && arch::elect_one() {
+        if warp == warps - 1 && arch::elect_one() {
             arch::mbarrier_init(inbox_barrier(params), warps * lanes);
         }
         arch::fence_mbarrier_init();
-        arch::sync_threads(0, threads);
+    }
+
+    /// Waits until the cluster's barriers are set up. Every warp calls it once, as late as it can.
+    #[inline(always)]
+    pub unsafe fn wait_for_set_up(params: &GemmParams, tokens: u32) {
+        arch::sync_threads(0, 128 * params.split.warpgroups() + Budget::of(tokens).loader_threads);
         if params.split.cluster() > 1 {
             arch::sync_cluster();
         }
@@ -55,6 +77,14 @@ impl<'a> Ring<'a> {
     #[inline(always)]
     pub fn stage(&self) -> u32 {
         arch::shared_base() + self.index * self.params.shared.stage_bytes
+    }
+
+    /// The address of the token scales for the step that comes `step` steps after the current stage's first.
+    #[inline(always)]
+    pub fn token_scales(&self, step: u32, tokens: u32) -> u32 {
+        let (split, shared) = (&self.params.split, &self.params.shared);
+        let slot = self.passed.wrapping_mul(split.stage_steps).wrapping_add(step) & shared.scale_mask;
+        arch::shared_base() + shared.token_scales + slot * scale_pitch(tokens)
     }
 
     /// The barrier that the current stage's copies count on.
@@ -71,6 +101,15 @@ impl<'a> Ring<'a> {
     #[inline(always)]
     pub unsafe fn wait_until_full(&self) {
         arch::mbarrier_wait(self.full(), self.parity);
+    }
+
+    /// The next stage's arrival, or the current one's again if the caller will not take the next.
+    #[inline(always)]
+    pub fn next_arrival(&self, is_wanted: bool) -> Arrival {
+        let mut next = *self;
+        next.advance();
+        let ring = if is_wanted { next } else { *self };
+        Arrival { barrier: ring.full(), parity: ring.parity }
     }
 
     #[inline(always)]
@@ -96,6 +135,7 @@ impl<'a> Ring<'a> {
 
     #[inline(always)]
     pub fn advance(&mut self) {
+        self.passed = self.passed.wrapping_add(1);
         self.index += 1;
         if self.index == self.params.split.stages {
             self.index = 0;

@@ -4,14 +4,16 @@ use core::ops::Range;
 
 use super::divide;
 use crate::arch;
-use crate::params::{GemmParams, Routing};
+use crate::params::{GemmParams, Routing, MOST_TURN_TOKENS};
 
 /// A block's rows by one token tile.
 #[derive(Clone, Copy)]
 pub struct Tile {
     pub expert: u32,
-    /// The block's first row tile. Its last ones may pass the layer's end.
+    /// The block's first row tile.
     pub row_tile: u32,
+    /// How many it has, which is fewer than usual at the layer's end and in a cut tile. It may be none.
+    pub row_tiles: u32,
     /// The first row of x and y.
     pub token: u32,
     /// How many of the tile's tokens exist.
@@ -23,15 +25,18 @@ pub struct Schedule<'a> {
     tile_tokens: u32,
     /// The cluster's next tile, counting from the current expert's first.
     next: u32,
-    /// The experts read so far, and the last one's rows.
+    /// The experts read so far, and the last one's rows and token tiles.
     experts: u32,
     rows: Range<u32>,
+    token_tiles: u32,
 }
 
 /// This block's cluster, and its rank there.
 #[inline(always)]
 fn position(params: &GemmParams) -> (u32, u32) {
-    divide(arch::block_index(), params.split.cluster())
+    let block = arch::block_index();
+    let cluster = (((2 * block) as u64 * params.split.cluster_reciprocal as u64) >> 32) as u32;
+    (cluster, block - cluster * params.split.cluster())
 }
 
 /// This block's rank among those that share x.
@@ -58,9 +63,6 @@ pub fn slice(params: &GemmParams) -> Range<u32> {
 /// An expert's rows, forced after the previous expert's and inside x, whatever the table holds.
 #[inline(always)]
 unsafe fn expert_rows(routing: &Routing, expert: u32, previous_end: u32) -> Range<u32> {
-    if routing.table == 0 {
-        return 0..routing.m;
-    }
     let entry = routing.table + 4 * expert as u64;
     let clamped = |address: u64, low: u32, high: u32| {
         // The shuffle tells ptxas that the whole warp takes the same tiles.
@@ -83,10 +85,13 @@ unsafe fn expert_rows(routing: &Routing, expert: u32, previous_end: u32) -> Rang
 impl<'a> Schedule<'a> {
     #[inline(always)]
     pub fn new(params: &'a GemmParams, tile_tokens: u32) -> Self {
-        if params.problem.routing.table != 0 {
+        let (routing, next) = (&params.problem.routing, position(params).0);
+        if routing.table != 0 {
             arch::wait_for_previous_kernel();
+            return Schedule { params, tile_tokens, next, experts: 0, rows: 0..0, token_tiles: 0 };
         }
-        Schedule { params, tile_tokens, next: position(params).0, experts: 0, rows: 0..0 }
+        let (experts, token_tiles) = (routing.experts, (routing.m + tile_tokens - 1) / tile_tokens);
+        Schedule { params, tile_tokens, next, experts, rows: 0..routing.m, token_tiles }
     }
 
     #[inline(always)]
@@ -94,30 +99,36 @@ impl<'a> Schedule<'a> {
         let (split, problem) = (&self.params.split, &self.params.problem);
         let cluster_rows = split.row_tiles << split.share_shift;
         let row_sets = split.row_sets;
-        let token_tiles = loop {
-            let token_tiles = (self.rows.end - self.rows.start + self.tile_tokens - 1) / self.tile_tokens;
-            if self.next < token_tiles * row_sets {
-                break token_tiles;
-            }
+        let (mut index, mut member, mut row_tiles) = (self.next, 0, split.row_tiles);
+        if self.tile_tokens > MOST_TURN_TOKENS && index >= split.whole_tiles {
+            (index, member) = divide(index - split.whole_tiles, split.row_tiles);
+            (index, row_tiles) = (index + split.whole_tiles, 1);
+        }
+        while index >= self.token_tiles * row_sets {
             if self.experts == problem.routing.experts {
                 return None;
             }
-            self.next -= token_tiles * row_sets;
+            self.next -= self.token_tiles * row_sets;
+            index = self.next;
             self.rows = expert_rows(&problem.routing, self.experts, self.rows.end);
+            self.token_tiles = (self.rows.end - self.rows.start + self.tile_tokens - 1) / self.tile_tokens;
             self.experts += 1;
-        };
+        }
 
-        let (mut row_set, mut token_tile) = (self.next, 0);
+        let token_tiles = self.token_tiles;
+        let (mut row_set, mut token_tile) = (index, 0);
         if token_tiles > 1 {
-            let (band, within) = divide(self.next, split.band * row_sets);
+            let (band, within) = divide(index, split.band * row_sets);
             (row_set, token_tile) = divide(within, split.band.min(token_tiles - band * split.band));
             token_tile += band * split.band;
         }
         self.next += split.clusters;
         let token = self.rows.start + token_tile * self.tile_tokens;
+        let row_tile = row_set * cluster_rows + sharing_rank(self.params) * split.row_tiles + member;
         Some(Tile {
             expert: self.experts - 1,
-            row_tile: row_set * cluster_rows + sharing_rank(self.params) * split.row_tiles,
+            row_tile,
+            row_tiles: row_tiles.min(problem.packed.row_tiles - row_tile.min(problem.packed.row_tiles)),
             token,
             tokens: self.tile_tokens.min(self.rows.end - token),
         })
