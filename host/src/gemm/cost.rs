@@ -73,7 +73,9 @@ fn hopper(task: &Task, plan: &Plan) -> f64 {
         when(choice.quantizes, 1.41e-4 * f64::from(request.m) * k / f64::from(split.warpgroups()))
             + when(request.may_quantize && !choice.quantizes, 3.47e-4 * k);
     let sharing = when(split.share_shift > 0, 0.856);
-    soft_max(1.83, &[sm_us, l2_us]) + reduction + late_start + crowding + quantizing + sharing
+    let total = soft_max(1.83, &[sm_us, l2_us]) + reduction + late_start + crowding + quantizing + sharing;
+    // Large inboxes leave tall blocks a short ring.
+    total + when(split.row_tiles > 2 && split.k_blocks > 2, 0.1 * total)
 }
 
 /// What a tile takes after its last step. Wide tiles with registers to spare store during the next tile.

@@ -15,6 +15,8 @@ use super::task::Task;
 const RESERVED_BYTES: u32 = 1024;
 /// A band of x takes about this much of L2.
 const BAND_BYTES: u64 = 16 << 20;
+/// After more waves than this, blocks that read the same weights have drifted apart.
+const MOST_WAVES_IN_STEP: u64 = 8;
 
 /// A launch, less its addresses.
 #[derive(Clone, Copy, Debug)]
@@ -73,7 +75,7 @@ impl Plan {
             tail_rows: tail_rows(task, choice),
             arriving_lanes: arriving_lanes(task, tokens),
             whole_tiles: 0,
-            streaming: (task.expert_tokens() <= tokens).into(),
+            streaming: 0,
         };
         // The emulator runs a cluster of any size, however few its SMs.
         if machine.clusters(split.cluster()) == 0 && !machine.emulated {
@@ -99,6 +101,7 @@ impl Plan {
         }
 
         split.whole_tiles = whole_tiles(task, choice, tiles, clusters);
+        split.streaming = is_streaming(task, tokens, split.band, tiles.div_ceil(clusters)).into();
 
         let room = (machine.shared_bytes_per_sm / u32::from(choice.occupancy) - RESERVED_BYTES)
             .min(machine.shared_bytes_per_block);
@@ -112,6 +115,12 @@ impl Plan {
     pub fn slice_steps(&self, task: &Task) -> u32 {
         slice_steps(task, &self.split)
     }
+}
+
+/// Whether every block that reads a weight does so at about the same time. L2 is then better spent on x and y.
+fn is_streaming(task: &Task, tokens: u32, band: u32, waves: u64) -> bool {
+    let in_step = !task.request.routed && task.request.m <= band * tokens && waves <= MOST_WAVES_IN_STEP;
+    task.expert_tokens() <= tokens || in_step
 }
 
 /// A last wave is cut into single row tiles if there are clusters enough for them all.

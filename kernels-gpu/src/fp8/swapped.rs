@@ -41,7 +41,7 @@ impl Format for Swapped {
             let first_token = 128 * burst.member + 64 * part as u32;
             let swapped = Burst { codes: burst.x + first_token * STEP_X_BYTES, x: weights, ..burst };
             Dense::start(&mut self.partial, swapped, 0, false);
-            // This warpgroup's own path is the limit, so all that can goes behind its products.
+            // A warpgroup's own path is the limit, so whatever can be done while its products run is.
             if part == 0 {
                 // The scales of rows 0 and 8, which differ in a gated layer.
                 rows = arch::load_shared_u32x2(record);

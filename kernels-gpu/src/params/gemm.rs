@@ -168,7 +168,7 @@ pub struct Split {
     pub stages: u32,
     /// The steps in a stage, which are one burst for each turn.
     pub stage_steps: u32,
-    /// 1 where each weight is read once, so that L2 need not keep it.
+    /// 1 where all the reads of a weight come at about the same time, so that L2 need not keep it.
     pub streaming: u32,
     /// The rows that each block loads for a tile that M cuts short, or 0 to load a whole one. TMA is slow to
     /// fill rows with zeros, so the tile's other tokens keep whatever was there. They are never stored.
