@@ -76,7 +76,7 @@ pub unsafe fn product(queue: Queue, plan: &Plan, problem: Problem) -> Result<()>
         return unsafe { gpu.launch(kernel, &config, &params, queue.stream) };
     }
 
-    let gemm = GemmParams { problem, split: plan.split, shared: plan.shared };
+    let gemm = GemmParams { problem, split: plan.paced_split(problem.packed.steps), shared: plan.shared };
     let mut params = HopperParams { x_maps: [[0; 16]; 2], y_map: [0; 16], gemm };
     let (whole_rows, tail_rows) = (product.tokens >> plan.split.share_shift, plan.split.tail_rows);
     let boxes = [(whole_rows, m >= product.tokens || tail_rows == 0), (tail_rows, tail_rows != 0)];

@@ -3,7 +3,7 @@
 use lowbit_kernels::catalog::Method;
 use lowbit_kernels::layout::{Codes, STEP_X_BYTES, TILE_ROWS};
 use lowbit_kernels::params::{
-    AMPERE_WARP_ROWS, AMPERE_WARPS, Budget, MOST_BLOCKS, MOST_TURN_TOKENS, SharedLayout, Split,
+    AMPERE_WARP_ROWS, AMPERE_WARPS, Budget, CHUNK_TOKENS, MOST_BLOCKS, MOST_TURN_TOKENS, SharedLayout, Split,
     TERNARY_SLOT_K, ampere_record_bytes, ampere_shared_bytes,
 };
 
@@ -13,6 +13,8 @@ use super::task::Task;
 
 /// What the driver keeps of each resident block's shared memory.
 const RESERVED_BYTES: u32 = 1024;
+/// A shorter slice of weights than this has no time to be asked for in two parts.
+const LEAST_PACED_BYTES: u32 = 64 << 10;
 /// A band of x takes about this much of L2.
 const BAND_BYTES: u64 = 16 << 20;
 /// After more waves than this, blocks that read the same weights have drifted apart.
@@ -27,6 +29,8 @@ pub struct Plan {
     pub blocks: u32,
     pub threads: u32,
     pub shared_bytes: u32,
+    /// Whether no block takes more than one tile.
+    is_one_wave: bool,
 }
 
 impl Plan {
@@ -54,6 +58,7 @@ impl Plan {
             blocks: grid(task.most_token_tiles(tokens) * u64::from(row_sets))?,
             threads: 32 * AMPERE_WARPS,
             shared_bytes,
+            is_one_wave: true,
         })
     }
 
@@ -108,12 +113,24 @@ impl Plan {
         let (shared, shared_bytes) = lay_out(task, choice, &mut split, room, tiles > clusters)?;
         let blocks = grid(clusters * u64::from(split.cluster()))?;
         split.clusters = blocks / split.cluster();
-        Some(Self { choice, split, shared, blocks, threads, shared_bytes })
+        Some(Self { choice, split, shared, blocks, threads, shared_bytes, is_one_wave: tiles == clusters })
+    }
+
+    /// The split to launch with. A block that starts beside the previous kernel slows that one if it asks for
+    /// a long slice all at once, so its ring then keeps to three quarters of the slice.
+    pub fn paced_split(&self, steps: u32) -> Split {
+        let (split, product) = (self.split, self.choice.product());
+        let slice = slice_steps(steps, &split);
+        let is_long = slice * split.row_tiles * product.codes.step_bytes() >= LEAST_PACED_BYTES;
+        let is_paced =
+            is_long && self.is_one_wave && self.choice.occupancy > 1 && product.tokens <= CHUNK_TOKENS;
+        let most = (3 * slice.div_ceil(split.stage_steps)).div_ceil(4);
+        Split { stages: if is_paced { split.stages.min(most) } else { split.stages }, ..split }
     }
 
     /// The most steps that a block multiplies for one tile.
     pub fn slice_steps(&self, task: &Task) -> u32 {
-        slice_steps(task, &self.split)
+        slice_steps(task.shape.steps, &self.split)
     }
 }
 
@@ -153,6 +170,6 @@ fn grid(blocks: u64) -> Option<u32> {
     u32::try_from(blocks).ok().filter(|&blocks| blocks <= MOST_BLOCKS)
 }
 
-pub(super) fn slice_steps(task: &Task, split: &Split) -> u32 {
-    (task.shape.steps / 2).div_ceil(split.k_blocks) * 2
+pub(super) fn slice_steps(steps: u32, split: &Split) -> u32 {
+    (steps / 2).div_ceil(split.k_blocks) * 2
 }

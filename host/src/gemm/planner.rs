@@ -137,6 +137,18 @@ mod tests {
     }
 
     #[test]
+    fn only_a_long_slice_beside_another_kernel_is_paced() {
+        let planner = fp8_planner(&Gpu::emulator(lowbit_emulator::Profile::HOPPER), 1);
+        let stages = |k_blocks: u8, occupancy: u8| {
+            let is_wanted = |plan: &&Plan| {
+                (plan.choice.k_shift, plan.choice.k_blocks, plan.choice.occupancy) == (0, k_blocks, occupancy)
+            };
+            planner.plans(request(1)).iter().find(is_wanted).unwrap().paced_split(8).stages
+        };
+        assert_eq!([stages(1, 2), stages(1, 1), stages(2, 2)], [6, 8, 4]);
+    }
+
+    #[test]
     fn every_decode_size_is_remembered_at_once() {
         let gpu = Gpu::emulator(lowbit_emulator::Profile::HOPPER);
         let planner = fp8_planner(&gpu, 8);

@@ -39,7 +39,7 @@ pub fn lay_out(
     shared.records = shared.codes + split.row_tiles * split.stage_steps * codes.step_bytes();
     shared.stage_bytes = (shared.records + split.row_tiles * shared.record_room).next_multiple_of(ALIGNMENT);
 
-    let slice = slice_steps(task, split);
+    let slice = slice_steps(task.shape.steps, split);
     if slice < burst_steps(codes, tokens) << split.k_shift {
         return None;
     }
