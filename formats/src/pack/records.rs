@@ -108,8 +108,8 @@ pub(super) fn pack(
     let tile_bytes = record.groups(padded_k) as usize * record.bytes() as usize;
     let mut records = zeroed(rows.len() / TILE * tile_bytes)?;
     records.par_chunks_mut(tile_bytes).zip(rows.par_chunks(TILE)).for_each(|(records, rows)| {
-        for at in 0..TILE {
-            let Some(row) = rows[at] else { continue };
+        for (at, row) in rows.iter().enumerate() {
+            let Some(row) = row else { continue };
             for (bytes, &group) in records.chunks_mut(record.bytes() as usize).zip(&columns.groups) {
                 write_entry(&record, bytes, Record::slot(at as u32) as usize, row.entry(group));
             }
