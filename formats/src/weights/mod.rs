@@ -11,6 +11,7 @@ mod ternary;
 pub use codes::Codes;
 pub use experts::Experts;
 pub(crate) use experts::check_layer;
+pub(crate) use fp8::check_no_nan;
 pub use fp8::{ActivationScaling, FP8_BLOCK, Fp8Scales, Fp8Weights};
 pub use int::{Groups, IntWeights};
 pub use plain::{PlainValues, PlainWeights};

@@ -66,7 +66,7 @@ fn check(up: &[Weights], gate: Option<&[Weights]>) -> Packed {
         for column in 0..padded_k {
             assert!(weight(&packed, row, column).is_finite());
             let scale = |row: u32| entry(&packed, row, column).0;
-            let is_padding = packed.channels[row as usize].scale == 0.0;
+            let is_padding = packed.channels[row as usize].scale == 0.0 && scale(row) == 0.0;
             let shared = scale(row) == scale(row / 128 * 128 + (row & 8));
             assert!(shared || is_padding || !packed.record.uniform_scales);
         }

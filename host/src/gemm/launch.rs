@@ -2,7 +2,9 @@
 
 use lowbit_formats::op::Activation;
 use lowbit_kernels::layout::{STEP_X_BYTES, TILE_ROWS};
-use lowbit_kernels::params::{self, AmpereParams, CHUNK_TOKENS, GemmParams, HopperParams, Matrix, Problem};
+use lowbit_kernels::params::{
+    self, AmpereParams, CHUNK_TOKENS, GemmParams, HopperParams, Matrix, Problem, Split,
+};
 
 use super::plan::Plan;
 use super::prepare::Queue;
@@ -76,7 +78,8 @@ pub unsafe fn product(queue: Queue, plan: &Plan, problem: Problem) -> Result<()>
         return unsafe { gpu.launch(kernel, &config, &params, queue.stream) };
     }
 
-    let gemm = GemmParams { problem, split: plan.paced_split(problem.packed.steps), shared: plan.shared };
+    let split = Split { stages: plan.paced_stages, ..plan.split };
+    let gemm = GemmParams { problem, split, shared: plan.shared };
     let mut params = HopperParams { x_maps: [[0; 16]; 2], y_map: [0; 16], gemm };
     let (whole_rows, tail_rows) = (product.tokens >> plan.split.share_shift, plan.split.tail_rows);
     let boxes = [(whole_rows, m >= product.tokens || tail_rows == 0), (tail_rows, tail_rows != 0)];

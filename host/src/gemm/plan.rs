@@ -29,8 +29,8 @@ pub struct Plan {
     pub blocks: u32,
     pub threads: u32,
     pub shared_bytes: u32,
-    /// Whether no block takes more than one tile.
-    is_one_wave: bool,
+    /// How many of the ring's stages the launch uses. Plans are ranked by all of them, as the cost model was fitted.
+    pub paced_stages: u32,
 }
 
 impl Plan {
@@ -58,7 +58,7 @@ impl Plan {
             blocks: grid(task.most_token_tiles(tokens) * u64::from(row_sets))?,
             threads: 32 * AMPERE_WARPS,
             shared_bytes,
-            is_one_wave: true,
+            paced_stages: 0,
         })
     }
 
@@ -98,7 +98,7 @@ impl Plan {
         if split.slots() == 1 {
             let room = u64::from(machine.clusters(split.cluster())).max(1);
             // Where the count of tiles is certain, every block gets as many.
-            clusters = if task.request.routed || tokens > 64 {
+            clusters = if task.request.routed || tokens > MOST_TURN_TOKENS {
                 tiles.min(room)
             } else {
                 tiles.div_ceil(tiles.div_ceil(room))
@@ -110,28 +110,28 @@ impl Plan {
 
         let room = (machine.shared_bytes_per_sm / u32::from(choice.occupancy) - RESERVED_BYTES)
             .min(machine.shared_bytes_per_block);
-        let (shared, shared_bytes) = lay_out(task, choice, &mut split, room, tiles > clusters)?;
+        let (slice, several_tiles) = (slice_steps(task, &split), tiles > clusters);
+        let (shared, shared_bytes) = lay_out(task, choice, &mut split, slice, room, several_tiles)?;
+        let paced_stages = if several_tiles { split.stages } else { paced_stages(choice, &split, slice) };
         let blocks = grid(clusters * u64::from(split.cluster()))?;
         split.clusters = blocks / split.cluster();
-        Some(Self { choice, split, shared, blocks, threads, shared_bytes, is_one_wave: tiles == clusters })
-    }
-
-    /// The split to launch with. A block that starts beside the previous kernel slows that one if it asks for
-    /// a long slice all at once, so its ring then keeps to three quarters of the slice.
-    pub fn paced_split(&self, steps: u32) -> Split {
-        let (split, product) = (self.split, self.choice.product());
-        let slice = slice_steps(steps, &split);
-        let is_long = slice * split.row_tiles * product.codes.step_bytes() >= LEAST_PACED_BYTES;
-        let is_paced =
-            is_long && self.is_one_wave && self.choice.occupancy > 1 && product.tokens <= CHUNK_TOKENS;
-        let most = (3 * slice.div_ceil(split.stage_steps)).div_ceil(4);
-        Split { stages: if is_paced { split.stages.min(most) } else { split.stages }, ..split }
+        Some(Self { choice, split, shared, blocks, threads, shared_bytes, paced_stages })
     }
 
     /// The most steps that a block multiplies for one tile.
     pub fn slice_steps(&self, task: &Task) -> u32 {
-        slice_steps(task.shape.steps, &self.split)
+        slice_steps(task, &self.split)
     }
+}
+
+/// A block that starts beside the previous kernel slows that one if it asks for a long slice all at once, so
+/// its ring then keeps to three quarters of the slice.
+fn paced_stages(choice: Choice, split: &Split, slice: u32) -> u32 {
+    let product = choice.product();
+    let is_long = slice * split.row_tiles * product.codes.step_bytes() >= LEAST_PACED_BYTES;
+    let is_paced = is_long && choice.occupancy > 1 && product.tokens <= CHUNK_TOKENS;
+    let most = (3 * slice.div_ceil(split.stage_steps)).div_ceil(4);
+    if is_paced { split.stages.min(most) } else { split.stages }
 }
 
 /// Whether every block that reads a weight does so at about the same time. L2 is then better spent on x and y.
@@ -170,6 +170,6 @@ fn grid(blocks: u64) -> Option<u32> {
     u32::try_from(blocks).ok().filter(|&blocks| blocks <= MOST_BLOCKS)
 }
 
-pub(super) fn slice_steps(steps: u32, split: &Split) -> u32 {
-    (steps / 2).div_ceil(split.k_blocks) * 2
+fn slice_steps(task: &Task, split: &Split) -> u32 {
+    (task.shape.steps / 2).div_ceil(split.k_blocks) * 2
 }

@@ -75,19 +75,21 @@ impl Planner {
         if let Some(word) = words.find(|word| word & ((1 << Request::BITS) - 1) == key) {
             return Some(Choice::from_bits((word >> Request::BITS) as u32));
         }
-        let choice = self.winner(task).or_else(|| cheapest(task))?;
+        let choice = self.best(task)?;
         let slot = slots.find(|slot| slot.load(Relaxed) == 0).unwrap_or(&self.remembered[first % REMEMBERED]);
         slot.store(u64::from(choice.to_bits()) << Request::BITS | key, Relaxed);
         Some(choice)
     }
 
-    /// The tuner's choice. It was timed at a power of two, which fills wide tiles that a smaller M may not.
-    fn winner(&self, task: &Task) -> Option<Choice> {
-        let (winner, tokens) = (self.tuned.choice(task)?, task.expert_tokens());
-        let padded = |choice: Choice| tokens.next_multiple_of(choice.product().tokens);
-        let may_waste = !task.request.m.is_power_of_two() && winner.product().tokens > MOST_TURN_TOKENS;
-        let wastes = may_waste && cheapest(task).is_some_and(|untuned| padded(untuned) < padded(winner));
-        (!wastes).then_some(winner)
+    /// The tuner's choice, or else the cost model's. The tuner's was timed at a power of two, which fills wide
+    /// tiles that a smaller M may not.
+    fn best(&self, task: &Task) -> Option<Choice> {
+        let Some(winner) = self.tuned.choice(task) else { return cheapest(task) };
+        if task.request.m.is_power_of_two() || winner.product().tokens <= MOST_TURN_TOKENS {
+            return Some(winner);
+        }
+        let padded = |choice: Choice| task.expert_tokens().next_multiple_of(choice.product().tokens);
+        cheapest(task).filter(|&untuned| padded(untuned) < padded(winner)).or(Some(winner))
     }
 }
 
@@ -143,7 +145,7 @@ mod tests {
             let is_wanted = |plan: &&Plan| {
                 (plan.choice.k_shift, plan.choice.k_blocks, plan.choice.occupancy) == (0, k_blocks, occupancy)
             };
-            planner.plans(request(1)).iter().find(is_wanted).unwrap().paced_split(8).stages
+            planner.plans(request(1)).iter().find(is_wanted).unwrap().paced_stages
         };
         assert_eq!([stages(1, 2), stages(1, 1), stages(2, 2)], [6, 8, 4]);
     }

@@ -3,12 +3,10 @@
 use lowbit_kernels::catalog::Method;
 use lowbit_kernels::layout::STEP_X_BYTES;
 use lowbit_kernels::params::{
-    CHUNK_TOKENS, RESIDENT_SCRATCH_BYTES, SCALE_STEPS, SWAP_BYTES, SharedLayout, Split, burst_steps,
-    scale_pitch,
+    CHUNK_TOKENS, RESIDENT_SCRATCH_BYTES, SCALE_STEPS, SWAP_BYTES, SharedLayout, Split, scale_pitch,
 };
 
 use super::choice::Choice;
-use super::plan::slice_steps;
 use super::task::Task;
 
 /// The period of the widest swizzle, to which tiles are aligned.
@@ -18,11 +16,13 @@ const MOST_STAGES: u32 = 32;
 /// With more weights than this on their way to each SM, some SMs are served late and the launch is slower.
 const MOST_BYTES_IN_FLIGHT: u32 = 96 << 10;
 
-/// Gives the ring whatever the other parts leave of `room`, and returns the bytes in use.
+/// Gives the ring whatever the other parts leave of `room`, and returns the bytes in use. A block
+/// multiplies at most `slice` steps of a tile.
 pub fn lay_out(
     task: &Task,
     choice: Choice,
     split: &mut Split,
+    slice: u32,
     room: u32,
     several_tiles: bool,
 ) -> Option<(SharedLayout, u32)> {
@@ -39,8 +39,7 @@ pub fn lay_out(
     shared.records = shared.codes + split.row_tiles * split.stage_steps * codes.step_bytes();
     shared.stage_bytes = (shared.records + split.row_tiles * shared.record_room).next_multiple_of(ALIGNMENT);
 
-    let slice = slice_steps(task.shape.steps, split);
-    if slice < burst_steps(codes, tokens) << split.k_shift {
+    if slice < split.stage_steps {
         return None;
     }
     let resident = if choice.quantizes { slice * x_step_bytes } else { 0 };

@@ -20,6 +20,21 @@ pub trait Step {
 
     /// Starts to multiply by `2 R` tokens from `first_token`. The caller waits for the result.
     unsafe fn start<const R: usize>(sums: &mut [f32; R], burst: Burst, first_token: u32, add: bool);
+
+    /// Multiplies by the tokens of one part of a tile, which has `P` of its `R` sums, and waits for the result.
+    #[inline(always)]
+    unsafe fn multiply<const R: usize, const P: usize>(
+        sums: &mut [f32; P],
+        burst: Burst,
+        part: usize,
+        add: bool,
+    ) {
+        Self::start(sums, burst, (2 * P * part) as u32, add);
+        if part + 1 == R / P {
+            burst.wait_ahead();
+        }
+        arch::wgmma_wait_f32(sums);
+    }
 }
 
 pub struct Dense;
@@ -56,9 +71,7 @@ impl<S: Step> Format for Fast<S> {
 
     #[inline(always)]
     unsafe fn multiply<const R: usize>(&mut self, sums: &mut [f32; R], burst: Burst, _: &RecordForm) {
-        S::start(sums, burst, 0, true);
-        burst.wait_ahead();
-        arch::wgmma_wait_f32(sums);
+        S::multiply::<R, R>(sums, burst, 0, true);
     }
 }
 
@@ -82,11 +95,7 @@ impl<S: Step, const P: usize> Format for Promoted<S, P> {
     #[inline(always)]
     unsafe fn multiply<const R: usize>(&mut self, sums: &mut [f32; R], burst: Burst, _: &RecordForm) {
         unroll!(for part in R / P => {
-            S::start(&mut self.partial, burst, (2 * P * part) as u32, false);
-            if part + 1 == R / P {
-                burst.wait_ahead();
-            }
-            arch::wgmma_wait_f32(&mut self.partial);
+            S::multiply::<R, P>(&mut self.partial, burst, part, false);
             unroll!(for quad in P / 4 => {
                 unroll!(for i in 4 => { sums[P * part + 4 * quad + i] += self.partial[4 * quad + i] });
             });
@@ -115,11 +124,7 @@ impl<const P: usize> Format for BlockScaled<P> {
     unsafe fn multiply<const R: usize>(&mut self, sums: &mut [f32; R], burst: Burst, _: &RecordForm) {
         let rows = arch::load_shared_u32x2(burst.record + 8 * burst.seat.row_pair());
         unroll!(for part in R / P => {
-            Dense::start(&mut self.partial, burst, (2 * P * part) as u32, false);
-            if part + 1 == R / P {
-                burst.wait_ahead();
-            }
-            arch::wgmma_wait_f32(&mut self.partial);
+            Dense::multiply::<R, P>(&mut self.partial, burst, part, false);
             // A thread's scales for 16 tokens are neighbours, unless the tile has only 8.
             let count = P.min(8);
             unroll!(for set in P / 8 => {

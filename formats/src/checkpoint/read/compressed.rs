@@ -8,6 +8,7 @@ use super::{Shape, checked_shape, fp8};
 use crate::checkpoint::error::Result;
 use crate::checkpoint::layer::Layer;
 use crate::checkpoint::tensor::StoredTensor;
+use crate::weights::check_no_nan;
 use crate::{
     ActivationScaling, Codes, E4m3, Fp8Scales, Fp8Weights, Groups, IntWeights, SparseWeights, Weights, buffer,
 };
@@ -96,10 +97,7 @@ fn adopt([n, k]: [usize; 2], kept: &[E4m3], bitmask: &[u8], scales: &Fp8Scales) 
         Fp8Scales::Block(_) => return None,
     };
     let positions: Vec<u8> = bitmask.iter().map(|&mask| POSITIONS[usize::from(mask)]).collect();
-    if !k.is_multiple_of(8)
-        || positions.contains(&0)
-        || kept.iter().fold(false, |nan, value| nan | value.is_nan())
-    {
+    if !k.is_multiple_of(8) || positions.contains(&0) || check_no_nan(kept, k / 2).is_err() {
         return None;
     }
     let positions = Codes::from_bytes(4, [n, k / 4], positions).ok()?;
