@@ -12,9 +12,11 @@
 //! be finite, with valid sparse metadata.
 
 mod codes;
+mod format;
 mod record;
 
 pub use codes::{sparse_metadata_bit, swizzle, Codes, SPARSE_KEPT_BYTES};
+pub use format::{Accumulator, Coding, Format, Input, Order, Outputs, Quantizer, Scaling};
 pub use record::Record;
 
 /// The rows of a tile, which is what one warpgroup multiplies.

@@ -1,0 +1,175 @@
+//! What a format is, as data. The formats themselves are in [`crate::catalog::formats`].
+//!
+//! Each field answers one question, and nothing else may stand in for it. Code that depends on a field matches
+//! every variant, so that a new variant stops the build wherever it has to be handled.
+
+use super::{STEP_X_BYTES, TILE_ROWS};
+
+/// One kind of product: how its weights are coded, what x is, and where the scales apply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Format {
+    /// What tuning files and timings call it. It never changes.
+    pub name: &'static str,
+    /// The weights.
+    pub coding: Coding,
+    /// x, as the tensor cores take it.
+    pub x: Input,
+    /// The types that y may have.
+    pub y: Outputs,
+    /// Where the weights' scales apply.
+    pub scaling: Scaling,
+    /// What the tensor cores add in.
+    pub accumulator: Accumulator,
+}
+
+/// How weights are stored, whatever x is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Coding {
+    /// The bits of one stored weight.
+    pub bits: u32,
+    /// Where each lies within a step.
+    pub order: Order,
+}
+
+/// The order of the weights within a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Order {
+    /// Each thread's A fragments, which expand in its registers.
+    Fragments,
+    /// Swizzled rows, which the tensor cores read from shared memory.
+    Rows,
+    /// The same for the two kept values of every four, and then their places.
+    SparseRows,
+}
+
+/// The type of x in a product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Input {
+    /// f16 or bf16, as the caller gives it.
+    Half,
+    /// Bytes with scales. 16-bit x is quantised first.
+    Quantized(Quantizer),
+}
+
+/// What quantised activations are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Quantizer {
+    /// BitNet's int8: `x * scale`, rounded, with a scale for each token.
+    Int8,
+    /// e4m3: `x / scale`, rounded.
+    E4m3,
+}
+
+/// The types that a format's y may have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Outputs {
+    /// The type of x.
+    LikeX,
+    /// f16 or bf16.
+    Halves,
+    /// Those, or e4m3.
+    HalvesOrE4m3,
+}
+
+/// Where the weights' scales apply. The epilogue always has one more for each row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Scaling {
+    /// Only in the epilogue. There are no records.
+    Channels,
+    /// A record for each group of columns.
+    Groups,
+    /// As `Channels`, unless the weights or x have a scale for each block. There is then a record for each step.
+    ChannelsOrBlocks,
+}
+
+/// What the tensor cores add in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Accumulator {
+    /// f32.
+    F32,
+    /// An exact i32, which overflows if one warpgroup adds up more than this much of K.
+    I32 {
+        /// The most columns.
+        most_k: u32,
+    },
+    /// FP8's, which keeps fewer bits than f32, so the caller chooses whether sums are promoted.
+    Short,
+}
+
+impl Quantizer {
+    /// Whether a product's sums are divided by the scales, and not multiplied.
+    #[inline(always)]
+    pub const fn scales_divide(self) -> bool {
+        match self {
+            Quantizer::Int8 => true,
+            Quantizer::E4m3 => false,
+        }
+    }
+}
+
+impl Input {
+    /// The bytes of one element.
+    #[inline(always)]
+    pub const fn bytes(self) -> u32 {
+        match self {
+            Input::Half => 2,
+            Input::Quantized(Quantizer::Int8 | Quantizer::E4m3) => 1,
+        }
+    }
+
+    /// What makes it from 16-bit x, if it is not that already.
+    #[inline(always)]
+    pub const fn quantizer(self) -> Option<Quantizer> {
+        match self {
+            Input::Half => None,
+            Input::Quantized(quantizer) => Some(quantizer),
+        }
+    }
+}
+
+impl Format {
+    /// How much of K one step covers.
+    #[inline(always)]
+    pub const fn step_k(self) -> u32 {
+        STEP_X_BYTES / self.x.bytes()
+    }
+
+    /// The steps that hold `k` columns. The count is even, because kernels take steps in pairs.
+    pub const fn steps(self, k: u32) -> u32 {
+        (k + 2 * self.step_k() - 1) / (2 * self.step_k()) * 2
+    }
+
+    /// The bytes of one step of one row tile.
+    #[inline(always)]
+    pub const fn step_bytes(self) -> u32 {
+        let weights = TILE_ROWS * self.step_k();
+        match self.coding.order {
+            Order::Fragments | Order::Rows => weights * self.coding.bits / 8,
+            // Half of the values, and a nibble of places for every four.
+            Order::SparseRows => weights / 2 * self.coding.bits / 8 + weights / 8,
+        }
+    }
+
+    /// The lowest bit of a weight within its step, counting from the lowest bit of the first byte.
+    /// For sparse weights `column` counts kept values, so it is below 64.
+    pub const fn bit(self, row: u32, column: u32) -> u32 {
+        let byte = column * self.coding.bits / 8;
+        match self.coding.order {
+            Order::Fragments => self.fragment_bit(row, column),
+            Order::Rows => 8 * super::swizzle(row * STEP_X_BYTES + byte, STEP_X_BYTES),
+            Order::SparseRows => 8 * super::swizzle(row * STEP_X_BYTES / 2 + byte, STEP_X_BYTES / 2),
+        }
+    }
+
+    /// A step is 16 registers in each of 128 threads: four A fragments, which `mma` and wgmma lay out alike.
+    /// A thread loads 16 bytes at a time, and one mask picks a register's codes out of a word.
+    const fn fragment_bit(self, row: u32, column: u32) -> u32 {
+        let byte = column * self.x.bytes();
+        let thread = row / 16 * 32 + row % 8 * 4 + byte % 16 / 4;
+        let register = byte / 16 * 2 + row % 16 / 8;
+        let registers_in_word = 8 * self.x.bytes() / self.coding.bits;
+        let word = register / registers_in_word;
+        let load = word / 4 * 128 + thread;
+        load * 128 + word % 4 * 32 + byte % 4 * 8 + register % registers_in_word * self.coding.bits
+    }
+}
