@@ -19,17 +19,19 @@ pub mod bitnet;
 pub mod catalog;
 pub mod conformance;
 pub mod layout;
+mod method;
 pub mod params;
 pub mod read_limit;
+pub mod target;
 
-#[cfg(any(target_os = "cuda", feature = "emulator"))]
-mod ampere;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
 mod arch;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
 mod fp8;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
-mod quantize;
+mod mma;
+#[cfg(any(target_os = "cuda", feature = "emulator"))]
+mod prologue;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
 mod sparse;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]

@@ -26,11 +26,11 @@ pub struct ReadParams {
 /// Blocks take chunks in turn. Every load comes before the wait, as a product's first loads of weights do.
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
 #[cfg_attr(target_os = "cuda", inline(always))]
-pub(crate) unsafe fn read<const HOPPER: bool>(params: &ReadParams) {
+pub(crate) unsafe fn read<C: crate::target::Card>(params: &ReadParams) {
     use crate::arch;
     use crate::tile::{unroll, zeros};
 
-    if HOPPER {
+    if C::TARGET.dependent_launch {
         arch::allow_next_kernel();
     }
     let thread = arch::thread_index();
@@ -53,7 +53,7 @@ pub(crate) unsafe fn read<const HOPPER: bool>(params: &ReadParams) {
         sum = sum.wrapping_add(arch::shuffle(sum, (thread % 32) ^ (1 << level)));
     });
 
-    if HOPPER {
+    if C::TARGET.dependent_launch {
         arch::wait_for_previous_kernel();
     }
     if thread % 32 == 0 {

@@ -2,6 +2,7 @@
 
 use std::panic::Location;
 
+use crate::machine::mbarrier::Scope;
 use crate::machine::warp::collective;
 use crate::machine::{barriers, mbarrier, step, until};
 
@@ -56,7 +57,13 @@ pub unsafe fn mbarrier_init(barrier: u32, arrivals: u32) {
 /// `mbarrier.try_wait.parity`, until it succeeds.
 #[track_caller]
 pub unsafe fn mbarrier_wait(barrier: u32, parity: u32) {
-    until(Location::caller(), |cluster| cluster.wait_mbarrier(barrier, parity));
+    until(Location::caller(), |cluster| cluster.wait_mbarrier(barrier, parity, Scope::Block));
+}
+
+/// The same with `.acquire.cluster`.
+#[track_caller]
+pub unsafe fn mbarrier_wait_for_sends(barrier: u32, parity: u32) {
+    until(Location::caller(), |cluster| cluster.wait_mbarrier(barrier, parity, Scope::Cluster));
 }
 
 /// `mbarrier.arrive`.

@@ -33,6 +33,11 @@ impl Source {
 }
 
 impl Load {
+    /// Whether it is another block's `st.async`.
+    pub fn is_sent(&self) -> bool {
+        matches!(self.source, Source::Registers(_))
+    }
+
     pub fn bytes(&self) -> usize {
         self.source.bytes()
     }

@@ -30,6 +30,15 @@ pub(super) struct Mbarrier {
     waiters: Vec<usize>,
     /// The latest arrival from another block, until this block has waited for its phase.
     remote: Option<RemoteArrival>,
+    /// The latest phase that counted the bytes of an `st.async`.
+    sent_in: Option<u32>,
+}
+
+/// Whose writes a wait acquires.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Scope {
+    Block,
+    Cluster,
 }
 
 struct RemoteArrival {
@@ -165,7 +174,7 @@ impl Cluster<'_> {
 
     /// Polls `mbarrier.try_wait.parity`. A thread that falls two phases behind waits on, as on the hardware.
     #[inline]
-    pub fn wait_mbarrier(&mut self, address: u32, parity: u32) -> Checked<Option<()>> {
+    pub fn wait_mbarrier(&mut self, address: u32, parity: u32, scope: Scope) -> Checked<Option<()>> {
         require!(parity < 2, InvalidInstruction, "a phase's parity is 0 or 1, not {parity}");
         let (rank, index) = self.find_mbarrier(self.own(address)?)?;
         let barrier = &mut self.blocks[rank].mbarriers[index];
@@ -174,6 +183,11 @@ impl Cluster<'_> {
             self.advance_mbarrier(rank, index)?;
             return self.block_on(Wait::Mbarrier { index, parity });
         }
+        require!(
+            scope == Scope::Cluster || barrier.sent_in.is_none_or(|phase| phase + 1 != barrier.phases),
+            AsyncRace,
+            "waits for another block's st.async without acquiring at the cluster's scope"
+        );
         barrier.remote.take_if(|remote| remote.phase < barrier.phases);
         self.threads[self.current].after_grid_wait |= barrier.order.released;
         Ok(Some(()))
@@ -198,6 +212,9 @@ impl Cluster<'_> {
         for load in loads {
             let barrier = &mut self.blocks[rank].mbarriers[index];
             barrier.bytes -= load.bytes() as i64;
+            if load.is_sent() {
+                barrier.sent_in = Some(barrier.phases);
+            }
             if barrier.bytes < 0 {
                 let bytes = load.bytes();
                 fault!(by load.origin, AsyncRace, "copies {bytes} bytes, more than expected by {barrier}");

@@ -168,10 +168,23 @@ fn an_exit_while_another_block_addresses_this_one() {
             send_u32x4(1, shared_base() + 16 * thread_index(), [0; 4], barrier);
         } else if !p.wrong() {
             mbarrier_arrive_expecting(barrier, 16);
-            mbarrier_wait(barrier, 0);
+            mbarrier_wait_for_sends(barrier, 0);
         }
     });
     PAIR.always(EarlyExit, "rank 1", send);
+}
+
+#[test]
+fn a_wait_for_another_blocks_bytes_at_this_blocks_scope() {
+    let send = kernel!(|p| {
+        let [barrier] = mbarriers([32]);
+        if block_index() == 0 {
+            return send_u32x4(1, shared_base() + 16 * thread_index(), [0; 4], barrier);
+        }
+        mbarrier_arrive_expecting(barrier, 16);
+        if p.wrong() { mbarrier_wait(barrier, 0) } else { mbarrier_wait_for_sends(barrier, 0) }
+    });
+    PAIR.always(AsyncRace, "cluster's scope", send);
 }
 
 #[test]

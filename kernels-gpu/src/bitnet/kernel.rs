@@ -5,6 +5,9 @@
 
 use super::{BitnetParams, MAX_PARTS, THREADS, TILE_COLUMNS, TILE_ROWS, TOKENS};
 use crate::arch;
+use crate::prologue::yield_then_wait;
+use crate::target::Card;
+use crate::tile::shared::Shared;
 use crate::tile::{divide, rejoin, unroll, zeros};
 
 const WARPS: usize = THREADS as usize / 32;
@@ -46,14 +49,14 @@ unsafe fn load_round(words: u64, x: u64, first_tile: u32, tiles: u32) -> [([u32;
 /// # Safety
 /// The parameters are as their fields say, and the grid is as [`BitnetParams`] says.
 #[cfg_attr(target_os = "cuda", inline(always))]
-pub unsafe fn product<const HOPPER: bool>(params: &BitnetParams) {
+pub unsafe fn product<C: Card>(params: &BitnetParams) {
     let thread = arch::thread_index();
     let (strip, token_tile) = divide(arch::block_index(), params.token_tiles);
     let first_token = token_tile * TOKENS;
     let tiles = params.k / TILE_COLUMNS;
     let weights = params.weights + strip as u64 * (tiles * TILE_BYTES) as u64;
     let prefetch = |first: u32, count: u32| {
-        if HOPPER && thread == 0 && first_token == 0 && first < tiles {
+        if C::TARGET.bulk_copies && thread == 0 && first_token == 0 && first < tiles {
             arch::bulk_prefetch(weights + (first * TILE_BYTES) as u64, count.min(tiles - first) * TILE_BYTES);
         }
         rejoin();
@@ -61,13 +64,11 @@ pub unsafe fn product<const HOPPER: bool>(params: &BitnetParams) {
 
     // The weights are the caller's, so the previous kernel may be writing them. A prefetch is safe even then.
     prefetch(0, PREFETCH_TILES);
-    if HOPPER {
-        arch::allow_next_kernel();
-        arch::wait_for_previous_kernel();
-    }
+    yield_then_wait::<C>();
 
     // The output that this thread finishes. Its scales load now, beside the first weights.
-    let (token, row) = (first_token + thread / TILE_ROWS, strip * TILE_ROWS + thread % TILE_ROWS);
+    let token = first_token + thread / TILE_ROWS;
+    let row = strip * TILE_ROWS + thread % TILE_ROWS;
     let mut part = 0;
     unroll!(for i in MAX_PARTS => {
         part += (params.part_ends[i] <= row) as u32;
@@ -79,7 +80,8 @@ pub unsafe fn product<const HOPPER: bool>(params: &BitnetParams) {
     let words = weights + (g / 4 * 64 + t % 2 * 32 + g % 4 * 8) as u64;
     // Lanes past the last token repeat it, and nothing reads their sums.
     let x = params.x + (first_token + g).min(params.m - 1) as u64 * params.k as u64 + (t % 2 * 16) as u64;
-    let (first_tile, mut round) = (2 * warp + t / 2, 0);
+    let first_tile = 2 * warp + t / 2;
+    let mut round = 0;
     let mut sums: [i32; 4] = zeros();
     // A round's loads come before its turn of the loop. Within the turn, ptxas would save registers by waiting
     // for each load before it issued the next.
@@ -97,16 +99,15 @@ pub unsafe fn product<const HOPPER: bool>(params: &BitnetParams) {
     }
 
     // Shared memory is `[warp][token][row]`.
-    let shared = arch::shared_base();
     unroll!(for i in 2 => {
         let at = warp * OUTPUTS + (2 * t + i as u32) * TILE_ROWS + 2 * g;
-        arch::store_shared_u32x2(shared + 4 * at, [(sums[i] >> 6) as u32, (sums[i + 2] >> 6) as u32]);
+        Shared::at(4 * at).store_u32x2([(sums[i] >> 6) as u32, (sums[i + 2] >> 6) as u32]);
     });
     arch::sync_threads(0, THREADS);
     if thread < OUTPUTS && token < params.m {
         let mut sum = 0;
         unroll!(for i in WARPS => {
-            sum += arch::load_shared_u32(shared + 4 * (i as u32 * OUTPUTS + thread)) as i32;
+            sum += Shared::at(4 * (i as u32 * OUTPUTS + thread)).load_u32() as i32;
         });
         let y = arch::pack_bf16x2(sum as f32 / x_scale * weight_scale, 0.0);
         arch::store_global_u16(params.y + 2 * (token as u64 * params.n as u64 + row as u64), y);

@@ -102,7 +102,7 @@ pub unsafe fn copies(params: &ProbeParams) {
     send_u32x4(other, base + 4096 + wide, load_global_u32x4(from(4096 + wide)), sent);
 
     mbarrier_wait(bulk, 0);
-    mbarrier_wait(sent, 0);
+    mbarrier_wait_for_sends(sent, 0);
     mbarrier_wait(copied, 0);
     mbarrier_wait(greeted, 0);
     sync_threads(0, THREADS);

@@ -9,14 +9,18 @@ use core::marker::PhantomData;
 
 pub use self::swapped::Swapped;
 use crate::arch;
-use crate::layout::{Codes, STEP_X_BYTES};
-use crate::params::RecordForm;
-use crate::tile::format::{Burst, Descriptor, Format};
+use crate::catalog::formats::FP8;
+use crate::layout::{Format, STEP_X_BYTES};
+use crate::method::Method;
+use crate::params::{Number, RecordForm};
+use crate::tile::fragment::{each_cell, Cell};
+use crate::tile::inner_loop::{Burst, InnerLoop};
+use crate::tile::shared::Swizzled;
 use crate::tile::{accumulate, unroll, zeros};
 
 /// The instructions for one step of dense or sparse weights.
 pub trait Step {
-    const CODES: Codes;
+    const FORMAT: Format;
 
     /// Starts to multiply by `2 R` tokens from `first_token`. The caller waits for the result.
     unsafe fn start<const R: usize>(sums: &mut [f32; R], burst: Burst, first_token: u32, add: bool);
@@ -40,16 +44,15 @@ pub trait Step {
 pub struct Dense;
 
 impl Step for Dense {
-    const CODES: Codes = Codes::Fp8;
+    const FORMAT: Format = FP8;
 
     #[inline(always)]
     unsafe fn start<const R: usize>(sums: &mut [f32; R], burst: Burst, first_token: u32, add: bool) {
-        let (weights, x) =
-            (Descriptor::new(burst.codes, STEP_X_BYTES), Descriptor::new(burst.x, STEP_X_BYTES));
+        let weights = Swizzled::<STEP_X_BYTES>::new(burst.codes);
         arch::wgmma_fence();
         unroll!(for i in 4 => {
             let column = 32 * i as u32;
-            arch::wgmma_e4m3(sums, weights.at(column), x.at(first_token * STEP_X_BYTES + column), add || i != 0);
+            arch::wgmma_e4m3(sums, weights.operand(0, column), burst.x.operand(first_token, column), add || i != 0);
         });
         arch::wgmma_commit();
     }
@@ -57,12 +60,12 @@ impl Step for Dense {
 
 pub struct Fast<S>(PhantomData<S>);
 
-impl<S: Step> Format for Fast<S> {
+impl<S: Step> InnerLoop for Fast<S> {
     type Sum = f32;
-    const CODES: Codes = S::CODES;
-    const HAS_RECORDS: bool = false;
+    const FORMAT: Format = S::FORMAT;
+    const METHOD: Method = Method::Fast;
+    const X: Number = Number::E4m3;
     const WAITS_AHEAD: bool = true;
-    const HAS_SPARE_REGISTERS: bool = true;
 
     #[inline(always)]
     fn new() -> Self {
@@ -81,10 +84,11 @@ pub struct Promoted<S, const P: usize> {
     step: PhantomData<S>,
 }
 
-impl<S: Step, const P: usize> Format for Promoted<S, P> {
+impl<S: Step, const P: usize> InnerLoop for Promoted<S, P> {
     type Sum = f32;
-    const CODES: Codes = S::CODES;
-    const HAS_RECORDS: bool = false;
+    const FORMAT: Format = S::FORMAT;
+    const METHOD: Method = Method::Promoted;
+    const X: Number = Number::E4m3;
     const WAITS_AHEAD: bool = true;
 
     #[inline(always)]
@@ -96,9 +100,7 @@ impl<S: Step, const P: usize> Format for Promoted<S, P> {
     unsafe fn multiply<const R: usize>(&mut self, sums: &mut [f32; R], burst: Burst, _: &RecordForm) {
         unroll!(for part in R / P => {
             S::multiply::<R, P>(&mut self.partial, burst, part, false);
-            unroll!(for quad in P / 4 => {
-                unroll!(for i in 4 => { sums[P * part + 4 * quad + i] += self.partial[4 * quad + i] });
-            });
+            each_cell!(for cell in P => { sums[P * part + cell.index()] += self.partial[cell.index()] });
         });
     }
 }
@@ -108,11 +110,11 @@ pub struct BlockScaled<const P: usize> {
     partial: [f32; P],
 }
 
-impl<const P: usize> Format for BlockScaled<P> {
+impl<const P: usize> InnerLoop for BlockScaled<P> {
     type Sum = f32;
-    const CODES: Codes = Codes::Fp8;
-    const HAS_RECORDS: bool = true;
-    const HAS_BLOCK_SCALES: bool = true;
+    const FORMAT: Format = FP8;
+    const METHOD: Method = Method::BlockScaled;
+    const X: Number = Number::E4m3;
     const WAITS_AHEAD: bool = true;
 
     #[inline(always)]
@@ -122,7 +124,7 @@ impl<const P: usize> Format for BlockScaled<P> {
 
     #[inline(always)]
     unsafe fn multiply<const R: usize>(&mut self, sums: &mut [f32; R], burst: Burst, _: &RecordForm) {
-        let rows = arch::load_shared_u32x2(burst.record + 8 * burst.seat.row_pair());
+        let rows = (burst.record + 8 * burst.seat.row_pair()).load_u32x2();
         unroll!(for part in R / P => {
             Dense::multiply::<R, P>(&mut self.partial, burst, part, false);
             // A thread's scales for 16 tokens are neighbours, unless the tile has only 8.
@@ -131,14 +133,15 @@ impl<const P: usize> Format for BlockScaled<P> {
                 let first = P * part + count * set;
                 let address = burst.token_scales + 8 * first as u32 + count as u32 * burst.seat.token();
                 let tokens = if P == 4 {
-                    let [first, second] = arch::load_shared_u32x2(address);
+                    let [first, second] = address.load_u32x2();
                     [first, second, 0, 0]
                 } else {
-                    arch::load_shared_u32x4(address)
+                    address.load_u32x4()
                 };
                 unroll!(for i in 8 => {
                     if i < count {
-                        let scale = f32::from_bits(rows[i / 2 % 2]) * f32::from_bits(tokens[i / 4 * 2 + i % 2]);
+                        let cell = Cell::of(i);
+                        let scale = f32::from_bits(rows[cell.row]) * f32::from_bits(tokens[2 * cell.eight + cell.token]);
                         accumulate(&mut sums[first + i], self.partial[count * set + i], scale);
                     }
                 });

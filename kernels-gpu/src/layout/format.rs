@@ -127,6 +127,17 @@ impl Input {
     }
 }
 
+impl Outputs {
+    /// Whether y may be e4m3.
+    #[inline(always)]
+    pub const fn include_e4m3(self) -> bool {
+        match self {
+            Outputs::LikeX | Outputs::Halves => false,
+            Outputs::HalvesOrE4m3 => true,
+        }
+    }
+}
+
 impl Format {
     /// How much of K one step covers.
     #[inline(always)]
@@ -171,5 +182,33 @@ impl Format {
         let word = register / registers_in_word;
         let load = word / 4 * 128 + thread;
         load * 128 + word % 4 * 32 + byte % 4 * 8 + register % registers_in_word * self.coding.bits
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    extern crate std;
+    use super::*;
+    use crate::catalog::PRODUCTS;
+    use crate::layout::sparse_metadata_bit;
+
+    #[test]
+    fn every_bit_of_a_step_belongs_to_one_weight() {
+        for format in PRODUCTS.iter().map(|product| product.format).collect::<std::collections::HashSet<_>>()
+        {
+            let sparse = format.coding.order == Order::SparseRows;
+            let mut owners = std::vec![0; 8 * format.step_bytes() as usize];
+            let mut claim =
+                |first: u32, bits: u32| (first..first + bits).for_each(|bit| owners[bit as usize] += 1);
+            for row in 0..TILE_ROWS {
+                for column in 0..format.step_k() >> sparse as u32 {
+                    claim(format.bit(row, column), format.coding.bits);
+                    if sparse && column % 2 == 0 {
+                        claim(sparse_metadata_bit(row, 2 * column), 4);
+                    }
+                }
+            }
+            assert!(owners.iter().all(|&count| count == 1), "{}", format.name);
+        }
     }
 }

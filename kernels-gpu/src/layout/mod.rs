@@ -4,20 +4,20 @@
 //!
 //! | Array | Order | Holds |
 //! |---|---|---|
-//! | codes | `[expert][row tile][step][Codes::step_bytes]` | The weights, in the order that the tensor cores take them |
+//! | codes | `[expert][row tile][step][Format::step_bytes]` | The weights, in the order that the tensor cores take them |
 //! | records | `[expert][row tile][group][Record::bytes]` | What varies along K: group scales and zeros, or block scales |
 //! | channels | `[expert][packed row]` of [`Channel`] | What the epilogue applies |
 //!
 //! Rows pad to whole tiles and K to an even number of steps. x reads as zero past K, so padding needs only
 //! be finite, with valid sparse metadata.
 
-mod codes;
 mod format;
 mod record;
+mod sparse;
 
-pub use codes::{sparse_metadata_bit, swizzle, Codes, SPARSE_KEPT_BYTES};
 pub use format::{Accumulator, Coding, Format, Input, Order, Outputs, Quantizer, Scaling};
 pub use record::Record;
+pub use sparse::{sparse_metadata_bit, SPARSE_KEPT_BYTES};
 
 /// The rows of a tile, which is what one warpgroup multiplies.
 pub const TILE_ROWS: u32 = 64;
@@ -27,6 +27,12 @@ pub const STEP_X_BYTES: u32 = 128;
 
 /// Up and gate alternate in runs of this many rows, so that one thread holds both sums of a channel.
 pub const GATE_RUN: u32 = 8;
+
+/// Where TMA and wgmma keep byte `offset` of a tile whose rows are `row_bytes` wide: 32, 64 or 128.
+#[inline(always)]
+pub const fn swizzle(offset: u32, row_bytes: u32) -> u32 {
+    offset ^ ((offset >> 3) & (row_bytes - 16))
+}
 
 /// The packed row of an output channel's up or gate weights.
 pub const fn gated_row(channel: u32, gate: bool) -> u32 {

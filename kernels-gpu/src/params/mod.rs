@@ -1,14 +1,20 @@
 //! Each kernel's one parameter struct. The host fills these same definitions.
 
-mod ampere;
-mod gemm;
+mod hopper;
+mod mma;
 mod output;
-mod prepare;
+mod problem;
+mod prologue;
+mod tile;
 
-pub use ampere::*;
-pub use gemm::*;
+pub use hopper::*;
+pub use mma::*;
 pub use output::*;
-pub use prepare::*;
+pub use problem::*;
+pub use prologue::*;
+pub use tile::*;
+
+use crate::layout::Quantizer;
 
 /// The type of the elements at an address.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -19,15 +25,29 @@ pub enum Number {
     F16,
     /// bfloat16.
     Bf16,
-    /// e4m3, or int8 where the kernel takes that.
-    Byte,
+    /// FP8 with four bits of exponent.
+    E4m3,
+    /// A signed byte.
+    Int8,
 }
 
 impl Number {
     /// The base-2 logarithm of an element's bytes.
     #[inline(always)]
     pub const fn size_shift(self) -> u32 {
-        !matches!(self, Number::Byte) as u32
+        match self {
+            Number::F16 | Number::Bf16 => 1,
+            Number::E4m3 | Number::Int8 => 0,
+        }
+    }
+
+    /// The type of a quantiser's codes.
+    #[inline(always)]
+    pub const fn quantized_by(quantizer: Quantizer) -> Number {
+        match quantizer {
+            Quantizer::Int8 => Number::Int8,
+            Quantizer::E4m3 => Number::E4m3,
+        }
     }
 }
 

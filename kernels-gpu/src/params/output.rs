@@ -27,7 +27,7 @@ pub struct Output {
     pub y: Matrix,
     /// The addend, if any. It may be y itself.
     pub c: Matrix,
-    /// A factor for each token, if any. A ternary layer divides by it.
+    /// A factor for each token, if any. The format says whether it divides instead.
     pub token_scales: Scales,
     /// The factor of the sum.
     pub alpha: f32,

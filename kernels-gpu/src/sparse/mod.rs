@@ -1,25 +1,26 @@
 //! 2:4 sparse e4m3 weights. The sums accumulate as in `fp8`.
 
 use crate::arch;
+use crate::catalog::formats::SPARSE_FP8;
 use crate::fp8::Step;
-use crate::layout::{Codes, SPARSE_KEPT_BYTES, STEP_X_BYTES};
-use crate::tile::format::{Burst, Descriptor};
+use crate::layout::{Format, SPARSE_KEPT_BYTES, STEP_X_BYTES};
+use crate::tile::inner_loop::Burst;
+use crate::tile::shared::Swizzled;
 use crate::tile::unroll;
 
 pub struct Sparse;
 
 impl Step for Sparse {
-    const CODES: Codes = Codes::SparseFp8;
+    const FORMAT: Format = SPARSE_FP8;
 
     #[inline(always)]
     unsafe fn start<const R: usize>(sums: &mut [f32; R], burst: Burst, first_token: u32, add: bool) {
-        let (kept, x) =
-            (Descriptor::new(burst.codes, STEP_X_BYTES / 2), Descriptor::new(burst.x, STEP_X_BYTES));
-        let metadata = arch::load_shared_u32x2(burst.codes + SPARSE_KEPT_BYTES + 8 * burst.seat.thread());
+        let kept = Swizzled::<{ STEP_X_BYTES / 2 }>::new(burst.codes);
+        let metadata = (burst.codes + SPARSE_KEPT_BYTES + 8 * burst.seat.thread()).load_u32x2();
         arch::wgmma_fence();
         unroll!(for i in 2 => {
-            let b = x.at(first_token * STEP_X_BYTES + 64 * i as u32);
-            arch::wgmma_sparse_e4m3(sums, kept.at(32 * i as u32), b, metadata[i], add || i != 0);
+            let b = burst.x.operand(first_token, 64 * i as u32);
+            arch::wgmma_sparse_e4m3(sums, kept.operand(0, 32 * i as u32), b, metadata[i], add || i != 0);
         });
         arch::wgmma_commit();
     }

@@ -1,10 +1,13 @@
 //! Two-bit weights with int8 x, and an exact sum.
 
 use crate::arch;
-use crate::layout::Codes;
-use crate::params::RecordForm;
+use crate::catalog::formats::TERNARY;
+use crate::layout::Format;
+use crate::method::Method;
+use crate::params::{Number, RecordForm};
 use crate::tile::expand::{Expand, Words};
-use crate::tile::Seat;
+use crate::tile::fragment::Seat;
+use crate::tile::shared::Shared;
 
 /// Moves each code to the top of its byte, where it is a signed int8 with 64 times its value.
 pub struct Ternary;
@@ -12,11 +15,12 @@ pub struct Ternary;
 impl Expand for Ternary {
     type Sum = i32;
     type Group = ();
-    const CODES: Codes = Codes::Ternary;
-    const HAS_RECORDS: bool = false;
+    const FORMAT: Format = TERNARY;
+    const METHOD: Method = Method::Native;
+    const X: Number = Number::Int8;
 
     #[inline(always)]
-    unsafe fn group(_: u32, _: &RecordForm, _: Seat) {}
+    unsafe fn group(_: Shared, _: &RecordForm, _: Seat) {}
 
     #[inline(always)]
     fn register(_: &(), words: &Words, index: usize) -> u32 {

@@ -1,7 +1,9 @@
-//! Writes a wide tile's outputs to y, two chunks at a time, through shared memory and TMA.
+//! Writes a medium or wide tile's outputs to y, two chunks at a time, through shared memory and TMA.
 
-use super::epilogue::{Pairs, Place};
-use super::{rejoin, rolled, unroll, Seat, MULTIPLIERS_BARRIER};
+use super::epilogue::{Epilogue, Pairs, Place};
+use super::fragment::{Cell, Seat};
+use super::shared::{Shared, Swizzled};
+use super::{rejoin, rolled, unroll, MULTIPLIERS_BARRIER};
 use crate::arch;
 use crate::layout::{swizzle, TILE_ROWS};
 use crate::params::{GemmParams, Number, CHUNK_TOKENS};
@@ -21,7 +23,8 @@ pub struct Backlog<const R: usize> {
 impl<const R: usize> Backlog<R> {
     /// `owned` has a bit for each chunk whose outputs this warpgroup has.
     #[inline(always)]
-    pub fn new(pairs: Pairs, row_tile: u32, place: Place, owned: u32) -> Self {
+    pub fn new(epilogue: &Epilogue<R>, pairs: Pairs, owned: u32) -> Self {
+        let Epilogue { row_tile, place, .. } = *epilogue;
         let chunks = (place.tokens + CHUNK_TOKENS - 1) / CHUNK_TOKENS;
         Backlog { pairs, row_tile, place, chunk: 0, due: owned & ((1 << chunks) - 1) }
     }
@@ -85,6 +88,8 @@ pub struct Staging<'a> {
     pub map: &'a [u64; 16],
     pub warpgroup: u32,
     pub seat: Seat,
+    /// Whether the format's y may be e4m3.
+    pub may_be_e4m3: bool,
 }
 
 impl Staging<'_> {
@@ -101,20 +106,21 @@ impl Staging<'_> {
     }
 
     #[inline(always)]
-    fn buffer(&self, index: u32) -> u32 {
+    fn buffer(&self, index: u32) -> Shared {
         let shared = &self.params.shared;
-        let first = arch::shared_base() + shared.staging + self.warpgroup * shared.staging_pitch;
+        let first = Shared::at(shared.staging) + self.warpgroup * shared.staging_pitch;
         first + ((index * CHUNK_TOKENS) << self.row_shift())
     }
 
     /// Fills two buffers with the first two chunks of `pairs`, as TMA would have.
     #[cfg_attr(target_os = "cuda", inline(always))]
-    unsafe fn write(&self, pairs: &Pairs, buffer: u32) {
-        let (output, Seat { warp, lane }) = (&self.params.problem.output, self.seat);
+    unsafe fn write(&self, pairs: &Pairs, buffer: Shared) {
+        let output = &self.params.problem.output;
+        let Seat { warp, lane } = self.seat;
         macro_rules! each_chunk {
-            ($row_bytes:literal, $offset:expr, |$to:ident, $eights:ident| $body:block) => {
+            ($row_bytes:literal, $token:expr, $byte:expr, |$to:ident, $eights:ident| $body:block) => {
                 unroll!(for chunk in 2 => {
-                    let $to = buffer + swizzle($offset, $row_bytes) + chunk as u32 * CHUNK_TOKENS * $row_bytes;
+                    let $to = Swizzled::<$row_bytes>::new(buffer).byte($token, $byte) + chunk as u32 * CHUNK_TOKENS * $row_bytes;
                     let $eights = [pairs[4 * chunk], pairs[4 * chunk + 1], pairs[4 * chunk + 2], pairs[4 * chunk + 3]];
                     $body
                 })
@@ -123,32 +129,29 @@ impl Staging<'_> {
         // Every byte of a thread has the same swizzle, so only the first needs it worked out.
         macro_rules! bytes {
             ($rows:literal, $row_bytes:literal) => {
-                each_chunk!($row_bytes, self.seat.token() * $row_bytes + warp * 8 * $rows + lane / 4, |to, eights| {
+                each_chunk!($row_bytes, self.seat.token(), warp * 8 * $rows + lane / 4, |to, eights| {
                     unroll!(for i in { 8 * $rows } => {
-                        let (eight, token, row) = (i / 2 % 4, i as u32 % 2, i / 8);
-                        let offset = (8 * eight as u32 + token) * $row_bytes + 8 * row as u32;
-                        arch::store_shared_u8(to + offset, eights[eight][row] >> (8 * token));
+                        let cell = Cell { eight: i / 2 % 4, row: i / 8, token: i % 2 };
+                        let offset = cell.token_offset() * $row_bytes + 8 * cell.row as u32;
+                        (to + offset).store_u8(eights[cell.eight][cell.row] >> (8 * cell.token));
                     });
                 })
             };
         }
-        match (output.y.number == Number::Byte, output.gated != 0) {
-            (false, false) => each_chunk!(
-                128,
-                (lane / 16 * 8 + lane % 8) * 128 + warp * 32 + lane / 8 % 2 * 16,
-                |to, eights| {
-                    arch::store_matrices_transposed(
-                        to,
-                        [eights[0][0], eights[0][1], eights[1][0], eights[1][1]],
-                    );
-                    arch::store_matrices_transposed(
-                        to + 16 * 128,
-                        [eights[2][0], eights[2][1], eights[3][0], eights[3][1]],
-                    );
-                }
-            ),
-            (false, true) => each_chunk!(64, lane * 64 + warp * 16, |to, eights| {
-                arch::store_matrices_transposed(to, [eights[0][0], eights[1][0], eights[2][0], eights[3][0]]);
+        match (self.may_be_e4m3 && output.y.number == Number::E4m3, output.gated != 0) {
+            (false, false) => {
+                each_chunk!(128, lane / 16 * 8 + lane % 8, warp * 32 + lane / 8 % 2 * 16, |to, eights| {
+                    to.store_matrices_transposed([eights[0][0], eights[0][1], eights[1][0], eights[1][1]]);
+                    (to + 16 * 128).store_matrices_transposed([
+                        eights[2][0],
+                        eights[2][1],
+                        eights[3][0],
+                        eights[3][1],
+                    ]);
+                })
+            }
+            (false, true) => each_chunk!(64, lane, warp * 16, |to, eights| {
+                to.store_matrices_transposed([eights[0][0], eights[1][0], eights[2][0], eights[3][0]]);
             }),
             (true, false) => bytes!(2, 64),
             (true, true) => bytes!(1, 32),
@@ -159,11 +162,12 @@ impl Staging<'_> {
     #[inline(always)]
     unsafe fn send(&self, row_tile: u32, place: Place) {
         let problem = &self.params.problem;
-        let (buffer, column) = (self.buffer(self.seat.warp), row_tile * (TILE_ROWS >> problem.output.gated));
-        let clipped = (place.tokens >= CHUNK_TOKENS) | (place.token + place.tokens == problem.routing.m);
+        let buffer = self.buffer(self.seat.warp);
+        let column = row_tile * (TILE_ROWS >> problem.output.gated);
+        let clipped = (place.tokens >= CHUNK_TOKENS) | (place.token + place.tokens == problem.m);
         if (self.params.shared.has_y_map != 0) & clipped {
             if arch::elect_one() {
-                arch::tile_store(self.map, column, place.token, buffer);
+                arch::tile_store(self.map, column, place.token, buffer.raw());
             }
             rejoin();
         } else {
@@ -173,8 +177,9 @@ impl Staging<'_> {
 
     /// Copies a buffer with this warp's own stores, which take 16 bytes each if y is aligned.
     #[inline(always)]
-    unsafe fn copy(&self, buffer: u32, first_column: u32, place: Place) {
-        let (y, row_shift) = (&self.params.problem.output.y, self.row_shift());
+    unsafe fn copy(&self, buffer: Shared, first_column: u32, place: Place) {
+        let y = &self.params.problem.output.y;
+        let row_shift = self.row_shift();
         let unit_shift = if self.params.shared.has_y_map != 0 { 4 } else { y.number.size_shift() };
         rolled(
             (((place.tokens << row_shift) >> unit_shift) + 31) / 32,
@@ -183,13 +188,13 @@ impl Staging<'_> {
                 let offset = (32 * round + self.seat.lane) << unit_shift;
                 let token = offset >> row_shift;
                 let column = first_column + ((offset - (token << row_shift)) >> y.number.size_shift());
-                let (from, to) =
-                    (buffer + swizzle(offset, 1 << row_shift), y.at(place.token + token, column));
+                let from = buffer + swizzle(offset, 1 << row_shift);
+                let to = y.at(place.token + token, column);
                 if token < place.tokens && column < y.columns {
                     match unit_shift {
-                        0 => arch::store_global_u8(to, arch::load_shared_u8(from)),
-                        1 => arch::store_global_u16(to, arch::load_shared_u16(from)),
-                        _ => arch::store_global_u32x4(to, arch::load_shared_u32x4(from)),
+                        0 => arch::store_global_u8(to, from.load_u8()),
+                        1 => arch::store_global_u16(to, from.load_u16()),
+                        _ => arch::store_global_u32x4(to, from.load_u32x4()),
                     }
                 }
                 rejoin();

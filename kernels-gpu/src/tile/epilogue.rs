@@ -1,18 +1,21 @@
 //! Turns a thread's sums into outputs.
 //!
-//! Value i belongs to the thread's row `i / 2 % 2` and to token `8 (i / 4) + seat.token() + i % 2`. Each
-//! option is one branch around a pass over all the values: with two warps on a scheduler, a loop over
+//! Each option is one branch around a pass over all the values: with two warps on a scheduler, a loop over
 //! chunks spends more time in branches than in arithmetic.
 
+use super::fragment::{each_cell, Cell, Seat};
 use super::number::{unpack, Bf16, Half, Sum, F16};
-use super::{unroll, zeros, Seat};
+use super::{unroll, zeros};
 use crate::arch;
-use crate::layout::{Channel, GATE_RUN, TILE_ROWS};
+use crate::layout::{Channel, Format, GATE_RUN, TILE_ROWS};
 use crate::params::{Activation, Number, Output, Problem, CHUNK_TOKENS};
 
 /// A thread's outputs in y's type, for each eight tokens and each of its rows: two tokens side by side.
 /// A gated layer has only the first row.
 pub type Pairs = [[u32; 2]; 32];
+
+/// In a gated layer, the one of a thread's two rows that is the gate.
+const GATE: usize = 1;
 
 /// Which rows of y a tile is.
 #[derive(Clone, Copy)]
@@ -25,9 +28,12 @@ pub struct Place {
 
 /// The epilogue of `R` sums.
 pub struct Epilogue<'a, const R: usize> {
-    output: &'a Output,
-    row_tile: u32,
-    place: Place,
+    pub output: &'a Output,
+    pub row_tile: u32,
+    pub place: Place,
+    /// What the format says: whether y may be e4m3, and whether token scales divide the sums.
+    may_be_e4m3: bool,
+    scales_divide: bool,
     /// The bits of each row's `Channel`.
     rows: [[u32; 2]; 2],
     /// For each chunk, the scale of the token whose number there is this lane's.
@@ -39,7 +45,14 @@ pub struct Epilogue<'a, const R: usize> {
 impl<'a, const R: usize> Epilogue<'a, R> {
     /// Reads only what never changes.
     #[inline(always)]
-    pub unsafe fn new(problem: &'a Problem, expert: u32, row_tile: u32, place: Place, seat: Seat) -> Self {
+    pub unsafe fn new(
+        problem: &'a Problem,
+        format: Format,
+        expert: u32,
+        row_tile: u32,
+        place: Place,
+        seat: Seat,
+    ) -> Self {
         let packed = &problem.packed;
         let row = (expert * packed.row_tiles + row_tile) as u64 * TILE_ROWS as u64 + seat.row() as u64;
         let size = core::mem::size_of::<Channel>() as u64;
@@ -47,7 +60,16 @@ impl<'a, const R: usize> Epilogue<'a, R> {
         let rows = [arch::load_global_u32x2(first), arch::load_global_u32x2(first + 8 * size)];
         let mut token_scales: [f32; 8] = zeros();
         token_scales[0] = 1.0;
-        Epilogue { output: &problem.output, row_tile, place, rows, token_scales, scales_differ: false }
+        Epilogue {
+            output: &problem.output,
+            row_tile,
+            place,
+            may_be_e4m3: format.y.include_e4m3(),
+            scales_divide: matches!(format.x.quantizer(), Some(quantizer) if quantizer.scales_divide()),
+            rows,
+            token_scales,
+            scales_differ: false,
+        }
     }
 
     /// Reads the token scales, if there are any. The previous kernel may have written them.
@@ -65,7 +87,13 @@ impl<'a, const R: usize> Epilogue<'a, R> {
     /// Gives a tile of one chunk the scale of the token whose number is this lane's.
     #[inline(always)]
     pub fn set_token_scale(&mut self, scale: f32) {
-        (self.token_scales[0], self.scales_differ) = (scale, true);
+        self.token_scales[0] = scale;
+        self.scales_differ = true;
+    }
+
+    #[inline(always)]
+    pub fn writes_e4m3(&self) -> bool {
+        self.may_be_e4m3 && self.output.y.number == Number::E4m3
     }
 
     /// The column of y for the thread's first row.
@@ -77,22 +105,18 @@ impl<'a, const R: usize> Epilogue<'a, R> {
     #[inline(always)]
     pub unsafe fn finish<S: Sum>(&self, sums: &[S; R], seat: Seat) -> Pairs {
         let mut values: [f32; R] = zeros();
-        each::<R, _>(
-            #[inline(always)]
-            |i| values[i] = sums[i].to_f32(),
-        );
-        self.finish_values(values, S::IS_INTEGER, seat)
+        each_cell!(for cell in R => { values[cell.index()] = sums[cell.index()].to_f32() });
+        self.finish_values(values, seat)
     }
 
-    /// With `divides`, token scales divide the sums.
     #[cfg_attr(target_os = "cuda", inline(always))]
-    unsafe fn finish_values(&self, mut values: [f32; R], divides: bool, seat: Seat) -> Pairs {
+    unsafe fn finish_values(&self, mut values: [f32; R], seat: Seat) -> Pairs {
         let output = self.output;
         let mut alpha = output.alpha;
         if self.scales_differ {
-            self.scale_tokens(&mut values, divides, seat);
+            self.scale_tokens(&mut values, seat);
         } else {
-            alpha *= self.token_factor(0, divides);
+            alpha *= self.token_factor(0);
         }
         // `out_scale` joins the factors of the first row if no function comes between, and else the function's.
         let activated = output.activation != Activation::Identity;
@@ -106,49 +130,41 @@ impl<'a, const R: usize> Epilogue<'a, R> {
         if is_swiglu {
             linear[1] = 0.5;
         }
-        each::<R, _>(
-            #[inline(always)]
-            |i| {
-                let ([scale, bias], factor) = (self.rows[i / 2 % 2], linear[i / 2 % 2]);
-                values[i] = arch::fma(
-                    values[i],
-                    f32::from_bits(scale) * alpha * factor,
-                    f32::from_bits(bias) * factor,
-                );
-            },
-        );
+        each_cell!(for cell in R => {
+            let [scale, bias] = self.rows[cell.row];
+            let factor = linear[cell.row];
+            let value = &mut values[cell.index()];
+            *value = arch::fma(*value, f32::from_bits(scale) * alpha * factor, f32::from_bits(bias) * factor);
+        });
         if output.c.address != 0 {
             self.add_c(&mut values, output.beta * linear[0], seat);
         }
         // SAFETY: zero bits are a value of an array of `u32`.
         let mut pairs: Pairs = core::mem::zeroed();
         if is_swiglu {
-            each_in_row::<R, 1, _>(
-                #[inline(always)]
-                |i| values[i] = arch::fma(values[i], arch::tanh_approx(values[i]), values[i]),
-            );
+            each_cell!(for gate in R, row GATE => {
+                let half = values[gate.index()];
+                values[gate.index()] = arch::fma(half, arch::tanh_approx(half), half);
+            });
         } else if activated {
-            activate::<R, 1>(output.activation, curved, &mut values);
+            activate::<R, GATE>(output.activation, curved, &mut values);
         }
         if output.gated != 0 {
-            each_in_row::<R, 0, _>(
-                #[inline(always)]
-                |i| values[i] *= values[i + 2],
-            );
-            pack::<R, 1>(output.y.number, &values, &mut pairs);
+            each_cell!(for up in R, row 0 => { values[up.index()] *= values[Cell { row: GATE, ..up }.index()] });
+            self.pack::<1>(&values, &mut pairs);
         } else {
             if activated {
                 activate::<R, 0>(output.activation, curved, &mut values);
             }
-            pack::<R, 2>(output.y.number, &values, &mut pairs);
+            self.pack::<2>(&values, &mut pairs);
         }
         pairs
     }
 
     #[inline(always)]
-    fn token_factor(&self, chunk: usize, divides: bool) -> f32 {
+    fn token_factor(&self, chunk: usize) -> f32 {
         let scale = self.token_scales[chunk];
-        if divides {
+        if self.scales_divide {
             arch::reciprocal_approx(scale)
         } else {
             scale
@@ -156,13 +172,12 @@ impl<'a, const R: usize> Epilogue<'a, R> {
     }
 
     #[inline(always)]
-    unsafe fn scale_tokens(&self, values: &mut [f32; R], divides: bool, seat: Seat) {
+    unsafe fn scale_tokens(&self, values: &mut [f32; R], seat: Seat) {
         unroll!(for eight in R / 4 => {
-            let factor = self.token_factor(eight / 4, divides).to_bits();
+            let factor = self.token_factor(eight / 4).to_bits();
             unroll!(for token in 2 => {
                 let factor = f32::from_bits(arch::shuffle(factor, (eight % 4 * 8 + token) as u32 + seat.token()));
-                values[4 * eight + token] *= factor;
-                values[4 * eight + token + 2] *= factor;
+                unroll!(for row in 2 => { values[Cell { eight, row, token }.index()] *= factor });
             });
         });
     }
@@ -170,7 +185,8 @@ impl<'a, const R: usize> Epilogue<'a, R> {
     /// Values past an edge read the edge's element, so that no load waits behind a branch.
     #[inline(always)]
     unsafe fn add_c(&self, values: &mut [f32; R], beta: f32, seat: Seat) {
-        let (c, place) = (&self.output.c, self.place);
+        let c = &self.output.c;
+        let place = self.place;
         let corner = |row: u32| c.at(place.token, (self.channel(seat) + 8 * row).min(c.columns - 1));
         let corners = [corner(0), corner(1)];
         // A branch for each chunk also keeps the compilers from holding every address and element at once.
@@ -179,48 +195,37 @@ impl<'a, const R: usize> Epilogue<'a, R> {
                 return;
             }
             unroll!(for column in 8 => {
-                let (eight, token) = (4 * chunk + column / 2, column % 2);
-                let offset = ((8 * eight + token) as u32 + seat.token()).min(place.tokens - 1) as u64 * c.pitch;
+                let cell = Cell { eight: 4 * chunk + column / 2, row: 0, token: column % 2 };
+                let offset = (cell.token_offset() + seat.token()).min(place.tokens - 1) as u64 * c.pitch;
                 unroll!(for row in 2 => {
-                    if let Some(value) = values.get_mut(4 * eight + 2 * row + token) {
+                    if let Some(value) = values.get_mut(Cell { row, ..cell }.index()) {
                         *value = arch::fma(unpack(c.number, arch::load_global_u16(corners[row] + offset))[0], beta, *value);
                     }
                 });
             });
         });
     }
-}
 
-/// Calls `body` with the index of each of `R` values.
-#[inline(always)]
-pub fn each<const R: usize, F: FnMut(usize)>(mut body: F) {
-    unroll!(for eight in R / 4 => { unroll!(for i in 4 => { body(4 * eight + i) }) });
-}
-
-/// Calls `body` with the index of each value of one of the thread's two rows.
-#[inline(always)]
-fn each_in_row<const R: usize, const ROW: usize, F: FnMut(usize)>(mut body: F) {
-    unroll!(for eight in R / 4 => { unroll!(for token in 2 => { body(4 * eight + 2 * ROW + token) }) });
-}
-
-/// Rounds the thread's first `ROWS` rows to y's type.
-#[inline(always)]
-fn pack<const R: usize, const ROWS: usize>(number: Number, values: &[f32; R], pairs: &mut Pairs) {
-    macro_rules! with {
-        ($pack:path) => {
-            unroll!(for eight in R / 4 => {
-                unroll!(for row in ROWS => {
-                    pairs[eight][row] = $pack(values[4 * eight + 2 * row], values[4 * eight + 2 * row + 1]);
-                });
-            })
-        };
-    }
-    if number == Number::Bf16 {
-        with!(Bf16::pack);
-    } else if number == Number::F16 || cfg!(feature = "ampere") {
-        with!(F16::pack);
-    } else {
-        with!(arch::pack_e4m3x2);
+    /// Rounds the thread's first `ROWS` rows to y's type.
+    #[inline(always)]
+    fn pack<const ROWS: usize>(&self, values: &[f32; R], pairs: &mut Pairs) {
+        macro_rules! with {
+            ($pack:path) => {
+                unroll!(for eight in R / 4 => {
+                    unroll!(for row in ROWS => {
+                        let first = Cell { eight, row, token: 0 }.index();
+                        pairs[eight][row] = $pack(values[first], values[first + 1]);
+                    });
+                })
+            };
+        }
+        if self.output.y.number == Number::Bf16 {
+            with!(Bf16::pack);
+        } else if self.writes_e4m3() {
+            with!(arch::pack_e4m3x2);
+        } else {
+            with!(F16::pack);
+        }
     }
 }
 
@@ -232,21 +237,17 @@ fn activate<const R: usize, const ROW: usize>(activation: Activation, factor: f3
         // Both are `v (1 + tanh(linear v + cubic v^3)) / 2`.
         let (linear, cubic) =
             if activation == Activation::Silu { (0.5, 0.0) } else { (GELU_SLOPE, GELU_SLOPE * 0.044715) };
-        each_in_row::<R, ROW, _>(
-            #[inline(always)]
-            |i| {
-                let (v, half) = (values[i], values[i] * (0.5 * factor));
-                values[i] = arch::fma(half, arch::tanh_approx(v * arch::fma(cubic * v, v, linear)), half);
-            },
-        );
+        each_cell!(for cell in R, row ROW => {
+            let v = values[cell.index()];
+            let half = v * (0.5 * factor);
+            values[cell.index()] = arch::fma(half, arch::tanh_approx(v * arch::fma(cubic * v, v, linear)), half);
+        });
     } else {
         let squared = activation == Activation::ReluSquared;
-        each_in_row::<R, ROW, _>(
-            #[inline(always)]
-            |i| {
-                let positive = if values[i] < 0.0 { 0.0 } else { values[i] };
-                values[i] = positive * factor * if squared { positive } else { 1.0 };
-            },
-        );
+        each_cell!(for cell in R, row ROW => {
+            let v = values[cell.index()];
+            let positive = if v < 0.0 { 0.0 } else { v };
+            values[cell.index()] = positive * factor * if squared { positive } else { 1.0 };
+        });
     }
 }

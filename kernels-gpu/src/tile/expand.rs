@@ -2,14 +2,17 @@
 
 use core::marker::PhantomData;
 
-use super::format::{Burst, Descriptor, Format};
+use super::fragment::Seat;
+use super::inner_loop::{Burst, InnerLoop};
 use super::number::Sum;
-use super::{unroll, zeros, Seat};
+use super::shared::Shared;
+use super::{unroll, zeros};
 use crate::arch;
-use crate::layout::{Codes, STEP_X_BYTES};
-use crate::params::{burst_steps, RecordForm, CHUNK_TOKENS};
+use crate::layout::Format;
+use crate::method::Method;
+use crate::params::{burst_steps, Number, RecordForm, TileClass};
 
-/// One thread's codes for one step. Only int8 fills it.
+/// One thread's codes for one step. Codes that take half of x's bits fill it, and smaller ones its first half.
 pub type Words = [u32; 8];
 
 /// A step is four fragments, each 32 bytes of x deep.
@@ -20,13 +23,15 @@ pub trait Expand {
     type Sum: Sum;
     /// What a thread keeps of a record.
     type Group: Copy;
-    const CODES: Codes;
-    /// Whether there are records, and whether one can end within a burst.
-    const HAS_RECORDS: bool;
-    const SHORT_GROUPS: bool = Self::HAS_RECORDS;
+    const FORMAT: Format;
+    const METHOD: Method;
+    /// The type of x.
+    const X: Number;
+    /// Whether a record can end within a burst.
+    const SHORT_GROUPS: bool = Self::METHOD.reads_records(Self::FORMAT);
 
-    /// Reads this thread's part of the record at a shared address.
-    unsafe fn group(address: u32, record: &RecordForm, seat: Seat) -> Self::Group;
+    /// Reads this thread's part of a record.
+    unsafe fn group(address: Shared, record: &RecordForm, seat: Seat) -> Self::Group;
 
     /// Register `index`, of 16, in a step. Odd registers are the thread's second row.
     fn register(group: &Self::Group, words: &Words, index: usize) -> u32;
@@ -42,24 +47,29 @@ pub trait Expand {
     }
 }
 
+/// The 16-byte loads that a thread's codes for one step take.
+#[inline(always)]
+pub const fn word_loads(format: Format) -> u32 {
+    format.step_bytes() / (128 * 16)
+}
+
 /// Loads a thread's codes for one step from shared memory, where `threads` threads' codes lie side by side.
 #[inline(always)]
-pub unsafe fn load_words(codes: Codes, address: u32, threads: u32) -> Words {
-    let [a, b, c, d] = arch::load_shared_u32x4(address);
-    let [e, f, g, h] =
-        if codes.bits() == 8 { arch::load_shared_u32x4(address + threads * 16) } else { zeros() };
+pub unsafe fn load_words(format: Format, address: Shared, threads: u32) -> Words {
+    let [a, b, c, d] = address.load_u32x4();
+    let [e, f, g, h] = if word_loads(format) == 2 { (address + threads * 16).load_u32x4() } else { zeros() };
     [a, b, c, d, e, f, g, h]
 }
 
 /// Walks through the records of two steps or one, which start where a group does.
 pub struct Groups<E: Expand> {
     group: E::Group,
-    address: u32,
+    address: Shared,
 }
 
 impl<E: Expand> Groups<E> {
     #[inline(always)]
-    pub unsafe fn new(address: u32, record: &RecordForm, seat: Seat) -> Self {
+    pub unsafe fn new(address: Shared, record: &RecordForm, seat: Seat) -> Self {
         Groups { group: E::group(address, record, seat), address }
     }
 
@@ -72,11 +82,11 @@ impl<E: Expand> Groups<E> {
         record: &RecordForm,
         seat: Seat,
     ) -> [u32; 4] {
-        // A fragment is 16 columns, and a group at least 32.
-        let column = 16 * index as u32;
+        // A group is at least 32 columns.
+        let column = index as u32 * E::FORMAT.step_k() / FRAGMENTS as u32;
         if E::SHORT_GROUPS && column != 0 && column % 32 == 0 && record.group_shift <= column.trailing_zeros()
         {
-            self.address += record.bytes;
+            self.address = self.address + record.bytes;
             self.group = E::group(self.address, record, seat);
         }
         let mut fragment = zeros();
@@ -96,19 +106,18 @@ pub unsafe fn multiply<E: Expand, const R: usize>(
     add: bool,
 ) {
     let tokens = 2 * R as u32;
-    let steps = burst_steps(E::CODES, tokens) as usize;
+    let steps = burst_steps(E::FORMAT, tokens) as usize;
     let mut words: [Words; 2] = [zeros(), zeros()];
     unroll!(for step in 2 => {
         if step >= steps {
             return;
         }
-        let address = burst.codes + step as u32 * E::CODES.step_bytes() + 16 * burst.seat.thread();
-        words[step] = load_words(E::CODES, address, 128);
+        let address = burst.codes + step as u32 * E::FORMAT.step_bytes() + 16 * burst.seat.thread();
+        words[step] = load_words(E::FORMAT, address, 128);
     });
-    // A wide product lasts long enough to hide the next fragment. A narrow one is shorter than its fence.
-    let batch = if tokens > CHUNK_TOKENS { 1 } else { FRAGMENTS };
+    // A narrow product is shorter than its fence. Any other lasts long enough to hide the next fragment.
+    let batch = if TileClass::of(tokens).is_narrow() { FRAGMENTS } else { 1 };
     let mut groups = Groups::<E>::new(burst.record, record, burst.seat);
-    let x = Descriptor::new(burst.x, STEP_X_BYTES);
     unroll!(for step in 2 => {
         if step >= steps {
             return;
@@ -124,7 +133,7 @@ pub unsafe fn multiply<E: Expand, const R: usize>(
             arch::wgmma_fence();
             unroll!(for ready in FRAGMENTS => {
                 if ready / batch == index / batch {
-                    let b = x.at(step as u32 * tokens * STEP_X_BYTES + 32 * ready as u32);
+                    let b = burst.x.operand(step as u32 * tokens, 32 * ready as u32);
                     E::wgmma(sums, fragments[ready], b, add || step + ready != 0);
                 }
             });
@@ -137,11 +146,11 @@ pub unsafe fn multiply<E: Expand, const R: usize>(
 /// The product whose expanded weights need no more scaling before the epilogue.
 pub struct Expanded<E>(PhantomData<E>);
 
-impl<E: Expand> Format for Expanded<E> {
+impl<E: Expand> InnerLoop for Expanded<E> {
     type Sum = E::Sum;
-    const CODES: Codes = E::CODES;
-    const HAS_RECORDS: bool = E::HAS_RECORDS;
-    const HAS_SPARE_REGISTERS: bool = true;
+    const FORMAT: Format = E::FORMAT;
+    const METHOD: Method = E::METHOD;
+    const X: Number = E::X;
 
     #[inline(always)]
     fn new() -> Self {

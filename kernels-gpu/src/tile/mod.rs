@@ -6,22 +6,24 @@
 mod backlog;
 pub mod epilogue;
 pub mod expand;
-pub mod format;
+pub mod fragment;
 pub mod gemm;
+pub mod inner_loop;
 mod load;
-mod multiply;
 pub mod number;
 mod reduce;
 mod resident;
 mod ring;
 pub mod schedule;
+pub mod shared;
 pub mod store;
+mod warpgroup;
 
 /// A loop that leaves none on the GPU, where one run-time index would move a register array to local
 /// memory. The count is a constant or a quotient of two, rounded up, and at most 32.
 macro_rules! unroll {
     (for $index:ident in $count:tt => $body:block) => {
-        unroll!(for $index in $count / 1 => $body)
+        $crate::tile::unroll!(for $index in $count / 1 => $body)
     };
     (for $index:ident in $total:tt / $part:tt => $body:block) => {
         $crate::tile::unrolled::<$total, $part, _>(#[inline(always)] |$index: usize| $body)
@@ -103,46 +105,4 @@ pub fn accumulate(sum: &mut f32, a: f32, b: f32) {
 pub fn zeros<T: number::Word, const N: usize>() -> [T; N] {
     // SAFETY: zero bits are a value of every `Word`.
     unsafe { core::mem::zeroed() }
-}
-
-/// A thread's place in the A fragments and the sums of a row tile.
-#[derive(Clone, Copy)]
-pub struct Seat {
-    /// Its warp within the tile, which holds rows `16 * warp` onwards.
-    pub warp: u32,
-    /// Its lane.
-    pub lane: u32,
-}
-
-impl Seat {
-    /// The same place, but what follows from it is worked out after this point, and so takes no registers
-    /// from the inner loop.
-    #[inline(always)]
-    pub fn pinned(self) -> Seat {
-        Seat { warp: crate::arch::pin(self.warp), lane: crate::arch::pin(self.lane) }
-    }
-
-    /// Its index among the tile's 128 threads.
-    #[inline(always)]
-    pub fn thread(self) -> u32 {
-        self.warp * 32 + self.lane
-    }
-
-    /// The first of its two rows. The second is 8 further.
-    #[inline(always)]
-    pub fn row(self) -> u32 {
-        self.warp * 16 + self.lane / 4
-    }
-
-    /// The index of its two rows among a record's 32 pairs.
-    #[inline(always)]
-    pub fn row_pair(self) -> u32 {
-        self.thread() / 4
-    }
-
-    /// The first of its two tokens in each eight.
-    #[inline(always)]
-    pub fn token(self) -> u32 {
-        self.lane % 4 * 2
-    }
 }

@@ -12,8 +12,6 @@ impl Word for f32 {}
 
 /// The type that a product accumulates in.
 pub trait Sum: Word {
-    const IS_INTEGER: bool;
-
     fn to_word(self) -> u32;
     fn plus_word(self, word: u32) -> Self;
     fn to_f32(self) -> f32;
@@ -23,8 +21,6 @@ pub trait Sum: Word {
 }
 
 impl Sum for f32 {
-    const IS_INTEGER: bool = false;
-
     #[inline(always)]
     fn to_word(self) -> u32 {
         self.to_bits()
@@ -47,8 +43,6 @@ impl Sum for f32 {
 }
 
 impl Sum for i32 {
-    const IS_INTEGER: bool = true;
-
     #[inline(always)]
     fn to_word(self) -> u32 {
         self as u32
@@ -73,6 +67,7 @@ impl Sum for i32 {
 /// A 16-bit float, in pairs.
 pub trait Half {
     const IS_BF16: bool;
+    const NUMBER: Number = if Self::IS_BF16 { Number::Bf16 } else { Number::F16 };
     const ONES: u32 = if Self::IS_BF16 { 0x3f80_3f80 } else { 0x3c00_3c00 };
     const MINUS_ONES: u32 = Self::ONES | 0x8000_8000;
 

@@ -3,11 +3,13 @@
 //! Each piece, which is one warp's sums for one chunk, has an owner among the row tile's slots. The others
 //! push their copies into the owner's inbox, so that nobody waits for a remote load or a cluster barrier.
 
+use super::fragment::Seat;
 use super::number::Sum;
 use super::ring::inbox_barrier;
-use super::{rejoin, rolled, unroll, zeros, Seat};
+use super::shared::Shared;
+use super::{rejoin, rolled, unroll, zeros};
 use crate::arch;
-use crate::params::{GemmParams, CHUNK_TOKENS, MOST_TURN_TOKENS};
+use crate::params::{GemmParams, TileClass, CHUNK_TOKENS};
 
 pub struct Exchange<'a, const R: usize> {
     params: &'a GemmParams,
@@ -19,6 +21,7 @@ pub struct Exchange<'a, const R: usize> {
 }
 
 impl<'a, const R: usize> Exchange<'a, R> {
+    const CLASS: TileClass = TileClass::of(2 * R as u32);
     /// A thread's sums in one chunk.
     const PIECE_SUMS: usize = if R < 16 { R } else { 16 };
     const PIECE_BYTES: u32 = 32 * 4 * Self::PIECE_SUMS as u32;
@@ -32,18 +35,18 @@ impl<'a, const R: usize> Exchange<'a, R> {
     }
 
     /// The slot that owns this warp's piece of a chunk, and the address of this thread's part of the first
-    /// copy in its inbox. Narrow tiles are dealt out by warps, and wide ones in runs of chunks, which are stored
+    /// copy in its inbox. Narrow tiles are dealt out by warps, and others in runs of chunks, which are stored
     /// together.
     #[inline(always)]
-    fn owner(&self, chunk: u32) -> (u32, u32) {
-        let (split, shared) = (&self.params.split, &self.params.shared);
-        let number = if R <= 16 { self.seat.warp } else { chunk };
+    fn owner(&self, chunk: u32) -> (u32, Shared) {
+        let GemmParams { split, shared, .. } = self.params;
+        let number = if Self::CLASS.is_narrow() { self.seat.warp } else { chunk };
         let owner = (number * shared.portion_reciprocal) >> 8;
         let warpgroup = self.first_warpgroup + (owner & ((1 << split.k_shift) - 1));
         let place = warpgroup * shared.portion + number - owner * shared.portion;
-        let piece = if R <= 16 { place } else { 4 * place + self.seat.warp };
+        let piece = if Self::CLASS.is_narrow() { place } else { 4 * place + self.seat.warp };
         let copies = piece * (split.slots() - 1) * Self::PIECE_BYTES;
-        (owner, arch::shared_base() + shared.inbox + copies + 16 * self.seat.lane)
+        (owner, Shared::at(shared.inbox) + copies + 16 * self.seat.lane)
     }
 
     /// Completes the pieces that this warp owns, and gives a bit for each of their chunks. The tile has `tokens`.
@@ -53,7 +56,8 @@ impl<'a, const R: usize> Exchange<'a, R> {
         if split.slots() == 1 {
             return u32::MAX;
         }
-        let (mut owned, mut chunks) = (0, 0);
+        let mut owned = 0;
+        let mut chunks = 0;
         unroll!(for chunk in R / 16 => {
             if chunk != 0 && chunk as u32 * CHUNK_TOKENS >= tokens {
                 return;
@@ -71,12 +75,12 @@ impl<'a, const R: usize> Exchange<'a, R> {
         if owned == 0 {
             return 0;
         }
-        arch::mbarrier_wait(inbox_barrier(self.params), 0);
+        inbox_barrier(self.params).wait_for_sends(0);
         unroll!(for chunk in R / 16 => {
             let (_, inbox) = self.owner(chunk as u32);
             rolled(if chunks >> chunk & 1 != 0 { split.slots() - 1 } else { 0 }, #[inline(always)] |copy| {
                 Self::each_quad(chunk, #[inline(always)] |first, offset| {
-                    let words = arch::load_shared_u32x4(inbox + copy * Self::PIECE_BYTES + offset);
+                    let words = (inbox + copy * Self::PIECE_BYTES + offset).load_u32x4();
                     unroll!(for i in 4 => { sums[first + i] = sums[first + i].plus_word(words[i]) });
                 });
             });
@@ -95,9 +99,9 @@ impl<'a, const R: usize> Exchange<'a, R> {
     }
 
     #[inline(always)]
-    unsafe fn send<S: Sum>(&self, sums: &[S; R], chunk: usize, rank: u32, to: u32) {
-        // Only narrow tiles have turns, and so owners in the same block.
-        let local = 2 * R as u32 <= MOST_TURN_TOKENS && rank == self.slot >> self.params.split.k_shift;
+    unsafe fn send<S: Sum>(&self, sums: &[S; R], chunk: usize, rank: u32, to: Shared) {
+        // Wide tiles have no turns, and so no owners in the same block.
+        let local = !Self::CLASS.is_wide() && rank == self.slot >> self.params.split.k_shift;
         Self::each_quad(
             chunk,
             #[inline(always)]
@@ -105,9 +109,9 @@ impl<'a, const R: usize> Exchange<'a, R> {
                 let mut words = zeros();
                 unroll!(for i in 4 => { words[i] = sums[first + i].to_word() });
                 if local {
-                    arch::store_shared_u32x4(to + offset, words);
+                    (to + offset).store_u32x4(words);
                 } else {
-                    arch::send_u32x4(rank, to + offset, words, inbox_barrier(self.params));
+                    arch::send_u32x4(rank, (to + offset).raw(), words, inbox_barrier(self.params).raw());
                 }
             },
         );
@@ -126,7 +130,7 @@ impl<'a, const R: usize> Exchange<'a, R> {
         arch::sync_warp();
         if self.seat.lane < self.params.split.arriving_lanes {
             let bytes = if self.seat.lane == 0 { remote_bytes } else { 0 };
-            arch::mbarrier_arrive_expecting(inbox_barrier(self.params), bytes);
+            inbox_barrier(self.params).arrive_expecting(bytes);
         }
         rejoin();
     }

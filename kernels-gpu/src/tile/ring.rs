@@ -1,8 +1,9 @@
 //! The ring of shared-memory stages between the loaders and the multiplying warps.
 
+use super::shared::{Barrier, Shared};
 use super::{rejoin, schedule};
 use crate::arch;
-use crate::params::{scale_pitch, Budget, GemmParams, CHUNK_TOKENS};
+use crate::params::{can_share_x, scale_pitch, Budget, GemmParams};
 
 /// One role's position in the ring.
 #[derive(Clone, Copy)]
@@ -17,21 +18,21 @@ pub struct Ring<'a> {
 /// A stage's barrier and the parity with which it will be full.
 #[derive(Clone, Copy)]
 pub struct Arrival {
-    barrier: u32,
+    barrier: Barrier,
     parity: u32,
 }
 
 impl Arrival {
     #[inline(always)]
     pub unsafe fn wait(self) {
-        arch::mbarrier_wait(self.barrier, self.parity);
+        self.barrier.wait(self.parity);
     }
 }
 
 /// The mbarrier that tells a block that its partial sums have come.
 #[inline(always)]
-pub fn inbox_barrier(params: &GemmParams) -> u32 {
-    arch::shared_base() + params.shared.barriers
+pub fn inbox_barrier(params: &GemmParams) -> Barrier {
+    Barrier::new(Shared::at(params.shared.barriers))
 }
 
 impl<'a> Ring<'a> {
@@ -43,31 +44,32 @@ impl<'a> Ring<'a> {
     /// Sets up the barriers, of which `fills` arrivals fill a stage. The multiplying warps call it.
     #[inline(always)]
     pub unsafe fn set_up(params: &GemmParams, warp: u32, fills: u32) {
-        let (warps, lanes) = (4 * params.split.warpgroups(), params.split.arriving_lanes);
+        let warps = 4 * params.split.warpgroups();
+        let lanes = params.split.arriving_lanes;
         // An initialisation is slow, so four warps share them.
         let mut index = warp;
         while warp < 4 && index < params.split.stages {
             arch::keep_rolled();
             let stage = Ring { params, index, parity: 0, passed: 0 };
             if arch::elect_one() {
-                arch::mbarrier_init(stage.full(), fills);
-                arch::mbarrier_init(stage.empty(), warps * (lanes + (1 << params.split.share_shift) - 1));
+                stage.full().init(fills);
+                stage.empty().init(warps * (lanes + (1 << params.split.share_shift) - 1));
                 if params.split.tail_rows != 0 {
-                    arch::abandon_shared(stage.stage(), params.shared.codes);
+                    arch::abandon_shared(stage.stage().raw(), params.shared.codes);
                 }
             }
             index = arch::pin(index + 4);
         }
         if warp == warps - 1 && arch::elect_one() {
-            arch::mbarrier_init(inbox_barrier(params), warps * lanes);
+            inbox_barrier(params).init(warps * lanes);
         }
         arch::fence_mbarrier_init();
     }
 
     /// Waits until the cluster's barriers are set up. Every warp calls it once, as late as it can.
     #[inline(always)]
-    pub unsafe fn wait_for_set_up(params: &GemmParams, tokens: u32) {
-        arch::sync_threads(0, 128 * params.split.warpgroups() + Budget::of(tokens).loader_threads);
+    pub unsafe fn wait_for_set_up(params: &GemmParams, budget: Budget) {
+        arch::sync_threads(0, budget.threads(params.split.warpgroups()));
         if params.split.cluster() > 1 {
             arch::sync_cluster();
         }
@@ -75,32 +77,38 @@ impl<'a> Ring<'a> {
 
     /// The address of the current stage.
     #[inline(always)]
-    pub fn stage(&self) -> u32 {
-        arch::shared_base() + self.index * self.params.shared.stage_bytes
+    pub fn stage(&self) -> Shared {
+        Shared::at(self.index * self.params.shared.stage_bytes)
     }
 
     /// The address of the token scales for the step that comes `step` steps after the current stage's first.
     #[inline(always)]
-    pub fn token_scales(&self, step: u32, tokens: u32) -> u32 {
-        let (split, shared) = (&self.params.split, &self.params.shared);
+    pub fn token_scales(&self, step: u32, tokens: u32) -> Shared {
+        let GemmParams { split, shared, .. } = self.params;
         let slot = self.passed.wrapping_mul(split.stage_steps).wrapping_add(step) & shared.scale_mask;
-        arch::shared_base() + shared.token_scales + slot * scale_pitch(tokens)
+        Shared::at(shared.token_scales) + slot * scale_pitch(tokens)
     }
 
     /// The barrier that the current stage's copies count on.
     #[inline(always)]
-    pub fn full(&self) -> u32 {
-        inbox_barrier(self.params) + 8 + 16 * self.index
+    pub fn full(&self) -> Barrier {
+        Barrier::new(self.barriers())
     }
 
     #[inline(always)]
-    fn empty(&self) -> u32 {
-        self.full() + 8
+    fn empty(&self) -> Barrier {
+        Barrier::new(self.barriers() + 8)
+    }
+
+    /// Each stage's pair comes after the inbox's.
+    #[inline(always)]
+    fn barriers(&self) -> Shared {
+        Shared::at(self.params.shared.barriers) + 8 + 16 * self.index
     }
 
     #[inline(always)]
     pub unsafe fn wait_until_full(&self) {
-        arch::mbarrier_wait(self.full(), self.parity);
+        self.full().wait(self.parity);
     }
 
     /// The next stage's arrival, or the current one's again if the caller will not take the next.
@@ -114,21 +122,20 @@ impl<'a> Ring<'a> {
 
     #[inline(always)]
     pub unsafe fn wait_until_empty(&self) {
-        arch::mbarrier_wait(self.empty(), self.parity ^ 1);
+        self.empty().wait(self.parity ^ 1);
     }
 
-    /// Tells the loaders that this warp has read the stage. Every block that shares x writes to it;
-    /// tiles narrower than a chunk never share.
+    /// Tells the loaders that this warp has read the stage. Every block that shares x writes to it.
     #[inline(always)]
     pub unsafe fn release(&self, tokens: u32, lane: u32) {
         arch::sync_warp();
         if lane < self.params.split.arriving_lanes {
-            arch::mbarrier_arrive(self.empty());
+            self.empty().arrive();
         }
         let is_other_sharer =
             (lane < 1 << self.params.split.share_shift) & (lane != schedule::sharing_rank(self.params));
-        if tokens >= CHUNK_TOKENS && is_other_sharer {
-            arch::mbarrier_arrive_at(self.empty(), lane);
+        if can_share_x(tokens) && is_other_sharer {
+            self.empty().arrive_in_block(lane);
         }
         rejoin();
     }

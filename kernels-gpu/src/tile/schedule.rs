@@ -4,7 +4,7 @@ use core::ops::Range;
 
 use super::divide;
 use crate::arch;
-use crate::params::{GemmParams, Routing, MOST_TURN_TOKENS};
+use crate::params::{GemmParams, Routing, TileClass};
 
 /// A block's rows by one token tile.
 #[derive(Clone, Copy)]
@@ -54,7 +54,8 @@ pub fn slice_index(params: &GemmParams) -> u32 {
 /// The steps that this block multiplies. The first slices take the pairs that are left over.
 #[inline(always)]
 pub fn slice(params: &GemmParams) -> Range<u32> {
-    let (split, index) = (&params.split, slice_index(params));
+    let split = &params.split;
+    let index = slice_index(params);
     let left_over = params.problem.packed.steps / 2 - split.k_blocks * split.slice_pairs;
     let start = |index: u32| 2 * (index * split.slice_pairs + index.min(left_over));
     start(index)..start(index + 1)
@@ -62,7 +63,7 @@ pub fn slice(params: &GemmParams) -> Range<u32> {
 
 /// An expert's rows, forced after the previous expert's and inside x, whatever the table holds.
 #[inline(always)]
-unsafe fn expert_rows(routing: &Routing, expert: u32, previous_end: u32) -> Range<u32> {
+unsafe fn expert_rows(routing: &Routing, m: u32, expert: u32, previous_end: u32) -> Range<u32> {
     let entry = routing.table + 4 * expert as u64;
     let clamped = |address: u64, low: u32, high: u32| {
         // The shuffle tells ptxas that the whole warp takes the same tiles.
@@ -74,8 +75,8 @@ unsafe fn expert_rows(routing: &Routing, expert: u32, previous_end: u32) -> Rang
         allowed as u32
     };
     if routing.capacity == 0 {
-        let start = clamped(entry, previous_end, routing.m);
-        start..clamped(entry + 4, start, routing.m)
+        let start = clamped(entry, previous_end, m);
+        start..clamped(entry + 4, start, m)
     } else {
         let start = expert * routing.capacity;
         start..start + clamped(entry, 0, routing.capacity)
@@ -85,32 +86,36 @@ unsafe fn expert_rows(routing: &Routing, expert: u32, previous_end: u32) -> Rang
 impl<'a> Schedule<'a> {
     #[inline(always)]
     pub fn new(params: &'a GemmParams, tile_tokens: u32) -> Self {
-        let (routing, next) = (&params.problem.routing, position(params).0);
-        if routing.table != 0 {
+        let next = position(params).0;
+        if params.routing.table != 0 {
             arch::wait_for_previous_kernel();
             return Schedule { params, tile_tokens, next, experts: 0, rows: 0..0, token_tiles: 0 };
         }
-        let (experts, token_tiles) = (routing.experts, (routing.m + tile_tokens - 1) / tile_tokens);
-        Schedule { params, tile_tokens, next, experts, rows: 0..routing.m, token_tiles }
+        let m = params.problem.m;
+        let token_tiles = (m + tile_tokens - 1) / tile_tokens;
+        Schedule { params, tile_tokens, next, experts: params.routing.experts, rows: 0..m, token_tiles }
     }
 
     #[inline(always)]
     pub unsafe fn next_tile(&mut self) -> Option<Tile> {
-        let (split, problem) = (&self.params.split, &self.params.problem);
+        let GemmParams { problem, routing, split, .. } = self.params;
         let cluster_rows = split.row_tiles << split.share_shift;
         let row_sets = split.row_sets;
-        let (mut index, mut member, mut row_tiles) = (self.next, 0, split.row_tiles);
-        if self.tile_tokens > MOST_TURN_TOKENS && index >= split.whole_tiles {
+        let mut index = self.next;
+        let mut member = 0;
+        let mut row_tiles = split.row_tiles;
+        if TileClass::of(self.tile_tokens).is_wide() && index >= split.whole_tiles {
             (index, member) = divide(index - split.whole_tiles, split.row_tiles);
-            (index, row_tiles) = (index + split.whole_tiles, 1);
+            index += split.whole_tiles;
+            row_tiles = 1;
         }
         while index >= self.token_tiles * row_sets {
-            if self.experts == problem.routing.experts {
+            if self.experts == routing.experts {
                 return None;
             }
             self.next -= self.token_tiles * row_sets;
             index = self.next;
-            self.rows = expert_rows(&problem.routing, self.experts, self.rows.end);
+            self.rows = expert_rows(routing, problem.m, self.experts, self.rows.end);
             self.token_tiles = (self.rows.end - self.rows.start + self.tile_tokens - 1) / self.tile_tokens;
             self.experts += 1;
         }

@@ -3,12 +3,12 @@
 //! A code placed in the mantissa of a power of two whose unit in the last place is 1 reads as that power
 //! plus the code. Adding minus the power and the zero point is then exact.
 
-use crate::arch::{self, and_or, and_xor, permute_bytes};
-
+use crate::arch::{and_or, and_xor, permute_bytes};
 use crate::params::RecordForm;
 use crate::tile::expand::Words;
+use crate::tile::fragment::Seat;
 use crate::tile::number::Half;
-use crate::tile::Seat;
+use crate::tile::shared::Shared;
 
 const F16_1024: u32 = 0x6400_6400;
 /// Bit 4 of its mantissa is worth 1, which saves shifting every other nibble.
@@ -24,10 +24,10 @@ pub struct ZeroPoints([u32; 2]);
 
 impl ZeroPoints {
     #[inline(always)]
-    pub unsafe fn load<T: Half, const BITS: u32>(address: u32, record: &RecordForm, seat: Seat) -> Self {
+    pub unsafe fn load<T: Half, const BITS: u32>(address: Shared, record: &RecordForm, seat: Seat) -> Self {
         let mut bytes = 0x0101 << (BITS - 1);
         if record.zero_points != 0 {
-            bytes = arch::load_shared_u16(address + record.zero_points + 2 * seat.row_pair());
+            bytes = (address + record.zero_points + 2 * seat.row_pair()).load_u16();
         }
         let first = |bytes: u32, power: u32| permute_bytes(bytes, power | SIGNS, 0x5050);
         let second = |bytes: u32, power: u32| permute_bytes(bytes, power | SIGNS, 0x5151);
@@ -49,7 +49,8 @@ impl ZeroPoints {
     #[inline(always)]
     pub fn center<T: Half, const BITS: u32>(&self, words: &Words, index: usize) -> u32 {
         let in_word = 16 / BITS as usize;
-        let (word, field) = (words[index / in_word], (index % in_word) as u32);
+        let word = words[index / in_word];
+        let field = (index % in_word) as u32;
         let biased = match (T::IS_BF16, BITS) {
             (false, 4) if field % 2 == 0 => and_or(word >> (4 * field), 0x000f_000f, F16_1024),
             (false, 4) => and_or(word >> (4 * (field - 1)), 0x00f0_00f0, F16_64),

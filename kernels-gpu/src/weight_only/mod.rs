@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | [`Summed`] | Groups of 128 or whole rows, no addends, narrow tiles | Least: it scales each group's sum |
 //! | [`Native`] | Scales and addends that are exact in x's type | One more instruction for two weights |
-//! | [`Wide`] | Anything | Goes through f32, at about twice the instructions |
+//! | [`Precise`] | Anything | Goes through f32, at about twice the instructions |
 
 mod center;
 
@@ -12,38 +12,43 @@ use core::marker::PhantomData;
 
 use self::center::ZeroPoints;
 use crate::arch;
-use crate::layout::Codes;
-use crate::params::RecordForm;
+use crate::catalog::formats::{INT4, INT8};
+use crate::layout::Format;
+use crate::method::Method;
+use crate::params::{Number, RecordForm};
 use crate::tile::expand::{self, Expand, Words};
-use crate::tile::format::{Burst, Format};
+use crate::tile::fragment::{each_cell, Seat};
+use crate::tile::inner_loop::{Burst, InnerLoop};
 use crate::tile::number::{Half, F16};
-use crate::tile::{accumulate, unroll, zeros, Seat};
+use crate::tile::shared::Shared;
+use crate::tile::{accumulate, zeros};
 
-const fn codes(bits: u32) -> Codes {
-    if bits == 4 {
-        Codes::Int4
-    } else {
-        Codes::Int8
+const fn format(bits: u32) -> Format {
+    match bits {
+        4 => INT4,
+        8 => INT8,
+        _ => panic!("integer codes have 4 or 8 bits"),
     }
 }
 
-/// The thread's two values in the array of scales or addends at a shared address.
+/// The thread's two values in the array of scales or addends.
 #[inline(always)]
-unsafe fn load_floats(array: u32, float_bytes: u32, seat: Seat) -> [f32; 2] {
+unsafe fn load_floats(array: Shared, float_bytes: u32, seat: Seat) -> [f32; 2] {
     if float_bytes == 2 {
-        F16::unpack(arch::load_shared_u32(array + 4 * seat.row_pair()))
+        F16::unpack((array + 4 * seat.row_pair()).load_u32())
     } else {
-        let [first, second] = arch::load_shared_u32x2(array + 8 * seat.row_pair());
+        let [first, second] = (array + 8 * seat.row_pair()).load_u32x2();
         [f32::from_bits(first), f32::from_bits(second)]
     }
 }
 
 /// What every way shares: the sums' type and the instructions.
 macro_rules! half_products {
-    () => {
+    ($method:ident) => {
         type Sum = f32;
-        const CODES: Codes = codes(BITS);
-        const HAS_RECORDS: bool = true;
+        const FORMAT: Format = format(BITS);
+        const METHOD: Method = Method::$method;
+        const X: Number = T::NUMBER;
 
         #[inline(always)]
         unsafe fn wgmma<const R: usize>(sums: &mut [f32; R], a: [u32; 4], b: u64, add: bool) {
@@ -61,12 +66,12 @@ macro_rules! half_products {
 struct Centered<T, const BITS: u32>(PhantomData<T>);
 
 impl<T: Half, const BITS: u32> Expand for Centered<T, BITS> {
-    half_products!();
+    half_products!(Summed);
     type Group = ZeroPoints;
     const SHORT_GROUPS: bool = false;
 
     #[inline(always)]
-    unsafe fn group(address: u32, record: &RecordForm, seat: Seat) -> ZeroPoints {
+    unsafe fn group(address: Shared, record: &RecordForm, seat: Seat) -> ZeroPoints {
         ZeroPoints::load::<T, BITS>(address, record, seat)
     }
 
@@ -82,10 +87,11 @@ pub struct Summed<T, const BITS: u32, const P: usize> {
     x: PhantomData<T>,
 }
 
-impl<T: Half, const BITS: u32, const P: usize> Format for Summed<T, BITS, P> {
+impl<T: Half, const BITS: u32, const P: usize> InnerLoop for Summed<T, BITS, P> {
     type Sum = f32;
-    const CODES: Codes = codes(BITS);
-    const HAS_RECORDS: bool = true;
+    const FORMAT: Format = format(BITS);
+    const METHOD: Method = Method::Summed;
+    const X: Number = T::NUMBER;
 
     #[inline(always)]
     fn new() -> Self {
@@ -96,7 +102,7 @@ impl<T: Half, const BITS: u32, const P: usize> Format for Summed<T, BITS, P> {
     unsafe fn multiply<const R: usize>(&mut self, sums: &mut [f32; R], burst: Burst, record: &RecordForm) {
         let scales = load_floats(burst.record, record.float_bytes, burst.seat);
         expand::multiply::<Centered<T, BITS>, P>(&mut self.partial, burst, record, false);
-        unroll!(for i in P => { accumulate(&mut sums[i], self.partial[i], scales[i / 2 % 2]) });
+        each_cell!(for cell in P => { accumulate(&mut sums[cell.index()], self.partial[cell.index()], scales[cell.row]) });
     }
 }
 
@@ -112,13 +118,13 @@ pub struct Group<V> {
 pub struct Native<T, const BITS: u32>(PhantomData<T>);
 
 impl<T: Half, const BITS: u32> Expand for Native<T, BITS> {
-    half_products!();
+    half_products!(Native);
     type Group = Group<u32>;
 
     #[inline(always)]
-    unsafe fn group(address: u32, record: &RecordForm, seat: Seat) -> Group<u32> {
-        let doubled = |array: u32| {
-            let mut pair = arch::load_shared_u32(array + 4 * seat.row_pair());
+    unsafe fn group(address: Shared, record: &RecordForm, seat: Seat) -> Group<u32> {
+        let doubled = |array: Shared| {
+            let mut pair = (array + 4 * seat.row_pair()).load_u32();
             if T::IS_BF16 {
                 let [first, second] = F16::unpack(pair);
                 pair = T::pack(first, second);
@@ -143,14 +149,14 @@ impl<T: Half, const BITS: u32> Expand for Native<T, BITS> {
 }
 
 /// Scales each weight in f32, so that it is rounded to x's type only once.
-pub struct Wide<T, const BITS: u32>(PhantomData<T>);
+pub struct Precise<T, const BITS: u32>(PhantomData<T>);
 
-impl<T: Half, const BITS: u32> Expand for Wide<T, BITS> {
-    half_products!();
+impl<T: Half, const BITS: u32> Expand for Precise<T, BITS> {
+    half_products!(Precise);
     type Group = Group<f32>;
 
     #[inline(always)]
-    unsafe fn group(address: u32, record: &RecordForm, seat: Seat) -> Group<f32> {
+    unsafe fn group(address: Shared, record: &RecordForm, seat: Seat) -> Group<f32> {
         let addends = address + record.addends;
         Group {
             zero_points: ZeroPoints::load::<F16, BITS>(address, record, seat),
@@ -166,7 +172,8 @@ impl<T: Half, const BITS: u32> Expand for Wide<T, BITS> {
     #[inline(always)]
     fn register(group: &Group<f32>, words: &Words, index: usize) -> u32 {
         let [low, high] = F16::unpack(group.zero_points.center::<F16, BITS>(words, index));
-        let (scale, addend) = (group.scales[index % 2], group.addends[index % 2]);
+        let scale = group.scales[index % 2];
+        let addend = group.addends[index % 2];
         T::pack(arch::fma(low, scale, addend), arch::fma(high, scale, addend))
     }
 }

@@ -79,8 +79,8 @@ pub unsafe fn store_matrices_transposed(row_address: u32, [a, b, c, d]: [u32; 4]
 /// Stores 16 bytes at `address` in block `rank` of the cluster, and counts them on that block's `barrier`.
 ///
 /// # Safety
-/// `rank` is another block, which has set the mbarrier up and waits on it before it ends. The sender may
-/// end at once. Hopper only.
+/// `rank` is another block, which has set the mbarrier up and calls `mbarrier_wait_for_sends` on it before it
+/// ends. The sender may end at once. Hopper only.
 #[inline(always)]
 pub unsafe fn send_u32x4(rank: u32, address: u32, [a, b, c, d]: [u32; 4], barrier: u32) {
     asm!(

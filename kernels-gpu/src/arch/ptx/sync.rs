@@ -78,6 +78,19 @@ pub unsafe fn mbarrier_wait(barrier: u32, parity: u32) {
     );
 }
 
+/// [`mbarrier_wait`] for a phase that counts other blocks' `send_u32x4`. Those complete at the cluster's scope, so
+/// a wait at the block's would not order their bytes before this thread's loads.
+///
+/// # Safety
+/// `barrier` is an mbarrier of this block.
+#[inline(always)]
+pub unsafe fn mbarrier_wait_for_sends(barrier: u32, parity: u32) {
+    asm!(
+        "{{ .reg .pred p; L: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [{}], {}; @!p bra L; }}",
+        in(reg32) barrier, in(reg32) parity,
+    );
+}
+
 /// Arrives once.
 ///
 /// # Safety

@@ -28,7 +28,7 @@ pub fn block_count() -> u32 {
     grid_dim_x()
 }
 
-/// The address of dynamic shared memory. It is a multiple of 1024, as no kernel has static shared memory.
+/// The address of dynamic shared memory. It is declared at a multiple of 1024, which swizzled tiles need.
 #[inline(always)]
 #[allow(clippy::pointers_in_nomem_asm_block)]
 pub fn shared_base() -> u32 {

@@ -1,117 +1,6 @@
-//! The parameters and tile constants of the matrix products.
+//! The parameters of the Hopper products.
 
-use super::{Matrix, Output, Scales};
-use crate::layout::{Codes, Record};
-
-/// Wide tiles are reduced and stored in chunks of this many tokens. Tiles of one chunk are narrow.
-pub const CHUNK_TOKENS: u32 = 32;
-
-/// The widest tile whose warpgroups can take turns along K.
-pub const MOST_TURN_TOKENS: u32 = 64;
-
-/// The most blocks in a product's grid.
-pub const MOST_BLOCKS: u32 = 1 << 28;
-
-/// The token tile whose kernels can quantise x themselves.
-pub const RESIDENT_TOKENS: u32 = 8;
-
-/// The shared memory in which a block finds each token's scale when it quantises x itself.
-pub const RESIDENT_SCRATCH_BYTES: u32 = 128;
-
-/// The staging memory through which the swapped block-scaled product transposes its sums.
-pub const SWAP_BYTES: u32 = 64 * 64 * 4;
-
-/// A ternary sum is 64 times too large until the epilogue, so one warpgroup may add up only this much of K.
-pub const TERNARY_SLOT_K: u32 = (1 << 17) - 1;
-
-/// The steps that a warpgroup multiplies between two waits.
-pub const fn burst_steps(codes: Codes, tokens: u32) -> u32 {
-    match codes {
-        Codes::Int4 | Codes::Int8 | Codes::Ternary if tokens <= 128 => 2,
-        _ => 1,
-    }
-}
-
-/// Block scales are copied for this many steps at once. Where a token's scales are neighbours in memory,
-/// they then take one pass through L1 between them.
-pub const SCALE_STEPS: u32 = 4;
-
-/// The bytes from one step's token scales to the next one's. The padding spreads steps over the banks.
-pub const fn scale_pitch(tokens: u32) -> u32 {
-    4 * (tokens + 32 / SCALE_STEPS)
-}
-
-/// What the registers allow for a token tile.
-#[derive(Clone, Copy, Debug)]
-pub struct Budget {
-    /// The most multiplying warpgroups in a block.
-    pub warpgroups: u32,
-    /// The threads after them. Two warps load; a whole warpgroup is there to give up its registers.
-    pub loader_threads: u32,
-    /// Each thread's registers at launch.
-    pub registers: u32,
-}
-
-impl Budget {
-    /// The budget for tiles of this many tokens. The kernels' launch bounds agree with it.
-    pub const fn of(tokens: u32) -> Budget {
-        match tokens {
-            // A third would leave 128 registers at launch, where ptxas wants 154 for a product of 256 tokens.
-            129.. => Budget { warpgroups: 2, loader_threads: 128, registers: 168 },
-            65..=128 => Budget { warpgroups: 3, loader_threads: 128, registers: 128 },
-            64 => Budget { warpgroups: 4, loader_threads: 128, registers: 96 },
-            _ => Budget { warpgroups: 4, loader_threads: 64, registers: 96 },
-        }
-    }
-}
-
-/// A [`Record`] worked out for the inner loops, which then read each number straight from the parameters.
-#[derive(Clone, Copy, Debug, Default)]
-#[repr(C)]
-pub struct RecordForm {
-    /// The size of a record.
-    pub bytes: u32,
-    /// Where the addends start, or 0 for none.
-    pub addends: u32,
-    /// Where the zero points start, or 0 for none.
-    pub zero_points: u32,
-    /// The bytes of a scale or an addend.
-    pub float_bytes: u32,
-    /// The base-2 logarithm of the group size.
-    pub group_shift: u32,
-}
-
-impl From<Record> for RecordForm {
-    fn from(record: Record) -> Self {
-        RecordForm {
-            bytes: record.bytes(),
-            addends: if record.has_addends { record.addends_offset() } else { 0 },
-            zero_points: if record.has_zero_points { record.zero_points_offset() } else { 0 },
-            float_bytes: record.float_bytes,
-            group_shift: record.group_shift,
-        }
-    }
-}
-
-/// A layer's packed arrays, as `layout` describes them.
-#[derive(Clone, Copy, Debug, Default)]
-#[repr(C)]
-pub struct Packed {
-    /// The codes.
-    pub codes: u64,
-    /// The records.
-    pub records: u64,
-    /// The channels.
-    pub channels: u64,
-    /// The row tiles of one expert.
-    pub row_tiles: u32,
-    /// The steps of one row tile.
-    pub steps: u32,
-    /// The records of one row tile.
-    pub groups: u32,
-    /// Their form.
-    pub record: RecordForm,
-}
+use super::Problem;
 
 /// Which rows of x belong to which expert.
 #[derive(Clone, Copy, Debug, Default)]
@@ -121,8 +10,6 @@ pub struct Routing {
     pub table: u64,
     /// A u32 that is set to 1 if the table decreases or passes the buffers.
     pub status: u64,
-    /// The rows of x.
-    pub m: u32,
     /// The experts.
     pub experts: u32,
     /// The rows that each expert has room for when the table holds counts, or 0 for prefix sums.
@@ -153,12 +40,12 @@ pub struct Split {
     pub share_shift: u32,
     /// The sets of rows that clusters take.
     pub row_sets: u32,
-    /// `ceil(2^31 / cluster())`, which divides any block's number below [`MOST_BLOCKS`] exactly.
+    /// `ceil(2^31 / cluster())`, which divides any block's number below [`super::MOST_BLOCKS`] exactly.
     pub cluster_reciprocal: u32,
     /// The clusters of the grid.
     pub clusters: u32,
     /// The clusters' tiles that are taken whole. Any after them would leave most SMs idle, so they are dealt
-    /// out a row tile at a time. Only tiles wider than [`MOST_TURN_TOKENS`] are cut, and no experts'.
+    /// out a row tile at a time. Only wide tiles are cut, and no experts'.
     pub whole_tiles: u32,
     /// The pairs of steps in the shortest slice of K.
     pub slice_pairs: u32,
@@ -209,7 +96,7 @@ pub struct SharedLayout {
     pub records: u32,
     /// The most bytes of records that one row tile has in a stage.
     pub record_room: u32,
-    /// A ring of steps' token scales, for block scaling, each of [`scale_pitch`] bytes.
+    /// A ring of steps' token scales, for block scaling, each of [`super::scale_pitch`] bytes.
     pub token_scales: u32,
     /// One less than the steps in that ring, which are a power of two.
     pub scale_mask: u32,
@@ -221,7 +108,7 @@ pub struct SharedLayout {
     pub staging_pitch: u32,
     /// The buffers of each warpgroup, each for a chunk: 2 or 4, or 0 in a narrow tile.
     pub staging_buffers: u32,
-    /// [`SWAP_BYTES`], in the swapped product. It may be the staging buffers, but not the inbox.
+    /// [`super::SWAP_BYTES`], in the swapped product. It may be the staging buffers, but not the inbox.
     pub swap: u32,
     /// 1 where y is aligned for TMA.
     pub has_y_map: u32,
@@ -231,26 +118,10 @@ pub struct SharedLayout {
     pub portion: u32,
     /// `ceil(256 / portion)`, which divides the few numbers of warps and chunks exactly.
     pub portion_reciprocal: u32,
-    /// [`RESIDENT_SCRATCH_BYTES`], if the kernel quantises x.
+    /// [`super::RESIDENT_SCRATCH_BYTES`], if the kernel quantises x.
     pub scratch: u32,
     /// The inbox's mbarrier, then two for each stage.
     pub barriers: u32,
-}
-
-/// Everything about a product but its division into blocks.
-#[derive(Clone, Copy, Debug, Default)]
-#[repr(C)]
-pub struct Problem {
-    /// The weights.
-    pub packed: Packed,
-    /// x, aligned to 16 bytes. If it has 16 bits where the codes take 8, the kernel quantises it.
-    pub x: Matrix,
-    /// x's scales, of whatever kind, if the kernel is block-scaled. The epilogue then has none.
-    pub block_scales: Scales,
-    /// The rows of x.
-    pub routing: Routing,
-    /// The epilogue.
-    pub output: Output,
 }
 
 /// What the Hopper product is told, apart from its tensor maps.
@@ -259,6 +130,8 @@ pub struct Problem {
 pub struct GemmParams {
     /// What to compute.
     pub problem: Problem,
+    /// Whose rows of x are whose.
+    pub routing: Routing,
     /// Who computes what.
     pub split: Split,
     /// Where they keep it.

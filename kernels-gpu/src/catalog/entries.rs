@@ -1,0 +1,122 @@
+//! Turns the catalogue's lines into entry points and tables, and checks each line against its kernel.
+
+/// Defines an entry point. Without launch bounds, ptxas ignores `setmaxnreg`.
+macro_rules! entry {
+    ($family:literal, $name:ident($params:ident: $type:ty) [$($bound:tt)*] = $body:expr) => {
+        #[cfg(all(target_os = "cuda", feature = "nvptx", feature = $family))]
+        crate::arch::nvptx::entry!($name($params: $type) [$($bound)*] = $body);
+
+        #[cfg(all(target_os = "cuda", not(feature = "nvptx"), feature = $family))]
+        #[cuda_std::kernel]
+        $(#[nvvm_internal $bound])*
+        #[nvvm_internal(grid_constant)]
+        pub unsafe fn $name(params: $type) {
+            let $params = &params;
+            $body
+        }
+
+        #[cfg(all(not(target_os = "cuda"), feature = "emulator"))]
+        unsafe fn $name(params: *const u8) {
+            let $params = &*params.cast::<$type>();
+            $body
+        }
+    };
+}
+
+/// Defines a product's entry point. An attribute takes only a literal, so the block's threads are spelled out
+/// here, and checked against the budget.
+macro_rules! product {
+    (Hopper 8 $($line:tt)*) => { product!(@hopper 576 8 $($line)*); };
+    (Hopper 16 $($line:tt)*) => { product!(@hopper 576 16 $($line)*); };
+    (Hopper 32 $($line:tt)*) => { product!(@hopper 576 32 $($line)*); };
+    (Hopper 64 $($line:tt)*) => { product!(@hopper 640 64 $($line)*); };
+    (Hopper 96 $($line:tt)*) => { product!(@hopper 512 96 $($line)*); };
+    (Hopper 128 $($line:tt)*) => { product!(@hopper 512 128 $($line)*); };
+    (Hopper $($line:tt)*) => { product!(@hopper 384 $($line)*); };
+    (@hopper $threads:tt $tokens:tt $family:literal $name:ident $format:ident $x:ident $method:ident $inner:ty) => {
+        const _: () = {
+            let budget = crate::params::Budget::of(Method::$method, $tokens);
+            assert!(budget.threads(budget.warpgroups) == $threads && budget.is_balanced());
+        };
+        product!(@check $inner as crate::tile::inner_loop::InnerLoop, $format $x $method);
+        entry!($family, $name(params: crate::params::HopperParams) [(maxntid($threads)) (minctasm(1))] = {
+            const BUDGET: crate::params::Budget = crate::params::Budget::of(Method::$method, $tokens);
+            crate::tile::gemm::gemm::<$inner, { $tokens / 2 }, { BUDGET.loader_registers }, { BUDGET.multiplier_registers }>(params)
+        });
+    };
+    (Mma $tokens:tt $family:literal $name:ident $format:ident $x:ident $method:ident $expand:ty) => {
+        const _: () = assert!(32 * crate::params::MMA_WARPS == 256);
+        product!(@check $expand as crate::tile::expand::Expand, $format $x $method);
+        entry!($family, $name(params: crate::params::MmaParams) [(maxntid(256)) (minctasm(1))] =
+            crate::mma::gemm::<$expand, { $tokens / 2 }>(params));
+    };
+    (@check $type:ty as $trait:path, $format:ident $x:ident $method:ident) => {
+        #[cfg(any(target_os = "cuda", feature = "emulator"))]
+        const _: () = assert!(
+            entries::same_text(<$type as $trait>::FORMAT.name, formats::$format.name)
+                && matches!(<$type as $trait>::X, Number::$x)
+                && matches!(<$type as $trait>::METHOD, Method::$method),
+            "a line of the catalogue does not describe its kernel"
+        );
+    };
+}
+
+macro_rules! catalog {
+    (
+        products { $($family:literal $skeleton:ident $format:ident $x:ident {
+            $($name:ident: $method:ident $tokens:tt = $type:ty;)*
+        })* }
+        others { $(
+            $other_family:literal $card:ident $other:ident $([$bound:tt])?: $job:ident $(($detail:expr))? =
+                $($path:ident)::+ $(::<$generic:ty>)?($params:ty $(, $argument:expr)?);
+        )* }
+    ) => {
+        $(
+            const _: () = assert!(
+                Skeleton::$skeleton.target().can_convert_for(formats::$format),
+                "the target lacks an instruction that this format's x or y needs"
+            );
+            $(product!($skeleton $tokens $family $name $format $x $method $type);)*
+        )*
+        $(entry!($other_family, $other(params: $params) [(maxntid(256)) $($bound)?] =
+            $($path)::+ $(::<$generic>)?(params $(, $argument)?));)*
+
+        /// Every matrix product.
+        pub const PRODUCTS: &[Product] = &[$($(Product {
+            name: stringify!($name),
+            skeleton: Skeleton::$skeleton,
+            format: formats::$format,
+            x: Number::$x,
+            method: Method::$method,
+            tokens: $tokens,
+        },)*)*];
+
+        /// Every other kernel.
+        pub const OTHERS: &[Other] = &[$(Other {
+            name: stringify!($other),
+            target: <$card as Card>::TARGET,
+            job: Job::$job $(($detail))?,
+        },)*];
+
+        /// The kernel with this name, as the emulator calls it: with the address of its parameter struct.
+        #[cfg(all(not(target_os = "cuda"), feature = "emulator"))]
+        pub fn entry(name: &str) -> Option<unsafe fn(*const u8)> {
+            match name {
+                $($(stringify!($name) => Some($name),)*)*
+                $(stringify!($other) => Some($other),)*
+                _ => None,
+            }
+        }
+    };
+}
+
+/// `a == b`, at compile time.
+#[cfg(any(target_os = "cuda", feature = "emulator"))]
+pub const fn same_text(a: &str, b: &str) -> bool {
+    let (a, b) = (a.as_bytes(), b.as_bytes());
+    let mut same = 0;
+    while same < a.len() && same < b.len() && a[same] == b[same] {
+        same += 1;
+    }
+    same == a.len() && same == b.len()
+}

@@ -1,0 +1,265 @@
+//! Every format and every kernel that ships, listed once. The list gives the GPU its entry points, the emulator
+//! its table, and the host its choices.
+
+#[macro_use]
+mod entries;
+pub mod formats;
+
+use crate::layout::Format;
+use crate::layout::Quantizer::{self, E4m3, Int8};
+pub use crate::method::Method;
+use crate::params::Number;
+use crate::target::{Card, Sm80, Sm90a, Target};
+// Each GPU build selects one family, and leaves the others' imports unused.
+#[cfg(any(target_os = "cuda", feature = "emulator"))]
+#[allow(unused_imports)]
+use crate::{
+    bitnet::BitnetParams,
+    conformance::{copies, products, threads, ProbeParams},
+    fp8::{BlockScaled, Dense, Fast, Promoted, Swapped},
+    params::PrologueParams,
+    prologue::rows::{self, prologue},
+    read_limit::ReadParams,
+    sparse::Sparse,
+    ternary::Ternary,
+    tile::expand::Expanded,
+    tile::number::{Bf16, F16},
+    weight_only::{Native, Precise, Summed},
+};
+
+/// The kernel around an inner loop. Each has a back end of its own on the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Skeleton {
+    /// wgmma, fed by TMA.
+    Hopper,
+    /// `mma`, fed by `cp.async`.
+    Mma,
+}
+
+impl Skeleton {
+    /// What its kernels are built for.
+    pub const fn target(self) -> Target {
+        match self {
+            Skeleton::Hopper => Target::SM_90A,
+            Skeleton::Mma => Target::SM_80,
+        }
+    }
+}
+
+/// One matrix-product kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Product {
+    /// Its entry point.
+    pub name: &'static str,
+    /// The kernel around its inner loop.
+    pub skeleton: Skeleton,
+    /// The weights that it takes.
+    pub format: Format,
+    /// The x that it takes.
+    pub x: Number,
+    /// Its inner loop.
+    pub method: Method,
+    /// The tokens of its tile.
+    pub tokens: u32,
+}
+
+/// What a kernel that is no product is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Job {
+    /// Gets x ready, with this quantiser if any.
+    Prologue(Option<Quantizer>),
+    /// Finds the e4m3 scale of all of x.
+    TensorScale,
+    /// Multiplies BitNet's own packed bytes.
+    Bitnet,
+    /// Only reads, as a yardstick.
+    ReadLimit,
+    /// Tests instructions. Only tests embed its PTX.
+    Probe,
+}
+
+/// One kernel that is no product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Other {
+    /// Its entry point.
+    pub name: &'static str,
+    /// What it is built for.
+    pub target: Target,
+    /// What it does.
+    pub job: Job,
+}
+
+impl Job {
+    /// The entry point that does it on a target, if there is one.
+    pub fn kernel(self, target: Target) -> Option<&'static str> {
+        OTHERS.iter().find(|other| other.job == self && other.target == target).map(|other| other.name)
+    }
+}
+
+catalog! {
+  products {
+    "sm90-int4-f16" Hopper INT4 F16 {
+        int4_f16_summed_8: Summed 8 = Summed<F16, 4, 4>;
+        int4_f16_summed_16: Summed 16 = Summed<F16, 4, 8>;
+        int4_f16_summed_32: Summed 32 = Summed<F16, 4, 16>;
+        int4_f16_native_16: Native 16 = Expanded<Native<F16, 4>>;
+        int4_f16_native_32: Native 32 = Expanded<Native<F16, 4>>;
+        int4_f16_native_64: Native 64 = Expanded<Native<F16, 4>>;
+        int4_f16_native_96: Native 96 = Expanded<Native<F16, 4>>;
+        int4_f16_native_128: Native 128 = Expanded<Native<F16, 4>>;
+        int4_f16_native_160: Native 160 = Expanded<Native<F16, 4>>;
+        int4_f16_native_192: Native 192 = Expanded<Native<F16, 4>>;
+        int4_f16_native_256: Native 256 = Expanded<Native<F16, 4>>;
+        int4_f16_precise_16: Precise 16 = Expanded<Precise<F16, 4>>;
+        int4_f16_precise_64: Precise 64 = Expanded<Precise<F16, 4>>;
+        int4_f16_precise_128: Precise 128 = Expanded<Precise<F16, 4>>;
+        int4_f16_precise_256: Precise 256 = Expanded<Precise<F16, 4>>;
+    }
+    "sm90-int4-bf16" Hopper INT4 Bf16 {
+        int4_bf16_summed_8: Summed 8 = Summed<Bf16, 4, 4>;
+        int4_bf16_summed_16: Summed 16 = Summed<Bf16, 4, 8>;
+        int4_bf16_summed_32: Summed 32 = Summed<Bf16, 4, 16>;
+        int4_bf16_native_16: Native 16 = Expanded<Native<Bf16, 4>>;
+        int4_bf16_native_32: Native 32 = Expanded<Native<Bf16, 4>>;
+        int4_bf16_native_64: Native 64 = Expanded<Native<Bf16, 4>>;
+        int4_bf16_native_96: Native 96 = Expanded<Native<Bf16, 4>>;
+        int4_bf16_native_128: Native 128 = Expanded<Native<Bf16, 4>>;
+        int4_bf16_native_160: Native 160 = Expanded<Native<Bf16, 4>>;
+        int4_bf16_native_192: Native 192 = Expanded<Native<Bf16, 4>>;
+        int4_bf16_native_256: Native 256 = Expanded<Native<Bf16, 4>>;
+        int4_bf16_precise_16: Precise 16 = Expanded<Precise<Bf16, 4>>;
+        int4_bf16_precise_64: Precise 64 = Expanded<Precise<Bf16, 4>>;
+        int4_bf16_precise_128: Precise 128 = Expanded<Precise<Bf16, 4>>;
+        int4_bf16_precise_256: Precise 256 = Expanded<Precise<Bf16, 4>>;
+    }
+    "sm90-int8-f16" Hopper INT8 F16 {
+        int8_f16_summed_8: Summed 8 = Summed<F16, 8, 4>;
+        int8_f16_summed_16: Summed 16 = Summed<F16, 8, 8>;
+        int8_f16_summed_32: Summed 32 = Summed<F16, 8, 16>;
+        int8_f16_native_16: Native 16 = Expanded<Native<F16, 8>>;
+        int8_f16_native_32: Native 32 = Expanded<Native<F16, 8>>;
+        int8_f16_native_64: Native 64 = Expanded<Native<F16, 8>>;
+        int8_f16_native_96: Native 96 = Expanded<Native<F16, 8>>;
+        int8_f16_native_128: Native 128 = Expanded<Native<F16, 8>>;
+        int8_f16_native_192: Native 192 = Expanded<Native<F16, 8>>;
+        int8_f16_native_256: Native 256 = Expanded<Native<F16, 8>>;
+        int8_f16_precise_16: Precise 16 = Expanded<Precise<F16, 8>>;
+        int8_f16_precise_64: Precise 64 = Expanded<Precise<F16, 8>>;
+        int8_f16_precise_128: Precise 128 = Expanded<Precise<F16, 8>>;
+        int8_f16_precise_256: Precise 256 = Expanded<Precise<F16, 8>>;
+    }
+    "sm90-int8-bf16" Hopper INT8 Bf16 {
+        int8_bf16_summed_8: Summed 8 = Summed<Bf16, 8, 4>;
+        int8_bf16_summed_16: Summed 16 = Summed<Bf16, 8, 8>;
+        int8_bf16_summed_32: Summed 32 = Summed<Bf16, 8, 16>;
+        int8_bf16_native_16: Native 16 = Expanded<Native<Bf16, 8>>;
+        int8_bf16_native_32: Native 32 = Expanded<Native<Bf16, 8>>;
+        int8_bf16_native_64: Native 64 = Expanded<Native<Bf16, 8>>;
+        int8_bf16_native_96: Native 96 = Expanded<Native<Bf16, 8>>;
+        int8_bf16_native_128: Native 128 = Expanded<Native<Bf16, 8>>;
+        int8_bf16_native_192: Native 192 = Expanded<Native<Bf16, 8>>;
+        int8_bf16_native_256: Native 256 = Expanded<Native<Bf16, 8>>;
+        int8_bf16_precise_16: Precise 16 = Expanded<Precise<Bf16, 8>>;
+        int8_bf16_precise_64: Precise 64 = Expanded<Precise<Bf16, 8>>;
+        int8_bf16_precise_128: Precise 128 = Expanded<Precise<Bf16, 8>>;
+        int8_bf16_precise_256: Precise 256 = Expanded<Precise<Bf16, 8>>;
+    }
+    "sm90-ternary" Hopper TERNARY Int8 {
+        ternary_8: Native 8 = Expanded<Ternary>;
+        ternary_16: Native 16 = Expanded<Ternary>;
+        ternary_32: Native 32 = Expanded<Ternary>;
+        ternary_64: Native 64 = Expanded<Ternary>;
+        ternary_96: Native 96 = Expanded<Ternary>;
+        ternary_128: Native 128 = Expanded<Ternary>;
+        ternary_192: Native 192 = Expanded<Ternary>;
+        ternary_256: Native 256 = Expanded<Ternary>;
+    }
+    "sm90-fp8" Hopper FP8 E4m3 {
+        fp8_fast_64: Fast 64 = Fast<Dense>;
+        fp8_fast_128: Fast 128 = Fast<Dense>;
+        fp8_fast_160: Fast 160 = Fast<Dense>;
+        fp8_fast_192: Fast 192 = Fast<Dense>;
+        fp8_fast_256: Fast 256 = Fast<Dense>;
+        fp8_promoted_8: Promoted 8 = Promoted<Dense, 4>;
+        fp8_promoted_16: Promoted 16 = Promoted<Dense, 8>;
+        fp8_promoted_32: Promoted 32 = Promoted<Dense, 16>;
+        fp8_promoted_64: Promoted 64 = Promoted<Dense, 32>;
+        fp8_promoted_128: Promoted 128 = Promoted<Dense, 64>;
+        fp8_promoted_160: Promoted 160 = Promoted<Dense, 80>;
+        fp8_promoted_192: Promoted 192 = Promoted<Dense, 96>;
+        fp8_promoted_256: Promoted 256 = Promoted<Dense, 64>;
+        fp8_block_8: BlockScaled 8 = BlockScaled<4>;
+        fp8_block_16: BlockScaled 16 = BlockScaled<8>;
+        fp8_block_32: BlockScaled 32 = BlockScaled<16>;
+        fp8_block_128: BlockScaled 128 = BlockScaled<32>;
+        fp8_swapped_256: Swapped 256 = Swapped;
+    }
+    "sm90-sparse" Hopper SPARSE_FP8 E4m3 {
+        sparse_fast_64: Fast 64 = Fast<Sparse>;
+        sparse_fast_128: Fast 128 = Fast<Sparse>;
+        sparse_fast_192: Fast 192 = Fast<Sparse>;
+        sparse_fast_256: Fast 256 = Fast<Sparse>;
+        sparse_promoted_8: Promoted 8 = Promoted<Sparse, 4>;
+        sparse_promoted_16: Promoted 16 = Promoted<Sparse, 8>;
+        sparse_promoted_32: Promoted 32 = Promoted<Sparse, 16>;
+        sparse_promoted_64: Promoted 64 = Promoted<Sparse, 32>;
+        sparse_promoted_128: Promoted 128 = Promoted<Sparse, 64>;
+        sparse_promoted_192: Promoted 192 = Promoted<Sparse, 96>;
+        sparse_promoted_256: Promoted 256 = Promoted<Sparse, 64>;
+    }
+    "sm80-int4" Mma INT4 F16 {
+        int4_f16_native_16_sm80: Native 16 = Native<F16, 4>;
+        int4_f16_native_64_sm80: Native 64 = Native<F16, 4>;
+        int4_f16_precise_16_sm80: Precise 16 = Precise<F16, 4>;
+        int4_f16_precise_64_sm80: Precise 64 = Precise<F16, 4>;
+    }
+    "sm80-int4" Mma INT4 Bf16 {
+        int4_bf16_native_16_sm80: Native 16 = Native<Bf16, 4>;
+        int4_bf16_native_64_sm80: Native 64 = Native<Bf16, 4>;
+        int4_bf16_precise_16_sm80: Precise 16 = Precise<Bf16, 4>;
+        int4_bf16_precise_64_sm80: Precise 64 = Precise<Bf16, 4>;
+    }
+    "sm80-int8" Mma INT8 F16 {
+        int8_f16_native_16_sm80: Native 16 = Native<F16, 8>;
+        int8_f16_native_64_sm80: Native 64 = Native<F16, 8>;
+        int8_f16_precise_16_sm80: Precise 16 = Precise<F16, 8>;
+        int8_f16_precise_64_sm80: Precise 64 = Precise<F16, 8>;
+    }
+    "sm80-int8" Mma INT8 Bf16 {
+        int8_bf16_native_16_sm80: Native 16 = Native<Bf16, 8>;
+        int8_bf16_native_64_sm80: Native 64 = Native<Bf16, 8>;
+        int8_bf16_precise_16_sm80: Precise 16 = Precise<Bf16, 8>;
+        int8_bf16_precise_64_sm80: Precise 64 = Precise<Bf16, 8>;
+    }
+    "sm80-ternary" Mma TERNARY Int8 {
+        ternary_16_sm80: Native 16 = Ternary;
+        ternary_64_sm80: Native 64 = Ternary;
+    }
+  }
+  others {
+    "sm90-prologue" Sm90a prologue_copy: Prologue(None) = prologue::<Sm90a>(PrologueParams, None);
+    "sm90-prologue" Sm90a prologue_int8: Prologue(Some(Int8)) = prologue::<Sm90a>(PrologueParams, Some(Int8));
+    "sm90-prologue" Sm90a prologue_e4m3: Prologue(Some(E4m3)) = prologue::<Sm90a>(PrologueParams, Some(E4m3));
+    "sm90-prologue" Sm90a tensor_scale: TensorScale = rows::tensor_scale::<Sm90a>(PrologueParams);
+    "sm80-prologue" Sm80 prologue_copy_sm80: Prologue(None) = prologue::<Sm80>(PrologueParams, None);
+    "sm80-prologue" Sm80 prologue_int8_sm80: Prologue(Some(Int8)) = prologue::<Sm80>(PrologueParams, Some(Int8));
+    "sm90-prologue" Sm90a read_limit: ReadLimit = crate::read_limit::read::<Sm90a>(ReadParams);
+    "sm80-prologue" Sm80 read_limit_sm80: ReadLimit = crate::read_limit::read::<Sm80>(ReadParams);
+    "sm90-bitnet" Sm90a bitnet: Bitnet = crate::bitnet::kernel::product::<Sm90a>(BitnetParams);
+    "sm80-bitnet" Sm80 bitnet_sm80: Bitnet = crate::bitnet::kernel::product::<Sm80>(BitnetParams);
+    "sm90-conformance" Sm90a probe_math: Probe = threads::math(ProbeParams);
+    "sm90-conformance" Sm90a probe_warp: Probe = threads::warp(ProbeParams);
+    "sm90-conformance" Sm90a probe_registers [(minctasm(8))]: Probe = threads::registers(ProbeParams);
+    "sm90-conformance" Sm90a probe_memory: Probe = threads::memory(ProbeParams);
+    "sm90-conformance" Sm90a probe_matrices: Probe = threads::matrices(ProbeParams);
+    "sm90-conformance" Sm90a probe_tile_loads: Probe = copies::tile_loads(ProbeParams);
+    "sm90-conformance" Sm90a probe_tile_stores: Probe = copies::tile_stores(ProbeParams);
+    "sm90-conformance" Sm90a probe_copies: Probe = copies::copies(ProbeParams);
+    "sm90-conformance" Sm90a probe_mma: Probe = products::mma(ProbeParams);
+    "sm90-conformance" Sm90a probe_wgmma_f16: Probe = products::f16(ProbeParams);
+    "sm90-conformance" Sm90a probe_wgmma_bf16: Probe = products::bf16(ProbeParams);
+    "sm90-conformance" Sm90a probe_wgmma_i8: Probe = products::s8(ProbeParams);
+    "sm90-conformance" Sm90a probe_wgmma_e4m3: Probe = products::e4m3(ProbeParams);
+    "sm90-conformance" Sm90a probe_wgmma_sparse: Probe = products::sparse(ProbeParams);
+  }
+}

@@ -1,0 +1,54 @@
+//! The kinds of inner loop, and what each asks of the kernel around it and of the host's plan.
+
+use crate::layout::{Format, Scaling};
+
+/// What a product's inner loop does about scales and rounding.
+///
+/// Tuning files hold these numbers, so a new method takes a new one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Method {
+    /// Weight-only: scales each group of 128's sum. It takes no addends.
+    Summed = 0,
+    /// Codes that expand in registers, whose scales, if any, are exact in x's type.
+    Native = 1,
+    /// Weight-only with any scales, applied in f32.
+    Precise = 2,
+    /// FP8 that sums in the tensor cores' accumulator.
+    Fast = 3,
+    /// FP8 that moves its sums to f32 every 128 of K.
+    Promoted = 4,
+    /// Promoted FP8 with a scale for each row and token every 128 of K.
+    BlockScaled = 5,
+    /// The same with x as the A operand. It takes whole pairs of row tiles whose scales are uniform.
+    Swapped = 6,
+}
+
+impl Method {
+    /// Whether the loop applies x's scales, one for each step. The epilogue then has none.
+    #[inline(always)]
+    pub const fn has_block_scales(self) -> bool {
+        match self {
+            Method::BlockScaled | Method::Swapped => true,
+            Method::Summed | Method::Native | Method::Precise | Method::Fast | Method::Promoted => false,
+        }
+    }
+
+    /// Whether the loop reads records.
+    #[inline(always)]
+    pub const fn reads_records(self, format: Format) -> bool {
+        match format.scaling {
+            Scaling::Channels => false,
+            Scaling::Groups => true,
+            Scaling::ChannelsOrBlocks => self.has_block_scales(),
+        }
+    }
+
+    /// Whether it keeps no second set of sums, so that a wide tile's outputs can wait in registers.
+    #[inline(always)]
+    pub const fn has_spare_registers(self) -> bool {
+        match self {
+            Method::Native | Method::Precise | Method::Fast => true,
+            Method::Summed | Method::Promoted | Method::BlockScaled | Method::Swapped => false,
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! The arithmetic of quantising x, which the prologue and the products that do it themselves share.
+
+use crate::arch;
+use crate::layout::Quantizer;
+use crate::params::Number;
+use crate::tile::number::unpack;
+use crate::tile::{unroll, zeros};
+
+/// The scale for a largest magnitude. NaN gives NaN.
+#[inline(always)]
+pub fn scale(quantizer: Quantizer, largest: f32) -> f32 {
+    let at_least = |floor: f32| if largest < floor { floor } else { largest };
+    match quantizer {
+        Quantizer::Int8 => 127.0 / at_least(1e-5),
+        Quantizer::E4m3 => at_least(1e-4) / 448.0,
+    }
+}
+
+/// The eight codes of a vector.
+#[inline(always)]
+pub fn codes(quantizer: Quantizer, number: Number, vector: [u32; 4], scale: f32) -> [u32; 2] {
+    let mut pairs: [u32; 4] = zeros();
+    unroll!(for i in 4 => {
+        let [low, high] = unpack(number, vector[i]);
+        pairs[i] = match quantizer {
+            Quantizer::Int8 => {
+                arch::permute_bytes(arch::round_to_i8(low * scale) as u32, arch::round_to_i8(high * scale) as u32, 0x40)
+            }
+            Quantizer::E4m3 => arch::pack_e4m3x2(low / scale, high / scale),
+        };
+    });
+    [arch::permute_bytes(pairs[0], pairs[1], 0x5410), arch::permute_bytes(pairs[2], pairs[3], 0x5410)]
+}
+
+/// A word whose high half is a vector's largest magnitude. Such words order as the magnitudes do, in either
+/// 16-bit type, and NaN is the largest.
+#[inline(always)]
+pub fn largest_magnitude(vector: [u32; 4]) -> u32 {
+    let mut largest = 0;
+    unroll!(for i in 4 => {
+        let magnitudes = vector[i] & 0x7fff_7fff;
+        largest = largest.max(magnitudes).max(magnitudes << 16);
+    });
+    largest
+}
+
+/// The value of what [`largest_magnitude`] gives.
+#[inline(always)]
+pub fn widen_magnitude(number: Number, largest: u32) -> f32 {
+    unpack(number, largest)[1]
+}

@@ -1,0 +1,164 @@
+//! Reads x as the product wants it: in the weights' column order, and times `act_scale`.
+//!
+//! A vector is eight elements in 16-bit lanes, with zeros past the row's end.
+
+use core::ops::Range;
+
+use crate::arch;
+use crate::params::{Matrix, Number, PrologueParams, QUANTIZE_COLUMNS, QUANTIZE_THREADS, VECTOR};
+use crate::tile::number::{unpack, Bf16, Half, F16};
+use crate::tile::{divide, unroll, zeros};
+
+const ELEMENTS: usize = VECTOR as usize;
+
+/// The columns that a quantising block covers with one load from each thread.
+const SWEEP: u32 = VECTOR * QUANTIZE_THREADS;
+
+/// Loads that each thread keeps in flight.
+const DEPTH: usize = (QUANTIZE_COLUMNS / SWEEP) as usize;
+
+/// A block's part of x.
+pub struct Stretch<'a> {
+    params: &'a PrologueParams,
+    columns: Range<u32>,
+    pub first_row: u32,
+    pub row_step: u32,
+    /// The tables' entries, where a thread has one vector of each row and they are read ahead.
+    only_lookup: Option<Lookup>,
+}
+
+impl<'a> Stretch<'a> {
+    /// Reads only what never changes. A block that `copies` has one vector for each thread.
+    #[inline(always)]
+    pub unsafe fn new(params: &'a PrologueParams, copies: bool) -> Self {
+        let (first_row, index) = divide(arch::block_index(), params.stretches);
+        let start = index * params.stretch_columns;
+        let first_column = start + VECTOR * arch::thread_index();
+        Stretch {
+            params,
+            columns: start..params.to.columns.min(start + params.stretch_columns),
+            first_row,
+            row_step: divide(arch::block_count(), params.stretches).0,
+            only_lookup: if copies { Some(Lookup::new(params, first_column)) } else { None },
+        }
+    }
+
+    #[inline(always)]
+    pub fn starts_the_row(&self) -> bool {
+        self.columns.start == 0
+    }
+
+    /// Calls `visit` with each of this thread's columns and vectors. Whole warps stay together, so a column may be
+    /// past the end.
+    #[inline(always)]
+    pub unsafe fn for_each_vector(&self, row: u32, mut visit: impl FnMut(u32, [u32; 4])) {
+        let params = self.params;
+        let own = VECTOR * arch::thread_index();
+        let mut start = self.columns.start;
+        if let Some(lookup) = &self.only_lookup {
+            visit(start + own, lookup.read(params, row, params.from.number.size_shift()));
+        } else if params.columns | params.factors != 0 {
+            while start < self.columns.end {
+                visit(start + own, Lookup::new(params, start + own).read(params, row, 1));
+                start += SWEEP;
+            }
+        } else {
+            while start < self.columns.end {
+                let mut vectors: [[u32; 4]; DEPTH] = [zeros(), zeros()];
+                unroll!(for i in DEPTH => { vectors[i] = load(&params.from, row, start + own + i as u32 * SWEEP, 1) });
+                unroll!(for i in DEPTH => { visit(start + own + i as u32 * SWEEP, vectors[i]) });
+                start += QUANTIZE_COLUMNS;
+            }
+        }
+    }
+}
+
+/// The tables' entries for one vector.
+struct Lookup {
+    column: u32,
+    sources: [u32; ELEMENTS],
+    factors: [u32; ELEMENTS],
+}
+
+impl Lookup {
+    /// Past the row's end it repeats the last vector, which changes no largest magnitude.
+    #[inline(always)]
+    unsafe fn new(params: &PrologueParams, column: u32) -> Self {
+        let column = column.min((params.to.columns - 1) / VECTOR * VECTOR);
+        Lookup { column, sources: entries(params.columns, column), factors: entries(params.factors, column) }
+    }
+
+    #[inline(always)]
+    unsafe fn read(&self, params: &PrologueParams, row: u32, size_shift: u32) -> [u32; 4] {
+        let from = &params.from;
+        let mut vector = if params.columns != 0 {
+            self.gather(from, row, size_shift)
+        } else {
+            load(from, row, self.column, size_shift)
+        };
+        if params.factors != 0 {
+            unroll!(for pair in 4 => {
+                let [low, high] = unpack(from.number, vector[pair]);
+                let low = low * f32::from_bits(self.factors[2 * pair]);
+                let high = high * f32::from_bits(self.factors[2 * pair + 1]);
+                vector[pair] = if from.number == Number::Bf16 { Bf16::pack(low, high) } else { F16::pack(low, high) };
+            });
+        }
+        vector
+    }
+
+    /// A column that is zero reads the row's last element, so that no load waits behind a branch.
+    #[inline(always)]
+    unsafe fn gather(&self, from: &Matrix, row: u32, size_shift: u32) -> [u32; 4] {
+        let start = from.at(row, 0);
+        let mut elements: [u32; ELEMENTS] = zeros();
+        unroll!(for i in ELEMENTS => {
+            elements[i] = element(start + (self.sources[i].min(from.columns - 1) << size_shift) as u64, size_shift);
+        });
+        let mut vector: [u32; 4] = zeros();
+        unroll!(for i in ELEMENTS => {
+            vector[i / 2] |= if self.sources[i] < from.columns { elements[i] << (i % 2 * 16) } else { 0 };
+        });
+        vector
+    }
+}
+
+/// A table's words for the vector at `column`, or zeros if there is no table.
+#[inline(always)]
+unsafe fn entries(table: u64, column: u32) -> [u32; ELEMENTS] {
+    let mut words: [u32; ELEMENTS] = zeros();
+    if table != 0 {
+        unroll!(for half in 2 => {
+            let loaded = arch::load_global_u32x4(table + 4 * column as u64 + 16 * half as u64);
+            unroll!(for i in 4 => { words[4 * half + i] = loaded[i] });
+        });
+    }
+    words
+}
+
+#[inline(always)]
+unsafe fn element(address: u64, size_shift: u32) -> u32 {
+    if size_shift == 1 {
+        arch::load_global_u16(address)
+    } else {
+        arch::load_global_u8(address)
+    }
+}
+
+/// The vector at `column`, whose elements have `2^size_shift` bytes.
+#[inline(always)]
+unsafe fn load(from: &Matrix, row: u32, column: u32, size_shift: u32) -> [u32; 4] {
+    let address = from.address + row as u64 * from.pitch + (column << size_shift) as u64;
+    if size_shift == 1 && address % 16 == 0 && column + VECTOR <= from.columns {
+        return arch::load_global_u32x4(address);
+    }
+    let mut elements: [u32; ELEMENTS] = zeros();
+    unroll!(for i in ELEMENTS => {
+        if column + (i as u32) < from.columns {
+            elements[i] = element(address + ((i as u64) << size_shift), size_shift);
+        }
+    });
+    let mut vector: [u32; 4] = zeros();
+    unroll!(for pair in 4 => { vector[pair] = elements[2 * pair] | elements[2 * pair + 1] << 16 });
+    vector
+}

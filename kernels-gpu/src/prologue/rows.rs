@@ -1,0 +1,164 @@
+//! The row kernel, and the one that finds a whole tensor's scale before it.
+
+use super::quantize::{self, largest_magnitude, widen_magnitude};
+use super::read::Stretch;
+use super::yield_then_wait;
+use crate::arch;
+use crate::layout::Quantizer;
+use crate::params::{Matrix, PrologueParams, ScaleSource, QUANTIZE_THREADS, SCALE_BLOCK, VECTOR};
+use crate::target::Card;
+use crate::tile::number::unpack;
+use crate::tile::shared::Shared;
+use crate::tile::unroll;
+
+/// Reads each row as the product wants it, and writes it: quantised, or else in its own type.
+#[cfg_attr(target_os = "cuda", inline(always))]
+pub unsafe fn prologue<C: Card>(params: &PrologueParams, quantizer: Option<Quantizer>) {
+    let stretch = Stretch::new(params, quantizer.is_none());
+    yield_then_wait::<C>();
+    let mut row = stretch.first_row;
+    while row < params.m {
+        let row_scale = match quantizer {
+            Some(quantizer) => row_scale(params, &stretch, row, quantizer),
+            None => 1.0,
+        };
+        stretch.for_each_vector(
+            row,
+            #[inline(always)]
+            |column, vector| match quantizer {
+                Some(quantizer) => {
+                    let by_block = params.source == ScaleSource::Block;
+                    let scale = if by_block {
+                        block_scale(params, row, column, vector, quantizer)
+                    } else {
+                        row_scale
+                    };
+                    if column < params.to.columns {
+                        store_bytes(
+                            &params.to,
+                            row,
+                            column,
+                            quantize::codes(quantizer, params.from.number, vector, scale),
+                        );
+                    }
+                }
+                None => store_copy(&params.to, row, column, vector),
+            },
+        );
+        row += stretch.row_step;
+    }
+}
+
+/// The scale of a whole row, which is also stored if it is new.
+#[inline(always)]
+unsafe fn row_scale(params: &PrologueParams, stretch: &Stretch, row: u32, quantizer: Quantizer) -> f32 {
+    let (scale, is_new) = match params.source {
+        ScaleSource::Token => {
+            let mut largest = 0;
+            stretch.for_each_vector(
+                row,
+                #[inline(always)]
+                |_, vector| largest = largest.max(largest_magnitude(vector)),
+            );
+            let largest = widen_magnitude(params.from.number, block_max(largest));
+            (quantize::scale(quantizer, if largest > params.cap { params.cap } else { largest }), true)
+        }
+        ScaleSource::Stored => (f32::from_bits(arch::load_global_u32(params.scales.address)), false),
+        ScaleSource::Fixed => (params.fixed_scale, row == 0 && stretch.starts_the_row()),
+        ScaleSource::Block => (0.0, false),
+    };
+    if is_new && arch::thread_index() == 0 {
+        arch::store_global_u32(params.scales.at(row, 0), scale.to_bits());
+    }
+    scale
+}
+
+/// Finds and stores the scale of a vector's block. Each half of a warp holds one block.
+#[inline(always)]
+unsafe fn block_scale(
+    params: &PrologueParams,
+    row: u32,
+    column: u32,
+    vector: [u32; 4],
+    quantizer: Quantizer,
+) -> f32 {
+    let largest = largest_magnitude(vector);
+    let in_first = arch::thread_index() % 32 < 16;
+    let first = arch::warp_max(if in_first { largest } else { 0 });
+    let second = arch::warp_max(if in_first { 0 } else { largest });
+    let scale = quantize::scale(
+        quantizer,
+        widen_magnitude(params.from.number, if in_first { first } else { second }),
+    );
+    if column % SCALE_BLOCK == 0 && column < params.to.columns {
+        arch::store_global_u32(params.scales.at(row, column / SCALE_BLOCK), scale.to_bits());
+    }
+    scale
+}
+
+#[inline(always)]
+unsafe fn block_max(value: u32) -> u32 {
+    let thread = arch::thread_index();
+    let largest = arch::warp_max(value);
+    // The first barrier lets the previous row's readers finish.
+    arch::sync_threads(0, QUANTIZE_THREADS);
+    if thread % 32 == 0 {
+        Shared::at(thread / 32 * 4).store_u32(largest);
+    }
+    arch::sync_threads(0, QUANTIZE_THREADS);
+    arch::warp_max(Shared::at(thread % (QUANTIZE_THREADS / 32) * 4).load_u32())
+}
+
+#[inline(always)]
+unsafe fn store_bytes(to: &Matrix, row: u32, column: u32, bytes: [u32; 2]) {
+    let address = to.address + row as u64 * to.pitch + column as u64;
+    if address % 8 == 0 && column + VECTOR <= to.columns {
+        return arch::store_global_u32x2(address, bytes);
+    }
+    unroll!(for i in { VECTOR as usize } => {
+        if column + (i as u32) < to.columns {
+            arch::store_global_u8(address + i as u64, bytes[i / 4] >> (i % 4 * 8));
+        }
+    });
+}
+
+#[inline(always)]
+unsafe fn store_copy(to: &Matrix, row: u32, column: u32, vector: [u32; 4]) {
+    if column >= to.columns {
+        return;
+    }
+    if to.number.size_shift() == 1 {
+        return arch::store_global_u32x4(to.at(row, column), vector);
+    }
+    let low_bytes = |first: usize| arch::permute_bytes(vector[first], vector[first + 1], 0x6420);
+    store_bytes(to, row, column, [low_bytes(0), low_bytes(2)]);
+}
+
+/// Raises the tensor's e4m3 scale to suit this block's rows. Positive floats order as their bits do.
+#[cfg_attr(target_os = "cuda", inline(always))]
+pub unsafe fn tensor_scale<C: Card>(params: &PrologueParams) {
+    let stretch = Stretch::new(params, false);
+    yield_then_wait::<C>();
+    let mut largest = 0f32;
+    let mut row = stretch.first_row;
+    while row < params.m {
+        stretch.for_each_vector(
+            row,
+            #[inline(always)]
+            |_, vector| {
+                unroll!(for i in { VECTOR as usize } => {
+                    // NaN fails the comparison, so that one token's NaN leaves the others' scale alone.
+                    let magnitude = unpack(params.from.number, vector[i / 2] & 0x7fff_7fff)[i % 2];
+                    largest = if magnitude > largest { magnitude } else { largest };
+                });
+            },
+        );
+        row += stretch.row_step;
+    }
+    let scale = quantize::scale(Quantizer::E4m3, f32::from_bits(block_max(largest.to_bits()))).to_bits();
+    if arch::thread_index() == 0 && params.m == 0 {
+        arch::store_global_u32(params.scales.address, scale);
+    } else if arch::thread_index() == 0 {
+        arch::raise_global_u32(params.scales.address, scale);
+    }
+}

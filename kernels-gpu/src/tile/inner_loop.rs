@@ -1,0 +1,76 @@
+//! What distinguishes one Hopper product from another: its inner loop.
+
+use super::fragment::Seat;
+use super::number::Sum;
+use super::ring::Arrival;
+use super::shared::{Shared, XTile};
+use crate::layout::Format;
+use crate::method::Method;
+use crate::params::{Number, RecordForm};
+
+/// Where one warpgroup finds the operands of its next few steps.
+#[derive(Clone, Copy)]
+pub struct Burst {
+    /// x, from the first step on.
+    pub x: XTile,
+    /// The first step's codes.
+    pub codes: Shared,
+    /// The record that covers the first step.
+    pub record: Shared,
+    /// The first step's token scales, for block scaling.
+    pub token_scales: Shared,
+    /// Which of the block's row tiles the warpgroup has.
+    pub member: u32,
+    /// The calling thread's place.
+    pub seat: Seat,
+    /// What a loop that [`InnerLoop::WAITS_AHEAD`] must wait for, if anything.
+    pub next: Option<Arrival>,
+}
+
+impl Burst {
+    /// Call it while the burst's last products run.
+    #[inline(always)]
+    pub unsafe fn wait_ahead(&self) {
+        if let Some(next) = self.next {
+            next.wait();
+        }
+    }
+}
+
+/// The inner loop of a product. `R` is the sums in each thread, which is half the tile's tokens.
+pub trait InnerLoop {
+    type Sum: Sum;
+    const FORMAT: Format;
+    const METHOD: Method;
+    /// The type of x.
+    const X: Number;
+    /// Whether it calls [`Burst::wait_ahead`], which hides the time that asking for the next stage takes.
+    const WAITS_AHEAD: bool = false;
+
+    /// The registers that it keeps from one burst to the next.
+    fn new() -> Self;
+
+    /// Adds `burst_steps` steps to `sums`. When it returns, the warp has finished reading them.
+    unsafe fn multiply<const R: usize>(
+        &mut self,
+        sums: &mut [Self::Sum; R],
+        burst: Burst,
+        record: &RecordForm,
+    );
+
+    /// Brings the sums into wgmma's layout with weights as A, through `buffer`. All multiplying warps call it.
+    #[inline(always)]
+    unsafe fn rearrange<const R: usize>(
+        _sums: &mut [Self::Sum; R],
+        _buffer: Shared,
+        _member: u32,
+        _seat: Seat,
+    ) {
+    }
+
+    /// The true value of a finished sum.
+    #[inline(always)]
+    fn settle(sum: Self::Sum) -> Self::Sum {
+        sum
+    }
+}

@@ -1,0 +1,139 @@
+//! Addresses in shared memory, as types that say what lies there. Each is one register.
+//!
+//! A method is `unsafe` under the rule of the `arch` function that it calls.
+
+use core::ops::{Add, Sub};
+
+use crate::arch;
+use crate::layout::{swizzle, STEP_X_BYTES};
+
+/// An address in this block's shared memory. An offset is a plain `u32`, so the two cannot be mixed up.
+#[derive(Clone, Copy)]
+pub struct Shared(u32);
+
+/// Defines methods that pass the address first to a function of `arch`. The emulator blames their callers.
+macro_rules! forward {
+    ($($method:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? = $function:ident;)*) => {$(
+        #[inline(always)]
+        #[cfg_attr(not(target_os = "cuda"), track_caller)]
+        pub unsafe fn $method(self, $($argument: $type),*) $(-> $result)? {
+            arch::$function(self.0, $($argument),*)
+        }
+    )*};
+}
+
+impl Shared {
+    /// This far into dynamic shared memory.
+    #[inline(always)]
+    pub fn at(offset: u32) -> Self {
+        Shared(arch::shared_base() + offset)
+    }
+
+    /// For the copies, which take it as their destination or source.
+    #[inline(always)]
+    pub fn raw(self) -> u32 {
+        self.0
+    }
+
+    forward! {
+        load_u8() -> u32 = load_shared_u8;
+        load_u16() -> u32 = load_shared_u16;
+        load_u32() -> u32 = load_shared_u32;
+        load_u32x2() -> [u32; 2] = load_shared_u32x2;
+        load_u32x4() -> [u32; 4] = load_shared_u32x4;
+        load_matrices() -> [u32; 4] = load_matrices;
+        store_u8(value: u32) = store_shared_u8;
+        store_u32(value: u32) = store_shared_u32;
+        store_u32x2(words: [u32; 2]) = store_shared_u32x2;
+        store_u32x4(words: [u32; 4]) = store_shared_u32x4;
+        store_matrices_transposed(words: [u32; 4]) = store_matrices_transposed;
+    }
+}
+
+impl Add<u32> for Shared {
+    type Output = Shared;
+
+    #[inline(always)]
+    fn add(self, offset: u32) -> Shared {
+        Shared(self.0 + offset)
+    }
+}
+
+impl Sub<u32> for Shared {
+    type Output = Shared;
+
+    #[inline(always)]
+    fn sub(self, offset: u32) -> Shared {
+        Shared(self.0 - offset)
+    }
+}
+
+/// An mbarrier of this block.
+#[derive(Clone, Copy)]
+pub struct Barrier(u32);
+
+impl Barrier {
+    #[inline(always)]
+    pub fn new(address: Shared) -> Self {
+        Barrier(address.0)
+    }
+
+    /// For the copies that count their bytes on it.
+    #[inline(always)]
+    pub fn raw(self) -> u32 {
+        self.0
+    }
+
+    forward! {
+        init(arrivals: u32) = mbarrier_init;
+        wait(parity: u32) = mbarrier_wait;
+        wait_for_sends(parity: u32) = mbarrier_wait_for_sends;
+        arrive() = mbarrier_arrive;
+        arrive_expecting(bytes: u32) = mbarrier_arrive_expecting;
+        arrive_in_block(rank: u32) = mbarrier_arrive_at;
+        arrive_after_async_copies() = arrive_after_async_copies;
+    }
+}
+
+/// Rows of `ROW_BYTES`, which is 32, 64 or 128, swizzled as TMA and wgmma keep them.
+#[derive(Clone, Copy)]
+pub struct Swizzled<const ROW_BYTES: u32>(Shared);
+
+/// Steps of x, one after another, with a row for each token.
+pub type XTile = Swizzled<STEP_X_BYTES>;
+
+impl<const ROW_BYTES: u32> Swizzled<ROW_BYTES> {
+    /// `start` is at a multiple of eight rows.
+    #[inline(always)]
+    pub fn new(start: Shared) -> Self {
+        Swizzled(start)
+    }
+
+    /// The rest of it, from a row that is a multiple of eight.
+    #[inline(always)]
+    pub fn skip_rows(self, rows: u32) -> Self {
+        Swizzled(self.0 + rows * ROW_BYTES)
+    }
+
+    /// Where it starts.
+    #[inline(always)]
+    pub fn start(self) -> Shared {
+        self.0
+    }
+
+    /// Where a byte of a row lies.
+    #[inline(always)]
+    pub fn byte(self, row: u32, byte: u32) -> Shared {
+        self.0 + swizzle(row * ROW_BYTES + byte, ROW_BYTES)
+    }
+
+    /// Describes to wgmma the operand that starts at a byte of a row that is a multiple of eight.
+    #[inline(always)]
+    pub fn operand(self, row: u32, byte: u32) -> u64 {
+        // In a cluster, the bits above these hold the block's rank.
+        let start = (self.0.raw() & 0x3ffff) >> 4;
+        let mode = 8 - ROW_BYTES.trailing_zeros();
+        let eight_rows = 8 * ROW_BYTES;
+        ((mode << 30 | eight_rows >> 4) as u64) << 32 | (start + ((row * ROW_BYTES + byte) >> 4)) as u64
+    }
+}

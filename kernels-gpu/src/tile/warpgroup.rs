@@ -1,0 +1,175 @@
+//! The phases of a multiplying warpgroup's work on a tile. `gemm` puts them in order.
+
+use core::marker::PhantomData;
+use core::ops::Range;
+
+use super::backlog::Staging;
+use super::epilogue::{Epilogue, Place};
+use super::fragment::{each_cell, Seat};
+use super::inner_loop::{Burst, InnerLoop};
+use super::reduce::Exchange;
+use super::ring::Ring;
+use super::schedule::{self, Tile};
+use super::shared::{Shared, XTile};
+use super::{resident, take_turn};
+use crate::arch;
+use crate::params::{burst_steps, GemmParams, TileClass};
+
+/// One thread's view of its warpgroup, which has `R` sums in each thread.
+pub struct Warpgroup<'a, L, const R: usize> {
+    pub params: &'a GemmParams,
+    y_map: &'a [u64; 16],
+    /// Its number within the block.
+    pub index: u32,
+    seat: Seat,
+    /// Which of the block's row tiles it has.
+    member: u32,
+    /// Which slice of K the block has, and the steps in it.
+    slice_index: u32,
+    pub steps: u32,
+    inner_loop: PhantomData<L>,
+}
+
+impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
+    const TOKENS: u32 = 2 * R as u32;
+    pub const IS_NARROW: bool = TileClass::of(Self::TOKENS).is_narrow();
+    pub const IS_WIDE: bool = TileClass::of(Self::TOKENS).is_wide();
+
+    #[inline(always)]
+    pub fn new(params: &'a GemmParams, y_map: &'a [u64; 16], index: u32, seat: Seat) -> Self {
+        Warpgroup {
+            params,
+            y_map,
+            index,
+            seat,
+            slice_index: schedule::slice_index(params),
+            steps: arch::pin(schedule::slice(params).len() as u32),
+            member: index >> params.split.k_shift,
+            inner_loop: PhantomData,
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_rows(&self, tile: &Tile) -> bool {
+        self.member < tile.row_tiles
+    }
+
+    /// Keeps the ring turning, and the other slots from waiting, through a tile in which it has no rows.
+    #[inline(always)]
+    pub unsafe fn sit_out(&self, ring: &mut Ring) {
+        let mut left = self.steps;
+        while left != 0 {
+            arch::keep_rolled();
+            ring.wait_until_full();
+            ring.release(Self::TOKENS, self.seat.lane);
+            ring.advance();
+            left -= left.min(self.params.split.stage_steps);
+        }
+        Exchange::<R>::new(self.params, self.slice_index, self.index, self.seat).stay_out();
+    }
+
+    /// Asks for what the epilogue reads of the weights, so that it has come when the sums are ready.
+    #[inline(always)]
+    pub unsafe fn epilogue(&self, tile: &Tile) -> Epilogue<'a, R> {
+        let place = Place { token: tile.token, tokens: tile.tokens };
+        let row_tile = tile.row_tile + self.member;
+        Epilogue::new(&self.params.problem, L::FORMAT, tile.expert, row_tile, place, self.seat)
+    }
+
+    /// Waits for the previous kernel, and asks for the token scales, which it may have written.
+    #[inline(always)]
+    pub unsafe fn take_turn(&self, epilogue: &mut Epilogue<R>) {
+        take_turn();
+        if !L::METHOD.has_block_scales() {
+            epilogue.load_token_scales(arch::pin(self.seat.lane));
+        }
+    }
+
+    /// Adds its share of some steps of one tile to its sums, and calls `between` after each stage.
+    /// There is at least one step.
+    #[inline(always)]
+    pub unsafe fn multiply(
+        &self,
+        ring: &mut Ring,
+        sums: &mut [L::Sum; R],
+        steps: Range<u32>,
+        mut between: impl FnMut(),
+    ) {
+        let GemmParams { problem, split, shared, .. } = self.params;
+        let record = &problem.packed.record;
+        let k_shift = if Self::IS_WIDE { 0 } else { split.k_shift };
+        let member = self.index >> k_shift;
+        let turn = self.index & ((1 << k_shift) - 1);
+        let first_step = turn * burst_steps(L::FORMAT, Self::TOKENS);
+        let group = (first_step * L::FORMAT.step_k()) >> record.group_shift;
+        let codes =
+            arch::pin(shared.codes + (member * split.stage_steps + first_step) * L::FORMAT.step_bytes());
+        let records = arch::pin(shared.records + member * shared.record_room + group * record.bytes);
+        let resident = resident::is_used::<L, R>(self.params);
+
+        // Other tiles are bound by memory, and must not hold a stage while they wait for the next.
+        let waits_ahead = L::WAITS_AHEAD && Self::IS_WIDE;
+        if waits_ahead {
+            ring.wait_until_full();
+        }
+        let mut inner_loop = L::new();
+        let mut step = steps.start;
+        loop {
+            arch::keep_rolled();
+            let stage = ring.stage();
+            let x = if resident {
+                XTile::new(Shared::at(shared.resident)).skip_rows(step * Self::TOKENS)
+            } else {
+                XTile::new(stage)
+            };
+            if !waits_ahead {
+                ring.wait_until_full();
+            }
+            let is_last = step + split.stage_steps >= steps.end;
+            if Self::IS_WIDE || step + first_step < steps.end {
+                let burst = Burst {
+                    x: x.skip_rows(first_step * Self::TOKENS),
+                    codes: stage + codes,
+                    record: stage + records,
+                    token_scales: ring.token_scales(first_step, Self::TOKENS),
+                    member,
+                    seat: self.seat,
+                    next: if waits_ahead { Some(ring.next_arrival(!is_last)) } else { None },
+                };
+                inner_loop.multiply(sums, burst, record);
+            }
+            ring.release(Self::TOKENS, self.seat.lane);
+            ring.advance();
+            between();
+            step += split.stage_steps;
+            if is_last {
+                return;
+            }
+        }
+    }
+
+    /// Turns the inner loop's sums into whole ones, and gives a bit for each chunk that this warp then has. Only a
+    /// divided K leaves it none, and then this is the block's only tile. The epilogue must use the seat that
+    /// comes with it, which keeps its addresses out of the inner loop's registers.
+    #[inline(always)]
+    pub unsafe fn complete(&self, sums: &mut [L::Sum; R], tile: &Tile) -> (u32, Seat) {
+        each_cell!(for cell in R => { sums[cell.index()] = L::settle(sums[cell.index()]) });
+        let index = arch::pin(self.index);
+        let seat = self.seat.pinned();
+        L::rearrange(sums, Shared::at(self.params.shared.swap), index, seat);
+        let exchange = Exchange::<R>::new(self.params, arch::pin(self.slice_index), index, seat);
+        (exchange.reduce(sums, tile.tokens), seat)
+    }
+
+    /// Its buffers for stores.
+    #[inline(always)]
+    pub fn staging(&self) -> Staging<'a> {
+        Staging {
+            params: self.params,
+            map: self.y_map,
+            warpgroup: arch::pin(self.index),
+            seat: self.seat.pinned(),
+            may_be_e4m3: L::FORMAT.y.include_e4m3(),
+        }
+    }
+}
