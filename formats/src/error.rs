@@ -65,6 +65,13 @@ pub enum Error {
         /// How many values the group keeps.
         kept: usize,
     },
+    /// A buffer of a layer's size could not be allocated.
+    #[error("there is not enough host memory for a buffer of {bytes} bytes")]
+    #[non_exhaustive]
+    OutOfMemory {
+        /// The size of the buffer.
+        bytes: usize,
+    },
     /// Anything else; the text says what is wrong and what to do.
     #[error("{0}")]
     Invalid(String),

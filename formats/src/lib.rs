@@ -1,7 +1,8 @@
 //! Number types, logical weights, quantisers, packers, checkpoint readers and references for lowbit.
 //! Nothing here needs CUDA.
 
-mod buffer;
+#[doc(hidden)]
+pub mod buffer;
 pub mod cases;
 pub mod checkpoint;
 pub mod cpu;
@@ -14,6 +15,8 @@ pub mod pack;
 pub mod quantize;
 pub mod reference;
 mod reshape;
+#[doc(hidden)]
+pub mod threads;
 mod weights;
 
 pub use error::{Error, Result};

@@ -8,7 +8,8 @@ use lowbit_kernels::layout::{self, Channel, Record, TILE_ROWS};
 
 use self::columns::Columns;
 pub use self::columns::PADDING;
-use crate::{Error, Result, Weights, buffer};
+use crate::buffer::try_zeroed as zeroed;
+use crate::{Error, Result, Weights};
 
 const TILE: usize = TILE_ROWS as usize;
 
@@ -123,11 +124,4 @@ fn packed_rows<'a>(up: &'a [Weights], gate: Option<&'a [Weights]>, each: usize) 
         }
     }
     rows
-}
-
-/// Padding can make a layer many times its logical size, so running out of memory is an error.
-fn zeroed(bytes: usize) -> Result<Vec<u8>> {
-    buffer::try_zeroed(bytes).ok_or_else(|| {
-        Error::Invalid(format!("there is not enough host memory to pack {bytes} bytes of weights"))
-    })
 }

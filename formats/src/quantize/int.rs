@@ -13,9 +13,21 @@ struct Grid {
     zero_point: u8,
 }
 
+/// Where an int4 grid has its zero.
+#[derive(Clone, Copy)]
+enum ZeroPoint {
+    Searched,
+    Middle,
+}
+
 /// int4 with zero points. Each group's scale and zero point come from a small search over clipped ranges.
 pub fn int4(weights: &PlainWeights, groups: Groups) -> Result<IntWeights> {
-    on_grids(weights, 4, groups, search_int4)
+    on_grids(weights, 4, groups, |values, source| search_int4(values, source, ZeroPoint::Searched))
+}
+
+/// int4 from -8 to 7, with no zero points. Each group's scale comes from the same search as [`int4`]'s.
+pub fn int4_symmetric(weights: &PlainWeights, groups: Groups) -> Result<IntWeights> {
+    on_grids(weights, 4, groups, |values, source| search_int4(values, source, ZeroPoint::Middle))
 }
 
 /// Symmetric int8, from -127 to 127.
@@ -68,7 +80,7 @@ fn on_grids(
 
 /// Finds the grid with the least squared error, in which large weights count for more: models depend on
 /// their outliers, which a plain sum of squares would clip too readily.
-fn search_int4(values: &[f32], source: DType) -> Grid {
+fn search_int4(values: &[f32], source: DType, zero: ZeroPoint) -> Grid {
     let peak = absmax(values);
     if peak < f32::MIN_POSITIVE {
         return Grid { scale: 1.0, zero_point: 8 };
@@ -81,11 +93,20 @@ fn search_int4(values: &[f32], source: DType) -> Grid {
     values.resize(values.len().next_multiple_of(8), 0.0);
 
     let mut best = (f32::INFINITY, Grid { scale: 1.0, zero_point: 8 });
+    let (range, steps) = match zero {
+        ZeroPoint::Searched => (high - low, 15.0),
+        ZeroPoint::Middle if high / 7.0 > -low / 8.0 => (high, 7.0),
+        ZeroPoint::Middle => (-low, 8.0),
+    };
     for coverage in COVERAGES {
-        let scale = storable_scale(coverage * (high - low) / 15.0 * peak, source);
+        let scale = storable_scale(coverage * range / steps * peak, source);
         let step = scale / peak;
         let centred = 7.5 - (high + low) / 2.0 / step;
-        for zero_point in [centred.floor(), centred.ceil()].map(|point| point.clamp(0.0, 15.0)) {
+        let zero_points: &[f32] = match zero {
+            ZeroPoint::Searched => &[centred.floor(), centred.ceil()],
+            ZeroPoint::Middle => &[8.0],
+        };
+        for zero_point in zero_points.iter().map(|point| point.clamp(0.0, 15.0)) {
             let error = weighted_error(&values, step, zero_point, rms);
             if error < best.0 {
                 best = (error, Grid { scale, zero_point: zero_point as u8 });

@@ -11,7 +11,7 @@ use std::fmt;
 use std::str::FromStr;
 
 pub use fp8::{Granularity, fp8, sparse_fp8};
-pub use int::{int4, int8, ternary};
+pub use int::{int4, int4_symmetric, int8, ternary};
 use rayon::prelude::*;
 
 use crate::{DType, Error, FP8_BLOCK, Groups, PlainWeights, Result, Weights};
