@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::error::Result;
 use super::json::Section;
@@ -33,11 +33,29 @@ impl Config {
         Ok(Self { folder: folder.to_owned(), model, method, ties_embeddings })
     }
 
+    /// The model's keys, and then those of the language model inside it.
+    fn levels(&self) -> impl Iterator<Item = &Map<String, Value>> {
+        const INNER: [&str; 4] = ["text_config", "llm_config", "language_config", "thinker_config"];
+        let outermost = self.model.as_ref().map(|model| &model.entries);
+        std::iter::successors(outermost, |level| INNER.iter().find_map(|key| level.get(*key)?.as_object()))
+    }
+
+    /// Whether the model, or the language model inside it, has one of these types.
+    pub fn is_one_of(&self, model_types: &[&str]) -> bool {
+        let mut own = self.levels().filter_map(|level| level.get("model_type")?.as_str());
+        own.any(|own| model_types.iter().any(|model_type| model_type.eq_ignore_ascii_case(own.trim())))
+    }
+
+    /// A size of the language model, under the first of `keys` that it has.
+    pub fn size(&self, keys: &[&str]) -> Option<usize> {
+        let under = |key: &&str| self.levels().filter_map(|level| level.get(*key)?.as_u64()).last();
+        keys.iter().find_map(under)?.try_into().ok()
+    }
+
     /// Whether an unquantised layer is one of GPT-2's `Conv1D`s, which are stored as `[K, N]`.
     pub fn is_transposed(&self, layer: &str) -> bool {
-        let model_type = self.model.as_ref().and_then(|model| model.entries.get("model_type")?.as_str());
-        matches!(model_type, Some("gpt2" | "openai-gpt" | "imagegpt" | "decision_transformer"))
-            && ["c_attn", "q_attn", "c_proj", "c_fc"].contains(&last_part(layer))
+        ["c_attn", "q_attn", "c_proj", "c_fc"].contains(&last_part(layer))
+            && self.is_one_of(&["gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"])
     }
 }
 

@@ -20,6 +20,8 @@ pub enum CheckpointErrorKind {
     Unsupported,
     /// The output exists already.
     AlreadyExists,
+    /// There is not enough host memory for a layer.
+    OutOfMemory,
 }
 
 /// A failure to read or write a checkpoint. Its message names the file, the tensor and the cause.
@@ -61,6 +63,18 @@ impl CheckpointError {
 
     pub(super) fn not_found(file: &Path, cause: impl Display) -> Self {
         Self::new(CheckpointErrorKind::NotFound, file, cause)
+    }
+
+    /// What the logical weights refused, after `context`. It is of this kind unless memory ran out.
+    pub(super) fn from_weights(
+        kind: CheckpointErrorKind,
+        file: &Path,
+        context: &str,
+        error: crate::Error,
+    ) -> Self {
+        let is_memory = matches!(error, crate::Error::OutOfMemory { .. });
+        let kind = if is_memory { CheckpointErrorKind::OutOfMemory } else { kind };
+        Self::new(kind, file, format_args!("{context}{error}"))
     }
 
     pub(super) fn io(file: &Path, action: &str, error: io::Error) -> Self {

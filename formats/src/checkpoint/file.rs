@@ -43,6 +43,10 @@ impl TensorFile {
         self.get(name).ok_or_else(|| no_such_tensor(&self.path, name, self.names()))
     }
 
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub(super) fn get(&self, name: &str) -> Option<StoredTensor<'_>> {
         let (name, info) = self.tensors.get_key_value(name)?;
         let (start, end) = info.data_offsets;

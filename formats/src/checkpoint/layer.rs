@@ -1,32 +1,91 @@
 //! The tensors that make up one layer.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::error::{CheckpointError, Result};
 use super::shards::Shards;
+use super::stacks::Expert;
 use super::tensor::StoredTensor;
 
 /// What each format calls a layer's matrix.
 pub(super) const MATRICES: [&str; 4] = ["qweight", "weight_packed", "compressed", "weight"];
 
-/// A layer's name and its matrix, from which its other tensors are found.
+/// A layer's name and all that the files hold under it.
 pub(super) struct Layer<'a> {
-    shards: &'a Shards,
     pub name: &'a str,
+    /// For an expert of a stack, its slab, which bears the stack's name and may hold both gate and up.
     pub matrix: StoredTensor<'a>,
-    pub bias: Option<StoredTensor<'a>>,
+    /// The matrix is stored as `[K, N]`.
+    pub transposed: bool,
+    /// Its place in a stack, if it is not stored alone.
+    pub expert: Option<&'a Expert>,
+    companions: Vec<Companion<'a>>,
+}
+
+/// A tensor beside a layer's matrix.
+struct Companion<'a> {
+    /// Its name within the layer, such as `bias`.
+    part: &'a str,
+    tensor: StoredTensor<'a>,
+    /// A reader has asked for it.
+    used: AtomicBool,
+}
+
+/// Evenly spaced rows of a matrix.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Rows {
+    pub start: usize,
+    pub step: usize,
+    pub count: usize,
+}
+
+impl Rows {
+    pub fn all(count: usize) -> Self {
+        Self { start: 0, step: 1, count }
+    }
+
+    /// The place in the matrix of the `row`th of these rows.
+    pub fn source(&self, row: usize) -> usize {
+        self.start + row * self.step
+    }
 }
 
 impl<'a> Layer<'a> {
-    /// Finds a layer by its module's name or its matrix's.
+    /// Finds a layer that is stored alone, by its module's name or its matrix's.
     pub fn find(shards: &'a Shards, name: &str) -> Option<Self> {
         let by_module = MATRICES.iter().find_map(|matrix| shards.get(&format!("{name}.{matrix}")));
         let matrix = by_module.or_else(|| shards.get(name))?;
         let name = module_of(matrix.name).unwrap_or(matrix.name);
-        Some(Self { shards, name, matrix, bias: None }.with_bias_of(name))
+        let layer = Self { name, matrix, transposed: false, expert: None, companions: Vec::new() };
+        Some(match name {
+            // The file of a lone module.
+            "weight" => layer.with(shards.get("bias").map(|bias| ("bias", bias))),
+            _ => layer.with_parts_of(shards, name),
+        })
     }
 
-    pub fn with_bias_of(self, module: &str) -> Self {
-        let name = if module == "weight" { "bias".to_owned() } else { format!("{module}.bias") };
-        Self { bias: self.shards.get(&name), ..self }
+    pub fn in_stack(name: &'a str, slab: StoredTensor<'a>, expert: &'a Expert) -> Self {
+        Self {
+            name,
+            matrix: slab,
+            transposed: expert.transposed,
+            expert: Some(expert),
+            companions: Vec::new(),
+        }
+    }
+
+    /// Adds tensors, each with its name within the layer.
+    pub fn with(mut self, parts: impl IntoIterator<Item = (&'a str, StoredTensor<'a>)>) -> Self {
+        let others = parts.into_iter().filter(|(_, tensor)| tensor.name != self.matrix.name);
+        self.companions.extend(others.map(|(part, tensor)| Companion { part, tensor, used: false.into() }));
+        self
+    }
+
+    /// Adds every tensor under a module.
+    pub fn with_parts_of(self, shards: &'a Shards, module: &str) -> Self {
+        let prefix = format!("{module}.");
+        self.with(shards.under(&prefix).map(|tensor| (&tensor.name[prefix.len()..], tensor)))
     }
 
     /// The last part of the matrix's name, which tells the format.
@@ -34,38 +93,70 @@ impl<'a> Layer<'a> {
         last_part(self.matrix.name)
     }
 
+    /// The matrix, under the name that a format gives it.
+    pub fn matrix_named(&self, kind: &str) -> Result<StoredTensor<'a>> {
+        if self.matrix_kind() == kind { Ok(self.matrix) } else { self.required(kind) }
+    }
+
+    /// N and K of a matrix that is not packed, with the rows of both gate and up if it holds them.
+    pub fn stored_shape(&self) -> Result<[usize; 2]> {
+        let [rows, columns] = self.matrix.matrix()?;
+        Ok(if self.transposed { [columns, rows] } else { [rows, columns] })
+    }
+
+    /// The layer's own among `stored` rows.
+    pub fn rows(&self, stored: usize) -> Rows {
+        self.expert.map_or(Rows::all(stored), |expert| expert.share.of(stored))
+    }
+
+    /// N and K of a layer whose matrix is not packed.
+    pub fn shape(&self) -> Result<[usize; 2]> {
+        self.stored_shape().map(|[stored, k]| [self.rows(stored).count, k])
+    }
+
+    /// A companion, which the caller must apply to the weights.
     pub fn optional(&self, part: &str) -> Option<StoredTensor<'a>> {
-        self.shards.get(&format!("{}.{part}", self.name))
+        let found = self.companions.iter().find(|companion| companion.part == part)?;
+        found.used.store(true, Relaxed);
+        Some(found.tensor)
     }
 
     pub fn required(&self, part: &str) -> Result<StoredTensor<'a>> {
         self.optional(part).ok_or_else(|| {
             let cause = format_args!("it is missing, and `{}` cannot be read without it", self.matrix.name);
-            CheckpointError::not_found(self.matrix.file, cause).in_tensor(&format!("{}.{part}", self.name))
+            let name = match self.expert {
+                Some(_) => format!("{}_{}", self.matrix.name, part.trim_start_matches("weight_")),
+                None => format!("{}.{part}", self.name),
+            };
+            CheckpointError::not_found(self.matrix.file, cause).in_tensor(&name)
         })
+    }
+
+    /// The matrix and its companions. For an expert these are slabs, which bear the names of their stacks.
+    pub fn tensors(&self) -> impl Iterator<Item = StoredTensor<'a>> {
+        [self.matrix].into_iter().chain(self.companions.iter().map(|companion| companion.tensor))
     }
 
     /// Whether the matrix holds the weights themselves, with no scale or state that would change them.
     pub fn is_plain(&self) -> bool {
-        let quantiser_state = ["weight_scale", "scale", "weight."];
+        let is_state =
+            |part: &str| ["weight_scale", "scale", "weight."].iter().any(|state| part.starts_with(state));
         self.matrix.is_float()
             && self.matrix_kind() != "compressed"
-            && quantiser_state
-                .iter()
-                .all(|part| self.shards.under(&format!("{}.{part}", self.name)).next().is_none())
+            && !self.companions.iter().any(|companion| is_state(companion.part))
     }
 
+    /// Gate and up each count half of a slab that they share.
     pub fn stored_bytes(&self) -> usize {
-        let prefix = format!("{}.", self.name);
-        let is_own = |tensor: &StoredTensor| !tensor.name[prefix.len()..].contains('.');
-        let others =
-            self.shards.under(&prefix).filter(is_own).filter(|tensor| tensor.name != self.matrix.name);
-        self.matrix.bytes.len() + others.map(|tensor| tensor.bytes.len()).sum::<usize>()
+        let own = self.companions.iter().filter(|companion| !companion.part.contains('.'));
+        let bytes =
+            self.matrix.bytes.len() + own.map(|companion| companion.tensor.bytes.len()).sum::<usize>();
+        self.rows(bytes).count
     }
 
     /// Blames the matrix for what the logical weights refuse.
     pub fn checked<T>(&self, result: crate::Result<T>) -> Result<T> {
-        result.map_err(|error| self.matrix.malformed(error))
+        result.map_err(|error| self.matrix.refused(error))
     }
 }
 
@@ -83,6 +174,11 @@ pub(super) fn last_part(name: &str) -> &str {
     name.rsplit_once('.').map_or(name, |(_, last)| last)
 }
 
+/// Whether `name` is `ending`, or ends with it after a dot.
+pub(super) fn ends_with_parts(name: &str, ending: &str) -> bool {
+    name.strip_suffix(ending).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+}
+
 /// Why quantisers leave a matrix alone. A file does not record its modules' classes, so this goes by the
 /// names that `transformers` models use.
 pub(super) fn exemption(name: &str) -> Option<&'static str> {
@@ -91,6 +187,7 @@ pub(super) fn exemption(name: &str) -> Option<&'static str> {
         "wte" | "wpe" | "shared" | "relative_attention_bias" => Some("embedding"),
         last if last.contains("embed") => Some("embedding"),
         "gate" | "router" | "shared_expert_gate" => Some("router"),
+        _ if ends_with_parts(name, "router.layer") => Some("router"),
         _ => None,
     }
 }

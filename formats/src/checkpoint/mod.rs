@@ -10,9 +10,11 @@ mod layer;
 mod output;
 mod read;
 mod shards;
+mod stacks;
 mod tensor;
 mod writer;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 pub use error::{CheckpointError, CheckpointErrorKind, printable};
@@ -27,7 +29,8 @@ use self::config::Config;
 use self::error::{Result, suggest};
 use self::layer::Layer;
 use self::shards::Shards;
-use crate::{Experts, Weights};
+use self::stacks::Stacks;
+use crate::{Experts, Weights, threads};
 
 /// A model on disk. Its files are memory-mapped, and a layer is read only when it is asked for.
 ///
@@ -42,6 +45,7 @@ use crate::{Experts, Weights};
 pub struct Checkpoint {
     path: PathBuf,
     shards: Shards,
+    stacks: Stacks,
     config: Config,
 }
 
@@ -53,15 +57,21 @@ impl Checkpoint {
         let path = path.as_ref();
         let shards = Shards::open(path)?;
         let config = Config::read(if path.is_dir() { path } else { output::folder_of(path) })?;
-        Ok(Self { path: path.to_owned(), shards, config })
+        let stacks = Stacks::find(&shards, &config);
+        Ok(Self { path: path.to_owned(), shards, stacks, config })
     }
 
     /// A layer's weights, scales and bias, exactly as they were quantised. A layer that was not quantised
     /// comes back as [`Weights::Plain`], and so does an `lm_head` that is tied to the embeddings.
     ///
-    /// `name` is the module's, such as `model.layers.0.mlp.down_proj`, or that of its matrix.
+    /// `name` is the module's, such as `model.layers.0.mlp.down_proj`, or that of its matrix. An expert in a
+    /// 3-D stack is named as if it were stored alone, such as `model.layers.0.mlp.experts.7.gate_proj`.
     pub fn linear(&self, name: &str) -> Result<Weights> {
-        read::layer(&self.layer(name)?, &self.config)
+        let layer = self.layer(name)?;
+        if let Some(expert) = layer.expert {
+            expert.check(&self.shards, &layer)?;
+        }
+        threads::run(|| read::layer(&layer, &self.config))
     }
 
     /// Layers that share an input, such as q, k and v, as one whose outputs are theirs side by side.
@@ -69,32 +79,42 @@ impl Checkpoint {
     pub fn fused(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Weights> {
         let names: Vec<String> = names.into_iter().map(|name| name.as_ref().to_owned()).collect();
         let parts = names.iter().map(|name| self.linear(name)).collect::<Result<Vec<_>>>()?;
-        Weights::fuse(&parts).map_err(|error| {
-            CheckpointError::unsupported(&self.path, format_args!("`{}`: {error}", names.join("`, `")))
-        })
+        Weights::fuse(&parts).map_err(|error| self.cannot_join(&names.join("`, `"), error))
     }
 
     /// Stacks the FP8 or sparse layers `{experts}.0.{projection}`, `{experts}.1.{projection}` and so on, as in
     /// `experts("model.layers.0.mlp.experts", "down_proj")`. See [`Experts::stack`].
     pub fn experts(&self, experts: &str, projection: &str) -> Result<Experts> {
         let prefix = format!("{experts}.");
-        let number =
-            |tensor: StoredTensor| tensor.name[prefix.len()..].split('.').next()?.parse::<usize>().ok();
+        let names =
+            self.shards.under(&prefix).map(|tensor| tensor.name).chain(self.stacks.names_under(&prefix));
+        let number = |name: &str| name[prefix.len()..].split('.').next()?.parse::<usize>().ok();
         // Going by the highest number makes a missing expert an error, not a shorter stack.
-        let last = self.shards.under(&prefix).filter_map(number).max().unwrap_or(0);
+        let last = names.filter_map(number).max().unwrap_or(0);
         let layers = (0..=last).map(|expert| self.linear(&format!("{prefix}{expert}.{projection}")));
-        Experts::stack(layers.collect::<Result<_>>()?).map_err(|error| {
-            CheckpointError::unsupported(&self.path, format_args!("`{prefix}*.{projection}`: {error}"))
-        })
+        Experts::stack(layers.collect::<Result<_>>()?)
+            .map_err(|error| self.cannot_join(&format!("{prefix}*.{projection}"), error))
     }
 
-    /// The name of every matrix, embeddings included, with numbers in numerical order.
+    /// The name of every matrix, embeddings and stacked experts included, with numbers in numerical order.
     pub fn layer_names(&self) -> Vec<&str> {
-        let mut names: Vec<_> = self.shards.under("").filter_map(layer::name_of).collect();
+        let alone = self.shards.under("").filter_map(layer::name_of);
+        let mut names: Vec<_> = alone.chain(self.stacks.names_under("")).collect();
         let by_number = |part| (str::parse::<u64>(part).ok(), part);
         names.sort_by(|a, b| a.split('.').map(by_number).cmp(b.split('.').map(by_number)));
         names.dedup();
         names
+    }
+
+    /// The tensors of two or more dimensions that belong to none of the [layers](Self::layer_names), such as
+    /// convolutions, or matrices in a layout that lowbit does not know. [`tensor`](Self::tensor) gives them.
+    pub fn other_matrices(&self) -> Vec<&str> {
+        let layers = self.layer_names().into_iter().filter_map(|name| self.layer(name).ok());
+        let mut owned = BTreeSet::new();
+        layers.for_each(|layer| owned.extend(layer.tensors().map(|tensor| tensor.name)));
+        let is_matrix = |tensor: &StoredTensor| tensor.shape.iter().filter(|&&size| size > 1).count() > 1;
+        let names = self.shards.under("").filter(is_matrix).map(|tensor| tensor.name);
+        names.filter(|name| !owned.contains(name)).collect()
     }
 
     /// Any tensor, such as a norm's weight, by its full name.
@@ -109,19 +129,49 @@ impl Checkpoint {
         Ok(self.layer(name)?.stored_bytes())
     }
 
+    /// Every file that was read, and the others beside them that belong to the model.
+    #[doc(hidden)]
+    pub fn files(&self) -> Vec<PathBuf> {
+        let opened = self.shards.paths().map(Path::to_owned);
+        let files: BTreeSet<_> = opened.chain(shards::model_files(&self.config.folder)).collect();
+        files.into_iter().collect()
+    }
+
     /// The config's method of quantisation, if it has one.
     #[doc(hidden)]
     pub fn method(&self) -> Result<Option<&'static str>> {
         Ok(self.config.method.as_ref().map_err(Clone::clone)?.as_ref().map(|method| method.name()))
     }
 
+    fn cannot_join(&self, names: &str, error: crate::Error) -> CheckpointError {
+        CheckpointError::from_weights(
+            CheckpointErrorKind::Unsupported,
+            &self.path,
+            &format!("`{names}`: "),
+            error,
+        )
+    }
+
     fn layer(&self, name: &str) -> Result<Layer<'_>> {
-        if let Some(layer) = Layer::find(&self.shards, name).or_else(|| self.tied_head(name)) {
-            return Ok(layer);
+        let stacked = self.stacks.layer(&self.shards, name.strip_suffix(".weight").unwrap_or(name));
+        match (Layer::find(&self.shards, name).or_else(|| self.tied_head(name)), stacked) {
+            (Some(alone), Some(stacked)) => Err(alone.matrix.malformed(format_args!(
+                "`{}` holds this expert too, so it is ambiguous",
+                stacked.matrix.name
+            ))),
+            (Some(mut alone), None) => {
+                alone.transposed = alone.is_plain() && self.config.is_transposed(alone.name);
+                Ok(alone)
+            }
+            (None, Some(stacked)) => Ok(stacked),
+            (None, None) => Err(self.no_such_layer(name)),
         }
+    }
+
+    fn no_such_layer(&self, name: &str) -> CheckpointError {
         let prefix = format!("{name}.");
         let own = self.shards.under(&prefix).find(|tensor| !tensor.name[prefix.len()..].contains('.'));
-        Err(match (own, &self.config.method) {
+        match (own, &self.config.method) {
             (Some(tensor), Err(unsupported)) => unsupported.clone().in_tensor(tensor.name),
             (Some(tensor), _) => tensor.unsupported(format_args!(
                 "its layer has none of the matrices that lowbit reads: {}",
@@ -131,7 +181,7 @@ impl Checkpoint {
                 let advice = suggest(name, self.layer_names().into_iter());
                 CheckpointError::not_found(&self.path, format_args!("no layer is named `{name}`; {advice}"))
             }
-        })
+        }
     }
 
     /// A tied model stores only its embeddings, which are the head's matrix too.
@@ -144,6 +194,6 @@ impl Checkpoint {
         let [embeddings] = self.layer_names().into_iter().filter(is_tokens).collect::<Vec<_>>()[..] else {
             return None;
         };
-        Some(Layer::find(&self.shards, embeddings)?.with_bias_of(module))
+        Some(Layer::find(&self.shards, embeddings)?.with_parts_of(&self.shards, module))
     }
 }

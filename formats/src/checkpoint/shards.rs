@@ -16,6 +16,7 @@ pub(super) const INDEX_FILE: &str = "model.safetensors.index.json";
 /// Every tensor of a model.
 #[derive(Debug)]
 pub(super) struct Shards {
+    index: Option<PathBuf>,
     files: Vec<TensorFile>,
     /// Each tensor's place in `files`.
     homes: BTreeMap<String, usize>,
@@ -24,9 +25,10 @@ pub(super) struct Shards {
 impl Shards {
     pub fn open(path: &Path) -> Result<Self> {
         let entry = if path.is_dir() { find_entry(path)? } else { path.to_owned() };
-        let mut shards = Self { files: Vec::new(), homes: BTreeMap::new() };
+        let mut shards = Self { index: None, files: Vec::new(), homes: BTreeMap::new() };
         if is_index(&entry) {
             shards.add_indexed(&Section::read(&entry)?)?;
+            shards.index = Some(entry);
         } else {
             shards.add(TensorFile::open(entry)?);
         }
@@ -39,9 +41,12 @@ impl Shards {
 
     /// The tensors whose names start with `prefix`, by name.
     pub fn under<'a>(&'a self, prefix: &str) -> impl Iterator<Item = StoredTensor<'a>> {
-        let from = self.homes.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
-        from.take_while(move |(name, _)| name.starts_with(prefix))
-            .filter_map(|(name, &home)| self.files[home].get(name))
+        starting_with(&self.homes, prefix).filter_map(|(name, &home)| self.files[home].get(name))
+    }
+
+    /// The index, if there is one, and the shards.
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.index.as_deref().into_iter().chain(self.files.iter().map(TensorFile::path))
     }
 
     /// Takes tensors that the index omits too, so that a stale index cannot drop a bias unnoticed.
@@ -75,6 +80,34 @@ impl Shards {
         }
         Ok(())
     }
+}
+
+/// The entries whose keys start with `prefix`, in order.
+pub(super) fn starting_with<'a, T>(
+    map: &'a BTreeMap<String, T>,
+    prefix: &str,
+) -> impl Iterator<Item = (&'a str, &'a T)> {
+    let from = map.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
+    from.map(|(name, value)| (name.as_str(), value)).take_while(move |(name, _)| name.starts_with(prefix))
+}
+
+/// The files of a folder that are a model's by their names, and the shards of any index among them.
+/// What cannot be read is passed over.
+pub(super) fn model_files(folder: &Path) -> Vec<PathBuf> {
+    const STARTS: [&str; 5] = ["model", "pytorch_model", "adapter_", "tokenizer", "consolidated"];
+    const ENDS: [&str; 6] = [".json", ".model", ".jinja", ".tiktoken", "merges.txt", "vocab.txt"];
+    let mut files = list(folder).unwrap_or_default();
+    files.retain(|path| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        STARTS.iter().any(|start| name.starts_with(start)) || ENDS.iter().any(|end| name.ends_with(end))
+    });
+    let shards_of = |index: &PathBuf| {
+        let weight_map = Section::read(index).and_then(|index| index.require(&["weight_map"]));
+        let weight_map: BTreeMap<String, String> = weight_map.unwrap_or_default();
+        weight_map.values().filter_map(|shard| shard_path(index, shard).ok()).collect::<Vec<_>>()
+    };
+    let shards: Vec<_> = files.iter().filter(|path| is_index(path)).flat_map(shards_of).collect();
+    [files, shards].concat()
 }
 
 /// Judges the name alone: in Hugging Face's cache every file is a link that leads out of the folder.

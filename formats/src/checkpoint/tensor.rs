@@ -7,8 +7,8 @@ use half::{bf16, f16};
 use rayon::prelude::*;
 use safetensors::Dtype;
 
-use super::error::{CheckpointError, Result};
-use crate::buffer::SHARE;
+use super::error::{CheckpointError, CheckpointErrorKind, Result};
+use crate::buffer::{self, SHARE};
 
 /// A tensor as its file stores it. It borrows the mapping, so it costs no memory.
 #[derive(Clone, Copy)]
@@ -40,12 +40,12 @@ impl<'a> StoredTensor<'a> {
     /// Its elements as f32.
     ///
     /// # Errors
-    /// If it is not f16, bf16 or f32.
+    /// If it is not f16, bf16 or f32, or there is no memory for the result.
     pub fn to_f32(&self) -> Result<Vec<f32>> {
         match self.dtype {
-            Dtype::F16 => Ok(self.decode(|bytes| f16::from_le_bytes(bytes).to_f32())),
-            Dtype::BF16 => Ok(self.decode(|bytes| bf16::from_le_bytes(bytes).to_f32())),
-            Dtype::F32 => Ok(self.decode(f32::from_le_bytes)),
+            Dtype::F16 => self.decode(|bytes| f16::from_le_bytes(bytes).to_f32()),
+            Dtype::BF16 => self.decode(|bytes| bf16::from_le_bytes(bytes).to_f32()),
+            Dtype::F32 => self.decode(f32::from_le_bytes),
             other => Err(self.malformed(format_args!("its type is {other}, but must be F16, BF16 or F32"))),
         }
     }
@@ -53,8 +53,9 @@ impl<'a> StoredTensor<'a> {
     pub(super) fn decode<const BYTES: usize, T: Send>(
         &self,
         read: impl Fn([u8; BYTES]) -> T + Sync,
-    ) -> Vec<T> {
-        self.bytes.as_chunks().0.par_iter().with_min_len(SHARE).map(|&bytes| read(bytes)).collect()
+    ) -> Result<Vec<T>> {
+        let values = self.bytes.as_chunks().0.par_iter().with_min_len(SHARE).map(|&bytes| read(bytes));
+        buffer::try_collect_parallel(values).map_err(|error| self.refused(error))
     }
 
     pub(super) fn is_float(&self) -> bool {
@@ -67,6 +68,12 @@ impl<'a> StoredTensor<'a> {
 
     pub(super) fn unsupported(&self, cause: impl Display) -> CheckpointError {
         CheckpointError::unsupported(self.file, cause).in_tensor(self.name)
+    }
+
+    /// Blames it for what the logical weights refuse, unless memory ran out.
+    pub(super) fn refused(&self, error: crate::Error) -> CheckpointError {
+        CheckpointError::from_weights(CheckpointErrorKind::Malformed, self.file, "", error)
+            .in_tensor(self.name)
     }
 
     pub(super) fn of_type(self, dtype: Dtype) -> Result<Self> {
@@ -123,9 +130,9 @@ impl<'a> StoredTensor<'a> {
 
     pub(super) fn integers(&self) -> Result<Vec<i64>> {
         match self.dtype {
-            Dtype::I8 => Ok(self.decode(|bytes| i8::from_le_bytes(bytes).into())),
-            Dtype::I32 => Ok(self.decode(|bytes| i32::from_le_bytes(bytes).into())),
-            Dtype::I64 => Ok(self.decode(i64::from_le_bytes)),
+            Dtype::I8 => self.decode(|bytes| i8::from_le_bytes(bytes).into()),
+            Dtype::I32 => self.decode(|bytes| i32::from_le_bytes(bytes).into()),
+            Dtype::I64 => self.decode(i64::from_le_bytes),
             other => Err(self.malformed(format_args!("its type is {other}, but must be I8, I32 or I64"))),
         }
     }

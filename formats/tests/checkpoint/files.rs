@@ -68,3 +68,17 @@ fn layers_are_listed_in_numerical_order() {
         ["l.9.gate", "l.9.up", "l.10.up", LAYER]
     );
 }
+
+#[test]
+fn a_models_files_are_known_even_from_one_shard() {
+    let folder = sample().save_sharded();
+    for other in ["tokenizer.model", "y.safetensors", "notes.txt"] {
+        fs::write(folder.path().join(other), "").unwrap();
+    }
+    let shards = (0..4).map(|number| format!("{number}.safetensors"));
+    let others = ["config.json", "model.safetensors.index.json", "tokenizer.model"].map(str::to_owned);
+    let expected: Vec<_> = shards.chain(others).map(|name| folder.path().join(name)).collect();
+    for path in [folder.path(), &expected[2]] {
+        assert_eq!(Checkpoint::open(path).unwrap().files(), expected);
+    }
+}

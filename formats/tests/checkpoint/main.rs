@@ -7,4 +7,5 @@ mod fuzz;
 mod model;
 mod reshape;
 mod samples;
+mod stacks;
 mod variants;

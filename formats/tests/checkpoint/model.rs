@@ -34,6 +34,15 @@ impl Tensor {
         let encode = |value: i64| value.to_le_bytes().into_iter().take(dtype.bitsize() / 8);
         Self { dtype, shape: shape.to_vec(), bytes: values.into_iter().flat_map(encode).collect() }
     }
+
+    /// Leaves all but matrices as they are.
+    fn transposed_if(self, transposed: bool) -> Self {
+        let (&[rows, columns], true) = (&self.shape[..], transposed) else { return self };
+        let size = self.dtype.bitsize() / 8;
+        let element = |at: usize| &self.bytes[(at % rows * columns + at / rows) * size..][..size];
+        let bytes = (0..rows * columns).flat_map(element).copied().collect();
+        Self { dtype: self.dtype, shape: vec![columns, rows], bytes }
+    }
 }
 
 #[derive(Clone, Default)]
@@ -51,8 +60,39 @@ impl Model {
         Self { config: json!({"quantization_config": settings}), expected, ..Self::default() }
     }
 
-    pub fn with(mut self, part: &str, tensor: Tensor) -> Self {
-        self.tensors.insert(format!("{LAYER}.{part}"), tensor);
+    /// The layers of `experts` as 3-D tensors, whose names are `name` and those that start with it.
+    pub fn stack(name: &str, experts: &[Model], transposed: bool) -> Self {
+        let stack = |(alone, first): (&String, &Tensor)| {
+            let slab = |expert: &Model| expert.tensors[alone].clone().transposed_if(transposed);
+            let tensor = Tensor {
+                dtype: first.dtype,
+                shape: [vec![experts.len()], slab(&experts[0]).shape].concat(),
+                bytes: experts.iter().flat_map(|expert| slab(expert).bytes).collect(),
+            };
+            let part = &alone[LAYER.len() + 1..];
+            (
+                format!("{name}{}", part.strip_prefix("weight").map_or(format!("_{part}"), str::to_owned)),
+                tensor,
+            )
+        };
+        let tensors = experts[0].tensors.iter().map(stack).collect();
+        Self { tensors, config: experts[0].config.clone(), ..Self::default() }
+    }
+
+    /// Adds a tensor to the layer.
+    pub fn with(self, part: &str, tensor: Tensor) -> Self {
+        self.beside(&format!("{LAYER}.{part}"), tensor)
+    }
+
+    /// Adds a tensor by its full name.
+    pub fn beside(mut self, name: &str, tensor: Tensor) -> Self {
+        self.tensors.insert(name.to_owned(), tensor);
+        self
+    }
+
+    /// Adds keys to the model's own config.
+    pub fn about(mut self, keys: &Value) -> Self {
+        keys.as_object().unwrap().iter().for_each(|(key, value)| self.config[key] = value.clone());
         self
     }
 

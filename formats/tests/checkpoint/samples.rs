@@ -42,7 +42,16 @@ pub struct Sample {
 
 impl Sample {
     pub fn new(shape: [usize; 2], bits: usize, block: [usize; 2]) -> Self {
-        let mut rng = StdRng::seed_from_u64((shape[0] * 1000 + shape[1]) as u64);
+        Self::seeded(shape, bits, block, (shape[0] * 1000 + shape[1]) as u64)
+    }
+
+    /// Other codes, scales and zero points.
+    pub fn reseeded(self, seed: u64) -> Self {
+        Self::seeded(self.shape, self.bits, self.block, seed)
+    }
+
+    fn seeded(shape: [usize; 2], bits: usize, block: [usize; 2], seed: u64) -> Self {
+        let mut rng = StdRng::seed_from_u64(seed);
         let grid = [0, 1].map(|axis| shape[axis].div_ceil(block[axis]));
         Self {
             codes: table(shape, |_, _| rng.random_range(0..1 << bits)),

@@ -213,7 +213,7 @@ fn quantize_layer<'a>(
     recipe: &Recipe,
     mut put: impl FnMut(&str, &[u8]) -> Result<()>,
 ) -> Result<LayerReport<'a>> {
-    let plain = read::plain(layer, false)?;
+    let plain = read::plain(layer)?;
     let weights = layer.checked(recipe.quantize(&plain))?;
     let error = relative_error(&plain, &weights);
     drop(plain);

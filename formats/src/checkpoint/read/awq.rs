@@ -3,8 +3,8 @@
 use rayon::prelude::*;
 use safetensors::Dtype;
 
-use super::checked_shape;
 use super::packing::{self, Word, field, words};
+use super::{checked_shape, matrix};
 use crate::checkpoint::error::Result;
 use crate::checkpoint::json::Section;
 use crate::checkpoint::layer::Layer;
@@ -37,7 +37,7 @@ impl Awq {
     }
 
     pub fn read(&self, layer: &Layer) -> Result<Weights> {
-        let packed = layer.required("qweight")?.of_type(Dtype::I32)?;
+        let packed = layer.matrix_named("qweight")?.of_type(Dtype::I32)?;
         let [k, across] = packed.matrix()?;
         let shape = checked_shape(layer, [across * NIBBLE_OF.len(), k])?;
         let scales = packing::scales(layer.required("scales")?, shape, &self.groups)?;
@@ -47,7 +47,8 @@ impl Awq {
         let zero_points =
             zeros.map(|zeros| packing::zero_points(zeros, BITS, shape, &self.groups, read_field));
 
-        let codes = packing::codes_from_words(BITS, shape, pack_along_k(words(&packed), across));
+        let codes = pack_along_k(words(&packed), across)
+            .and_then(|words| packing::codes_from_words(BITS, shape, words));
         let weights =
             layer.checked(codes.and_then(|codes| IntWeights::new(codes, self.groups.clone(), scales)))?;
         match zero_points.transpose()? {
@@ -58,9 +59,9 @@ impl Awq {
 }
 
 /// Turns `[K, N / 8]` words into `[N, K / 8]`.
-fn pack_along_k(words: &[Word], across: usize) -> Vec<Word> {
+fn pack_along_k(words: &[Word], across: usize) -> crate::Result<Vec<Word>> {
     let depth = (words.len() / across).div_ceil(8);
-    let mut result = packing::transpose_padded(words, across, 8 * depth);
+    let mut result = matrix::transpose_padded(words, across, 8 * depth)?;
     // Each row now holds eight channels, which are separated where they lie.
     result.par_chunks_mut(8 * depth).for_each_init(Vec::new, |mixed, channels| {
         channels.clone_into(mixed);
@@ -71,7 +72,7 @@ fn pack_along_k(words: &[Word], across: usize) -> Vec<Word> {
             }
         }
     });
-    result
+    Ok(result)
 }
 
 /// Transposes 8 x 8 nibbles, by swapping the off-diagonal quarters of ever smaller squares.

@@ -31,17 +31,23 @@ impl Bitnet {
     pub fn has_master_weights(&self, layer: &Layer) -> bool {
         let dotted = format!(".{}.", layer.name);
         let unconverted = self.unconverted.iter().any(|module| dotted.contains(&format!(".{module}.")));
-        self.online && layer.matrix.is_float() && !unconverted && exemption(layer.name).is_none()
+        // A stack is a parameter of its block, not a linear layer.
+        self.online
+            && layer.expert.is_none()
+            && layer.matrix.is_float()
+            && !unconverted
+            && exemption(layer.name).is_none()
     }
 
     pub fn ternarise(&self, layer: &Layer) -> Result<Weights> {
         refuse_inner_norm(layer)?;
-        layer.checked(quantize(&plain(layer, false)?, Scheme::Ternary, None))
+        layer.checked(quantize(&plain(layer)?, Scheme::Ternary, None))
     }
 
     pub fn read(&self, layer: &Layer) -> Result<Weights> {
         refuse_inner_norm(layer)?;
         let packed = layer.matrix.of_type(Dtype::U8)?;
+        super::refuse_stack(layer)?;
         let [quarter, k] = packed.matrix()?;
         let shape = checked_shape(layer, [4 * quarter, k])?;
         let stored = layer.required("weight_scale")?.shaped(&[1], "a BitNet layer")?;
@@ -54,7 +60,7 @@ impl Bitnet {
                 packed.malformed(format_args!("row {row} holds the code 3, which is no ternary weight"))
             );
         }
-        let mut bytes = buffer::zeroed(shape[0] * k.div_ceil(4));
+        let mut bytes = layer.checked(buffer::try_zeroed(shape[0] * k.div_ceil(4)))?;
         bytes.par_chunks_mut(k.div_ceil(4)).enumerate().for_each(|(row, codes)| {
             read_row(&packed.bytes[row % quarter * k..][..k], row / quarter * 2, codes);
         });

@@ -15,9 +15,10 @@ use crate::{
 
 pub(super) fn read(config: &Compressed, layer: &Layer) -> Result<Weights> {
     let scheme = config.scheme(layer)?;
+    super::refuse_stack(layer)?;
     match scheme.kind {
         Kind::Int { bits, symmetric, act_order } => {
-            let packed = layer.required("weight_packed")?.of_type(Dtype::I32)?;
+            let packed = layer.matrix_named("weight_packed")?.of_type(Dtype::I32)?;
             let shape = checked_shape(layer, layer.required("weight_shape")?.dimensions()?)?;
             let because = format_args!("{} at {bits} bits", Shape(shape));
             packed.shaped(&[shape[0], shape[1].div_ceil(fields_per_word(bits))], because)?;
@@ -199,6 +200,7 @@ impl Grid {
                 .collect();
         }
         let words = words(&self.check(stored, [down.div_ceil(per_word), across])?);
-        Ok(packing::unpack_rows(words, [down, across], bits, |word, index| field(word, bits, index)))
+        packing::unpack_rows(words, [down, across], bits, |word, index| field(word, bits, index))
+            .map_err(|error| stored.refused(error))
     }
 }

@@ -2,12 +2,12 @@
 
 use safetensors::Dtype;
 
-use super::{Shape, checked_shape};
+use super::{Shape, matrix};
 use crate::checkpoint::error::Result;
 use crate::checkpoint::json::Section;
 use crate::checkpoint::layer::Layer;
 use crate::checkpoint::tensor::StoredTensor;
-use crate::{ActivationScaling, FP8_BLOCK, Fp8Scales, Fp8Weights, Weights, buffer};
+use crate::{ActivationScaling, E4m3, FP8_BLOCK, Fp8Scales, Fp8Weights, Weights};
 
 #[derive(Debug)]
 pub(in crate::checkpoint) struct Fp8 {
@@ -28,22 +28,21 @@ impl Fp8 {
     }
 
     pub fn read(&self, layer: &Layer) -> Result<Weights> {
-        let matrix = layer.matrix.of_type(Dtype::F8_E4M3)?;
-        let shape = checked_shape(layer, matrix.matrix()?)?;
-        let stored = layer.optional("weight_scale").filter(|_| layer.optional("weight_scale_inv").is_none());
+        layer.matrix.of_type(Dtype::F8_E4M3)?;
+        let (shape, codes) = matrix::elements::<1, E4m3>(layer)?;
+        let stored_shape = layer.stored_shape()?;
+        let stored = layer.optional("weight_scale_inv").or_else(|| layer.optional("weight_scale"));
         let stored = stored.map_or_else(|| layer.required("weight_scale_inv"), Ok)?;
         let values = if self.divides { stored.reciprocals()? } else { stored.finite()? };
         let scales = match (self.block, values.len()) {
             (None, 1) => Fp8Scales::Tensor(values[0]),
-            (None, _) if stored.shaped(&[shape[0]], "").is_ok() => Fp8Scales::Channel(values),
+            (None, _) if stored.shaped(&[stored_shape[0]], "").is_ok() => {
+                Fp8Scales::Channel(matrix::own_rows(layer, values, 1))
+            }
             // The size that `transformers` takes where the config gives none.
-            (block, _) => block_scales(stored, shape, block.unwrap_or([FP8_BLOCK; 2]), &values)?,
+            (block, _) => block_scales(layer, stored, block.unwrap_or([FP8_BLOCK; 2]), values)?,
         };
-        let mut weights = layer.checked(Fp8Weights::new(
-            shape,
-            buffer::copied(bytemuck::cast_slice(matrix.bytes)),
-            scales,
-        ))?;
+        let mut weights = layer.checked(Fp8Weights::new(shape, codes, scales))?;
         if self.static_input {
             weights.activations = input_scale(layer)?;
         }
@@ -68,14 +67,24 @@ pub(super) fn parse_block(settings: &Section, key: &str) -> Result<Option<[usize
 }
 
 fn block_scales(
+    layer: &Layer,
     stored: StoredTensor,
-    [n, k]: [usize; 2],
     block: [usize; 2],
-    values: &[f32],
+    mut values: Vec<f32>,
 ) -> Result<Fp8Scales> {
+    let [n, k] = layer.stored_shape()?;
     let because = format_args!("{} in blocks of {} x {}", Shape([n, k]), block[0], block[1]);
-    stored.shaped(&[n.div_ceil(block[0]), k.div_ceil(block[1])], because)?;
-    Fp8Scales::from_blocks([n, k], block, values).map_err(|error| stored.unsupported(error))
+    let [down, across] = [n.div_ceil(block[0]), k.div_ceil(block[1])];
+    stored.shaped(&if layer.transposed { [across, down] } else { [down, across] }, because)?;
+    if layer.transposed {
+        values = layer.checked(matrix::transpose(&values, down))?;
+    }
+    match Fp8Scales::from_blocks([n, k], block, &values).map_err(|error| stored.unsupported(error))? {
+        Fp8Scales::Block(scales) => {
+            Ok(Fp8Scales::Block(matrix::own_rows(layer, scales, k.div_ceil(FP8_BLOCK))))
+        }
+        other => Ok(other),
+    }
 }
 
 /// The calibrated scale of a layer's activations.

@@ -2,8 +2,8 @@
 
 use safetensors::Dtype;
 
-use super::checked_shape;
 use super::packing::{self, field, fields_per_word, words};
+use super::{checked_shape, matrix};
 use crate::checkpoint::error::Result;
 use crate::checkpoint::json::Section;
 use crate::checkpoint::layer::Layer;
@@ -38,7 +38,7 @@ impl Gptq {
     }
 
     pub fn read(&self, layer: &Layer) -> Result<Weights> {
-        let packed = layer.required("qweight")?.of_type(Dtype::I32)?;
+        let packed = layer.matrix_named("qweight")?.of_type(Dtype::I32)?;
         let (scales, zeros) = (layer.required("scales")?, layer.required("qzeros")?);
         let [depth, n] = packed.matrix()?;
         let bits = if self.varies_by_layer { bits_from_shapes(n, zeros)? } else { self.bits };
@@ -59,7 +59,8 @@ impl Gptq {
         let offset = self.zero_offset(zeros, bits);
         let read_point = |word: u32, index| field(word.wrapping_add(offset), bits, index);
         let zero_points = packing::zero_points(zeros, bits, shape, &groups, read_point)?;
-        let weights = packing::codes_from_words(bits, shape, packing::transpose(words(&packed), n))
+        let weights = matrix::transpose(words(&packed), n)
+            .and_then(|words| packing::codes_from_words(bits, shape, words))
             .and_then(|codes| IntWeights::new(codes, groups, scales)?.with_zero_points(zero_points));
         layer.checked(weights).map(Weights::from)
     }

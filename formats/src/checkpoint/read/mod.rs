@@ -6,6 +6,7 @@ mod compressed;
 mod compressed_config;
 mod fp8;
 mod gptq;
+mod matrix;
 mod packing;
 
 use half::{bf16, f16};
@@ -16,7 +17,7 @@ use super::error::Result;
 use super::json::Section;
 use super::layer::Layer;
 use crate::limits::check_shape;
-use crate::{PlainValues, PlainWeights, Weights};
+use crate::{PlainValues, PlainWeights, Weights, threads};
 
 /// A method of quantisation, with its settings.
 #[derive(Debug)]
@@ -60,7 +61,7 @@ impl Method {
 pub(super) fn layer(layer: &Layer, config: &Config) -> Result<Weights> {
     let weights = match &config.method {
         Ok(Some(Method::Bitnet(bitnet))) if bitnet.has_master_weights(layer) => bitnet.ternarise(layer)?,
-        _ if layer.is_plain() => plain(layer, config.is_transposed(layer.name))?.into(),
+        _ if layer.is_plain() => plain(layer)?.into(),
         Ok(Some(Method::Gptq(gptq))) => gptq.read(layer)?,
         Ok(Some(Method::Awq(awq))) => awq.read(layer)?,
         Ok(Some(Method::Compressed(compressed))) => compressed::read(compressed, layer)?,
@@ -80,34 +81,37 @@ pub(super) fn layer(layer: &Layer, config: &Config) -> Result<Weights> {
 }
 
 fn add_bias(layer: &Layer, weights: Weights, factor: f32) -> Result<Weights> {
-    let Some(bias) = layer.bias else { return Ok(weights) };
-    let mut values = bias.shaped(&[weights.n()], Shape(weights.shape()))?.finite()?;
+    let Some(bias) = layer.optional("bias") else { return Ok(weights) };
+    let shape = if layer.expert.is_some() { layer.stored_shape()? } else { weights.shape() };
+    let mut values = matrix::own_rows(layer, bias.shaped(&[shape[0]], Shape(shape))?.finite()?, 1);
     values.iter_mut().for_each(|value| *value *= factor);
-    weights.with_bias(values).map_err(|error| bias.malformed(error))
+    weights.with_bias(values).map_err(|error| bias.refused(error))
 }
 
-pub(super) fn plain(layer: &Layer, transposed: bool) -> Result<PlainWeights> {
-    fn values<const BYTES: usize, T: Send>(
-        layer: &Layer,
-        transposed: bool,
-        read: impl Fn([u8; BYTES]) -> T + Sync,
-    ) -> Vec<T> {
-        if !transposed {
-            return layer.matrix.decode(read);
-        }
-        packing::transpose(layer.matrix.bytes.as_chunks().0, layer.matrix.shape[1])
-            .into_iter()
-            .map(read)
-            .collect()
+/// The matrix of a layer that [is plain](Layer::is_plain), without its bias.
+pub(super) fn plain(layer: &Layer) -> Result<PlainWeights> {
+    fn read<const BYTES: usize, T: bytemuck::Pod + Send>(layer: &Layer) -> Result<PlainWeights>
+    where
+        PlainValues: From<Vec<T>>,
+    {
+        let (shape, values) = matrix::elements::<BYTES, T>(layer)?;
+        layer.checked(PlainWeights::new(shape, values))
     }
-    let [rows, columns] = layer.matrix.matrix()?;
-    let shape = checked_shape(layer, if transposed { [columns, rows] } else { [rows, columns] })?;
-    let values: PlainValues = match layer.matrix.dtype {
-        Dtype::F16 => values(layer, transposed, f16::from_le_bytes).into(),
-        Dtype::BF16 => values(layer, transposed, bf16::from_le_bytes).into(),
-        _ => values(layer, transposed, f32::from_le_bytes).into(),
-    };
-    layer.checked(PlainWeights::new(shape, values))
+    threads::run(|| match layer.matrix.dtype {
+        Dtype::F16 => read::<2, f16>(layer),
+        Dtype::BF16 => read::<2, bf16>(layer),
+        _ => layer.matrix.of_type(Dtype::F32).and_then(|_| read::<4, f32>(layer)),
+    })
+}
+
+/// For the formats whose writers store each expert alone.
+fn refuse_stack(layer: &Layer) -> Result<()> {
+    match layer.expert {
+        Some(_) => {
+            Err(layer.matrix.unsupported("lowbit reads stacked experts only unquantised or as dense FP8"))
+        }
+        None => Ok(()),
+    }
 }
 
 /// Refuses a shape that passes the limits, before anything of its size is allocated.

@@ -1,7 +1,6 @@
 //! What the integer formats share: fields in 32-bit words, groups, and transposition.
 
-use rayon::prelude::*;
-
+use super::matrix::transpose;
 use crate::checkpoint::error::Result;
 use crate::checkpoint::json::Section;
 use crate::checkpoint::tensor::StoredTensor;
@@ -77,36 +76,6 @@ pub(super) fn codes_from_words(bits: u32, [n, k]: [usize; 2], words: Vec<Word>) 
     Codes::from_bytes(bits, [n, k], bytes)
 }
 
-/// The transpose of a non-empty row-major matrix.
-pub(super) fn transpose<T: bytemuck::Pod + Send + Sync>(matrix: &[T], columns: usize) -> Vec<T> {
-    transpose_padded(matrix, columns, matrix.len() / columns)
-}
-
-/// The transpose, once rows of zeros have brought the matrix to `rows` rows.
-pub(super) fn transpose_padded<T: bytemuck::Pod + Send + Sync>(
-    matrix: &[T],
-    columns: usize,
-    rows: usize,
-) -> Vec<T> {
-    // A tile's rows stay in the cache while its columns are gathered.
-    const TILE: usize = 32;
-    let mut result = buffer::zeroed(rows * columns);
-    result.par_chunks_mut(TILE * rows).enumerate().for_each(|(strip, out)| {
-        let mut tile = [[T::zeroed(); TILE]; TILE];
-        let width = out.len() / rows;
-        for (band, source) in matrix.chunks(TILE * columns).enumerate() {
-            for (line, source) in tile.iter_mut().zip(source.chunks(columns)) {
-                line[..width].copy_from_slice(&source[strip * TILE..][..width]);
-            }
-            let lines = &tile[..source.len() / columns];
-            for (column, out) in out.chunks_mut(rows).enumerate() {
-                out[band * TILE..].iter_mut().zip(lines).for_each(|(out, line)| *out = line[column]);
-            }
-        }
-    });
-    result
-}
-
 /// `[N, groups]` zero points from GPTQ's and AWQ's `[groups, N / fields]` words.
 pub(super) fn zero_points(
     stored: StoredTensor,
@@ -119,7 +88,9 @@ pub(super) fn zero_points(
     let (count, across) = (groups.count(k), n.div_ceil(per_word));
     let stored =
         stored.of_type(safetensors::Dtype::I32)?.shaped(&[count, across], describe(shape, groups))?;
-    Ok(unpack_rows(&transpose(words(&stored), across), [n, count], bits, read_field))
+    transpose(words(&stored), across)
+        .and_then(|words| unpack_rows(&words, [n, count], bits, read_field))
+        .map_err(|error| stored.refused(error))
 }
 
 /// A matrix of fields, from words that are packed down its columns.
@@ -128,17 +99,17 @@ pub(super) fn unpack_rows(
     [rows, columns]: [usize; 2],
     bits: u32,
     read_field: impl Fn(u32, usize) -> u8,
-) -> Vec<u8> {
-    let (per_word, mut fields) = (fields_per_word(bits), Vec::with_capacity(rows * columns));
+) -> crate::Result<Vec<u8>> {
+    let (per_word, mut fields) = (fields_per_word(bits), buffer::try_with_capacity(rows * columns)?);
     for row in 0..rows {
         let (words, index) = (&words[row / per_word * columns..][..columns], row % per_word);
         fields.extend(words.iter().map(|&word| read_field(u32::from_le_bytes(word), index)));
     }
-    fields
+    Ok(fields)
 }
 
 /// `[N, groups]` scales from GPTQ's and AWQ's `[groups, N]`.
 pub(super) fn scales(stored: StoredTensor, shape: [usize; 2], groups: &Groups) -> Result<Vec<f32>> {
     let stored = stored.shaped(&[groups.count(shape[1]), shape[0]], describe(shape, groups))?;
-    Ok(transpose(&stored.finite()?, shape[0]))
+    transpose(&stored.finite()?, shape[0]).map_err(|error| stored.refused(error))
 }
