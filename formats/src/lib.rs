@@ -7,22 +7,31 @@ pub mod cases;
 pub mod checkpoint;
 pub mod cpu;
 mod error;
+mod format;
+mod fp8;
+mod int;
 pub mod limits;
 mod number;
 pub mod op;
 #[doc(hidden)]
 pub mod pack;
+mod plain;
 pub mod quantize;
 pub mod reference;
 mod reshape;
+mod sparse;
+mod ternary;
 #[doc(hidden)]
 pub mod threads;
 mod weights;
 
 pub use error::{Error, Result};
+pub use format::{ActivationScaling, Codes, FP8_BLOCK, Groups};
+pub use fp8::{Fp8Scales, Fp8Weights};
 pub use half::{bf16, f16};
+pub use int::IntWeights;
 pub use number::{DType, E4m3, Element, Float, Half};
-pub use weights::{
-    ActivationScaling, Codes, Experts, FP8_BLOCK, Fp8Scales, Fp8Weights, Groups, IntWeights, PlainValues,
-    PlainWeights, SparseWeights, TernaryWeights, Weights,
-};
+pub use plain::{PlainValues, PlainWeights};
+pub use sparse::SparseWeights;
+pub use ternary::TernaryWeights;
+pub use weights::{Experts, Weights};

@@ -4,6 +4,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 use super::Data;
+use crate::{Result, buffer};
 
 pub(super) struct Draw {
     pub rng: SmallRng,
@@ -35,8 +36,8 @@ impl Draw {
 
     /// `[rows, columns]` scales around `centre`, a power of two. Exact ones take four powers of two, and
     /// differ from those beside and above them.
-    pub fn scales(&mut self, [rows, columns]: [usize; 2], centre: f32) -> Vec<f32> {
-        let mut scales = Vec::with_capacity(rows * columns);
+    pub fn scales(&mut self, [rows, columns]: [usize; 2], centre: f32) -> Result<Vec<f32>> {
+        let mut scales = buffer::try_with_capacity(rows * columns)?;
         while scales.len() < rows * columns {
             let scale = match self.data {
                 Data::Exact => centre * f32::from(1u8 << self.rng.random_range(0..4)) / 4.0,
@@ -47,17 +48,17 @@ impl Draw {
                 scales.push(scale);
             }
         }
-        scales
+        Ok(scales)
     }
 
     /// Exact biases are multiples of 1/64 that all differ within any 251 channels.
-    pub fn biases(&mut self, n: usize) -> Vec<f32> {
+    pub fn biases(&mut self, n: usize) -> Result<Vec<f32>> {
         let start = self.rng.random_range(0..251);
         let bias = |channel: usize| match self.data {
             Data::Exact => (((start + channel * 97) % 251) as f32 - 125.0) / 64.0,
             Data::Real => self.value(),
         };
-        (0..n).map(bias).collect()
+        buffer::try_collect(n, (0..n).map(bias))
     }
 
     /// A factor other than 1: a power of two, or any real.

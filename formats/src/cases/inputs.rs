@@ -4,9 +4,10 @@ use rand::Rng;
 use rayon::prelude::*;
 
 use super::draw::Draw;
-use super::{Data, Grouping, Op, Spec};
+use super::op::Family;
+use super::{Data, Grouping, Spec};
 use crate::op::{Matrix, MatrixMut};
-use crate::{ActivationScaling, DType, FP8_BLOCK, Result};
+use crate::{ActivationScaling, DType, FP8_BLOCK, Result, buffer, threads};
 
 /// A contiguous matrix that a case owns.
 #[derive(Clone, PartialEq)]
@@ -21,7 +22,7 @@ impl Tensor {
     /// Rounds row-major values to `dtype`.
     pub fn new(dtype: DType, shape: [usize; 2], values: &[f32]) -> Result<Self> {
         crate::error::check_length("the matrix", values.len(), shape[0].saturating_mul(shape[1]))?;
-        let mut words = vec![0; (values.len() * dtype.size()).div_ceil(4)];
+        let mut words = buffer::try_zeroed::<u32>((values.len() * dtype.size()).div_ceil(4))?;
         MatrixMut::from_bytes(dtype, bytemuck::cast_slice_mut(&mut words), shape, shape[1])?
             .fill_rows(0..shape[0], |row, column| values[row * shape[1] + column]);
         Ok(Self { dtype, shape, words })
@@ -49,21 +50,22 @@ pub(super) fn values(
     [rows, columns]: [usize; 2],
     draw: &mut Draw,
     finish: impl Fn(usize, &mut [f32], &mut Draw) + Sync,
-) -> Vec<f32> {
-    let (mut values, streams) = (vec![0.0; rows * columns], draw.rows());
-    values.par_chunks_mut(columns).enumerate().for_each(|(row, values)| {
+) -> Result<Vec<f32>> {
+    let mut values = buffer::try_zeroed(rows * columns)?;
+    let streams = draw.rows();
+    let fill_row = |(row, values): (usize, &mut [f32])| {
         let mut draw = streams(row);
         values.fill_with(|| draw.value());
         finish(row, values, &mut draw);
-    });
-    values
+    };
+    threads::run(|| values.par_chunks_mut(columns).enumerate().for_each(fill_row));
+    Ok(values)
 }
 
 /// x, and its scales if it is quantised already.
 pub(super) fn x(spec: &Spec, m: usize, draw: &mut Draw) -> Result<(Tensor, Vec<f32>)> {
     let (k, exact) = (spec.shape[2], spec.data == Data::Exact);
-    let scaling = if spec.op.is_fp8() { spec.x_scaling } else { ActivationScaling::Token };
-    let (scale_rows, width) = match scaling {
+    let (scale_rows, width) = match spec.scaling_and_grouping().0 {
         ActivationScaling::Tensor | ActivationScaling::Static(_) => (1, k),
         ActivationScaling::Token => (m, k),
         ActivationScaling::Block => (m, FP8_BLOCK),
@@ -71,18 +73,19 @@ pub(super) fn x(spec: &Spec, m: usize, draw: &mut Draw) -> Result<(Tensor, Vec<f
     let table = [scale_rows, k.div_ceil(width)];
     if matches!(spec.x, DType::I8 | DType::E4m3) {
         let deviation = if exact { 1.0 } else { 32.0 };
-        let x = values([m, k], draw, |_, row, _| row.iter_mut().for_each(|value| *value *= deviation));
-        let scales = draw.scales(table, if spec.x == DType::I8 { deviation } else { 1.0 / deviation });
+        let x = values([m, k], draw, |_, row, _| row.iter_mut().for_each(|value| *value *= deviation))?;
+        let scales = draw.scales(table, if spec.x == DType::I8 { deviation } else { 1.0 / deviation })?;
         return Ok((Tensor::new(spec.x, [m, k], &x)?, scales));
     }
 
     // A quantiser's scale is a power of two only if the largest value is its top code times one: 127, or 448.
-    let peak = match spec.op {
-        Op::Ternary if exact => Some(127.0),
-        op if exact && op.is_fp8() => Some(7.0),
-        _ => None,
+    let peak = match spec.op.recipe().family {
+        Family::Ternary => exact.then_some(127.0),
+        Family::Fp8 { .. } => exact.then_some(7.0),
+        Family::WeightOnly { .. } => None,
     };
-    let sizes = if exact && peak.is_none() { vec![1.0; scale_rows] } else { draw.scales(table, 1.0) };
+    let sizes =
+        if exact && peak.is_none() { buffer::try_filled(1.0, scale_rows)? } else { draw.scales(table, 1.0)? };
     let x = values([m, k], draw, |token, row, draw| {
         for (part, size) in row.chunks_mut(width).zip(&sizes[token % scale_rows * table[1]..]) {
             if let Some(peak) = peak {
@@ -90,7 +93,7 @@ pub(super) fn x(spec: &Spec, m: usize, draw: &mut Draw) -> Result<(Tensor, Vec<f
             }
             part.iter_mut().for_each(|value| *value *= size);
         }
-    });
+    })?;
     Ok((Tensor::new(spec.x, [m, k], &x)?, Vec::new()))
 }
 

@@ -12,11 +12,13 @@
 
 mod draw;
 mod inputs;
+mod op;
 mod spec;
 mod weights;
 
 pub use inputs::Tensor;
-pub use spec::{Data, Grouping, Op, Spec};
+pub use op::Op;
+pub use spec::{Data, Grouping, Spec};
 
 use self::draw::Draw;
 use crate::limits::{MAX_EXPERTS, check_range, check_shape, check_tokens};
@@ -55,7 +57,7 @@ pub struct Case {
 impl Case {
     /// Makes the case. The same spec gives the same case.
     pub fn generate(spec: &Spec) -> Result<Self> {
-        let spec = Spec { grouping: spec.grouping.filter(|_| spec.op.is_fp8()), ..*spec };
+        let spec = Spec { grouping: spec.scaling_and_grouping().1, ..*spec };
         let mut draw = Draw::new(spec.data, !spec.seed);
         let mut case = Self::draw(spec, &mut draw)?;
         for _ in 1..MAX_DRAWS {
@@ -93,7 +95,7 @@ impl Case {
         let c_type = if spec.y == DType::E4m3 { DType::Bf16 } else { spec.y };
         let c = spec
             .c
-            .then(|| Tensor::new(c_type, [m, n], &inputs::values([m, n], draw, |_, _, _| ())))
+            .then(|| Tensor::new(c_type, [m, n], &inputs::values([m, n], draw, |_, _, _| ())?))
             .transpose()?;
         let mut factor = |wanted: bool, otherwise: f32| if wanted { draw.factor() } else { otherwise };
         let epilogue = Epilogue {
@@ -109,13 +111,11 @@ impl Case {
 
     /// The call.
     pub fn operation(&self) -> Operation<'_> {
-        let x_scales = match (self.spec.op.is_fp8(), self.spec.x_scaling) {
+        let x_scales = match self.spec.scaling_and_grouping().0 {
             _ if self.x_scales.is_empty() => XScales::None,
-            (true, ActivationScaling::Tensor | ActivationScaling::Static(_)) => {
-                XScales::Tensor(self.x_scales[0])
-            }
-            (true, ActivationScaling::Block) => XScales::Block(&self.x_scales),
-            _ => XScales::Token(&self.x_scales),
+            ActivationScaling::Tensor | ActivationScaling::Static(_) => XScales::Tensor(self.x_scales[0]),
+            ActivationScaling::Token => XScales::Token(&self.x_scales),
+            ActivationScaling::Block => XScales::Block(&self.x_scales),
         };
         let routing = self.spec.grouping.map(|grouping| match grouping {
             Grouping::PrefixSums(_) => Routing::PrefixSums(&self.routing),

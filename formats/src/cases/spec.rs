@@ -1,68 +1,15 @@
 //! What a test case is made of.
 
 use std::fmt;
-use std::str::FromStr;
 
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
+use super::op::{Family, Gates, Op, Recipe};
 use crate::op::{Accumulation, Activation};
 use crate::quantize::Granularity;
-use crate::{ActivationScaling, DType, Error, Result};
-
-/// An operation, as the command line names it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Op {
-    /// Weight-only int4.
-    Int4,
-    /// Weight-only int8.
-    Int8,
-    /// BitNet b1.58.
-    Ternary,
-    /// The FP8 GEMM.
-    Fp8,
-    /// The FP8 GEMM with SwiGLU.
-    Swiglu,
-    /// The 2:4 sparse FP8 GEMM.
-    Sparse,
-}
-
-impl Op {
-    /// Every operation.
-    pub const ALL: &[Self] = &[Self::Int4, Self::Int8, Self::Ternary, Self::Fp8, Self::Swiglu, Self::Sparse];
-
-    /// The name on the command line.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Int4 => "int4",
-            Self::Int8 => "int8",
-            Self::Ternary => "ternary",
-            Self::Fp8 => "fp8",
-            Self::Swiglu => "swiglu",
-            Self::Sparse => "sparse",
-        }
-    }
-
-    pub(super) fn is_fp8(self) -> bool {
-        matches!(self, Self::Fp8 | Self::Swiglu | Self::Sparse)
-    }
-}
-
-impl fmt::Display for Op {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-impl FromStr for Op {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        crate::error::find_named("operation", name, Self::ALL)
-    }
-}
+use crate::{ActivationScaling, DType};
 
 /// The numbers in a case.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -136,6 +83,12 @@ pub struct Spec {
 impl Spec {
     /// The ordinary form of an operation, as its quantiser makes it: bf16 in and out, and no options.
     pub fn new(op: Op, shape: [usize; 3], data: Data, seed: u64) -> Self {
+        let Recipe { family, gates } = op.recipe();
+        let gated = gates == Gates::Always;
+        let (group_size, zero_points) = match family {
+            Family::WeightOnly { group_size, zero_points } => (group_size, zero_points),
+            Family::Ternary | Family::Fp8 { .. } => (None, false),
+        };
         Self {
             op,
             shape,
@@ -147,10 +100,10 @@ impl Spec {
             alpha: false,
             c: false,
             out_scale: false,
-            gated: op == Op::Swiglu,
-            activation: if op == Op::Swiglu { Activation::Silu } else { Activation::Identity },
-            group_size: (op == Op::Int4).then_some(128),
-            zero_points: op == Op::Int4,
+            gated,
+            activation: if gated { Activation::Silu } else { Activation::Identity },
+            group_size,
+            zero_points,
             zeros: false,
             act_scale: false,
             act_order: false,
@@ -167,16 +120,28 @@ impl Spec {
         let rng = &mut SmallRng::seed_from_u64(seed);
         let half = pick(rng, &[DType::F16, DType::Bf16]);
         let mut spec = Self { x: half, y: half, bias: rng.random(), ..Self::new(op, shape, data, seed) };
-        spec.gated |= op != Op::Fp8 && rng.random_ratio(1, 4);
-        match op {
-            Op::Int4 | Op::Int8 => spec.vary_weight_only(rng),
-            Op::Ternary => spec.vary_ternary(rng),
-            Op::Fp8 | Op::Swiglu | Op::Sparse => spec.vary_fp8(rng),
+        let Recipe { family, gates } = op.recipe();
+        spec.gated |= gates != Gates::Never && rng.random_ratio(1, 4);
+        match family {
+            Family::WeightOnly { .. } => spec.vary_weight_only(rng),
+            Family::Ternary => spec.vary_ternary(rng),
+            Family::Fp8 { dense, gemm } => spec.vary_fp8(rng, dense, gemm),
         }
         if spec.gated {
-            spec.activation = if op == Op::Ternary { Activation::ReluSquared } else { Activation::Silu };
+            spec.activation = match family {
+                Family::Ternary => Activation::ReluSquared,
+                Family::WeightOnly { .. } | Family::Fp8 { .. } => Activation::Silu,
+            };
         }
         spec
+    }
+
+    /// How x is scaled, where it has scales, and the experts. Only FP8 has a choice in either.
+    pub(super) fn scaling_and_grouping(&self) -> (ActivationScaling, Option<Grouping>) {
+        match self.op.recipe().family {
+            Family::Fp8 { .. } => (self.x_scaling, self.grouping),
+            Family::WeightOnly { .. } | Family::Ternary => (ActivationScaling::Token, None),
+        }
     }
 
     fn vary_weight_only(&mut self, rng: &mut SmallRng) {
@@ -193,9 +158,8 @@ impl Spec {
         self.weight_scales = pick(rng, &[Granularity::Tensor, Granularity::Channel, Granularity::Block]);
     }
 
-    fn vary_fp8(&mut self, rng: &mut SmallRng) {
+    fn vary_fp8(&mut self, rng: &mut SmallRng, dense: bool, gemm: bool) {
         use ActivationScaling::{Block, Static, Tensor, Token};
-        let dense = self.op != Op::Sparse;
         self.x = pick(rng, &[self.x, DType::E4m3]);
         self.y = if dense && rng.random_ratio(1, 4) { DType::E4m3 } else { self.y };
         (self.weight_scales, self.x_scaling) = if dense && rng.random_ratio(1, 3) {
@@ -207,8 +171,8 @@ impl Spec {
             )
         };
         self.accumulation = pick(rng, &[Accumulation::Promoted, Accumulation::Fast]);
-        (self.alpha, self.c) =
-            (self.op == Op::Fp8 && rng.random(), self.op == Op::Fp8 && rng.random_ratio(1, 3));
+        self.alpha = gemm && rng.random();
+        self.c = gemm && rng.random_ratio(1, 3);
         self.out_scale = self.gated && rng.random();
         let experts = rng.random_range(1..=5);
         let grouping = pick(rng, &[Grouping::PrefixSums(experts), Grouping::Counts(experts)]);
@@ -223,27 +187,36 @@ fn pick<T: Copy>(rng: &mut SmallRng, choices: &[T]) -> T {
 /// One line that names every option in use.
 impl fmt::Display for Spec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ([m, n, k], weight_only) = (self.shape, matches!(self.op, Op::Int4 | Op::Int8));
+        let [m, n, k] = self.shape;
         let mut words = vec![format!("{} {m}x{n}x{k} {}->{} {:?}", self.op, self.x, self.y, self.data)];
-        words.push(match self.group_size {
-            Some(size) if weight_only => format!("g={size}"),
-            None if weight_only => "w=channel".into(),
-            _ if self.op == Op::Ternary && self.weight_scales == Granularity::Block => "w=parts".into(),
-            _ => format!("w={:?}", self.weight_scales),
-        });
-        words.extend(self.op.is_fp8().then(|| format!("x={:?} {:?}", self.x_scaling, self.accumulation)));
-        words.extend(self.grouping.filter(|_| self.op.is_fp8()).map(|grouping| format!("{grouping:?}")));
-        let flags = [
-            (weight_only && self.zero_points, "zero-points"),
-            (weight_only && self.zeros, "zeros"),
-            (weight_only && self.act_scale, "act-scale"),
-            (weight_only && self.act_order, "act-order"),
+        let mut flags = Vec::new();
+        match self.op.recipe().family {
+            Family::WeightOnly { .. } => {
+                words.push(self.group_size.map_or_else(|| "w=channel".into(), |size| format!("g={size}")));
+                flags.extend([
+                    (self.zero_points, "zero-points"),
+                    (self.zeros, "zeros"),
+                    (self.act_scale, "act-scale"),
+                    (self.act_order, "act-order"),
+                ]);
+            }
+            Family::Ternary if self.weight_scales == Granularity::Block => words.push("w=parts".into()),
+            Family::Ternary => words.push(format!("w={:?}", self.weight_scales)),
+            Family::Fp8 { .. } => {
+                words.push(format!(
+                    "w={:?} x={:?} {:?}",
+                    self.weight_scales, self.x_scaling, self.accumulation
+                ));
+                words.extend(self.grouping.map(|grouping| format!("{grouping:?}")));
+            }
+        }
+        flags.extend([
             (self.bias, "bias"),
             (self.alpha, "alpha"),
             (self.c, "c"),
             (self.out_scale, "out-scale"),
             (self.gated, "gated"),
-        ];
+        ]);
         words.extend(flags.iter().filter(|flag| flag.0).map(|flag| flag.1.into()));
         words.extend((self.activation != Activation::Identity).then(|| format!("{:?}", self.activation)));
         f.pad(&format!("{} seed={}", words.join(" ").to_lowercase(), self.seed))

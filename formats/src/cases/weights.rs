@@ -9,7 +9,7 @@ use super::{Data, Op, Spec};
 use crate::quantize::Granularity;
 use crate::{
     Codes, E4m3, FP8_BLOCK, Fp8Scales, Fp8Weights, Groups, IntWeights, Result, SparseWeights, TernaryWeights,
-    Weights,
+    Weights, buffer, threads,
 };
 
 /// The deviation of real e4m3 weights, which keeps them all under 448.
@@ -32,7 +32,7 @@ impl<'a> Maker<'a> {
             index.shuffle(&mut draw.rng);
             groups = Groups::Indexed { count: groups.count(k), index };
         }
-        let act_scale = spec.act_scale.then(|| draw.scales([1, k], 1.0));
+        let act_scale = spec.act_scale.then(|| draw.scales([1, k], 1.0)).transpose()?;
         Ok(Self { spec, shape: [n, k], groups, act_scale })
     }
 
@@ -41,10 +41,10 @@ impl<'a> Maker<'a> {
             Op::Int4 => self.int(4, draw)?.into(),
             Op::Int8 => self.int(8, draw)?.into(),
             Op::Ternary => self.ternary(draw)?.into(),
-            Op::Fp8 | Op::Swiglu => self.fp8(draw)?.into(),
-            Op::Sparse => SparseWeights::from_dense(&self.fp8(draw)?)?.into(),
+            Op::Fp8 | Op::Swiglu => self.fp8(draw, |_, _| ())?.into(),
+            Op::Sparse => SparseWeights::from_dense(&self.fp8(draw, drop_two)?)?.into(),
         };
-        if self.spec.bias { weights.with_bias(draw.biases(self.shape[0])) } else { Ok(weights) }
+        if self.spec.bias { weights.with_bias(draw.biases(self.shape[0])?) } else { Ok(weights) }
     }
 
     /// The power of two that brings sums of codes of this deviation near 1.
@@ -68,23 +68,24 @@ impl<'a> Maker<'a> {
         let codes = self.codes(bits, draw, |code| code.clamp(margin, u8::MAX - margin))?;
         let table = [self.shape[0], self.groups.count(self.shape[1])];
         let stored = |value: f32| if spec.data == Data::Real { spec.scale_type.round(value) } else { value };
-        let scales: Vec<f32> =
-            draw.scales(table, self.centre((1 << bits) as f32 / 3.0)).into_iter().map(stored).collect();
-        let zeros = spec.zeros.then(|| scales.iter().map(|scale| stored(scale * draw.value())).collect());
+        let mut scales = draw.scales(table, self.centre((1 << bits) as f32 / 3.0))?;
+        scales.iter_mut().for_each(|scale| *scale = stored(*scale));
+        let zeros = scales.iter().map(|scale| stored(scale * draw.value()));
+        let zeros = spec.zeros.then(|| buffer::try_collect(scales.len(), zeros)).transpose()?;
         let mut weights = IntWeights::new(codes, self.groups.clone(), scales)?;
         if spec.zero_points {
-            let points = (0..table[0] * table[1]).map(|_| draw.rng.random::<u8>() >> (8 - bits)).collect();
-            weights = weights.with_zero_points(points)?;
+            let points = (0..table[0] * table[1]).map(|_| draw.rng.random::<u8>() >> (8 - bits));
+            weights = weights.with_zero_points(buffer::try_collect(table[0] * table[1], points)?)?;
         }
         Ok(IntWeights { zeros, act_scale: self.act_scale.clone(), ..weights })
     }
 
     fn ternary(&self, draw: &mut Draw) -> Result<TernaryWeights> {
         let (codes, n) = (self.codes(2, draw, |code| code)?, self.shape[0]);
-        let scales = draw.scales([n.max(3), 1], self.centre(1.0));
+        let scales = draw.scales([n.max(3), 1], self.centre(1.0))?;
         match self.spec.weight_scales {
             Granularity::Tensor => TernaryWeights::per_tensor(codes, scales[0]),
-            Granularity::Channel => TernaryWeights::per_channel(codes, scales[..n].to_vec()),
+            Granularity::Channel => TernaryWeights::per_channel(codes, buffer::try_copied(&scales[..n])?),
             Granularity::Block => TernaryWeights::per_part(
                 codes,
                 &[(n - n / 6 * 2, scales[0]), (n / 6, scales[1]), (n / 6, scales[2])],
@@ -92,23 +93,24 @@ impl<'a> Maker<'a> {
         }
     }
 
-    fn fp8(&self, draw: &mut Draw) -> Result<Fp8Weights> {
+    /// `prune` adjusts each four columns.
+    fn fp8(&self, draw: &mut Draw, prune: impl Fn(&mut [E4m3], &mut Draw) + Sync) -> Result<Fp8Weights> {
         let [n, k] = self.shape;
         let deviation = if draw.data == Data::Exact { 1.0 } else { E4M3_DEVIATION };
-        let (mut values, rows) = (vec![E4m3::ZERO; n * k], draw.rows());
-        values.par_chunks_mut(k).enumerate().for_each(|(row, values)| {
+        let mut values = buffer::try_zeroed(n * k)?;
+        let rows = draw.rows();
+        let fill_row = |(row, values): (usize, &mut [E4m3])| {
             let mut draw = rows(row);
             values.fill_with(|| E4m3::from_f32(draw.value() * deviation));
-            if self.spec.op == Op::Sparse {
-                values.chunks_mut(4).for_each(|group| drop_two(group, &mut draw));
-            }
-        });
+            values.chunks_mut(4).for_each(|group| prune(group, &mut draw));
+        };
+        threads::run(|| values.par_chunks_mut(k).enumerate().for_each(fill_row));
         let centre = self.centre(deviation);
         let scales = match self.spec.weight_scales {
-            Granularity::Tensor => Fp8Scales::Tensor(draw.scales([1, 1], centre)[0]),
-            Granularity::Channel => Fp8Scales::Channel(draw.scales([n, 1], centre)),
+            Granularity::Tensor => Fp8Scales::Tensor(draw.scales([1, 1], centre)?[0]),
+            Granularity::Channel => Fp8Scales::Channel(draw.scales([n, 1], centre)?),
             Granularity::Block => {
-                let grid = draw.scales([n.div_ceil(FP8_BLOCK), k.div_ceil(FP8_BLOCK)], centre);
+                let grid = draw.scales([n.div_ceil(FP8_BLOCK), k.div_ceil(FP8_BLOCK)], centre)?;
                 Fp8Scales::from_blocks([n, k], [FP8_BLOCK; 2], &grid)?
             }
         };

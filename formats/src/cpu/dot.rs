@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::decode;
+use lowbit_kernels::layout::Accumulator;
+
 use super::tokens::Tokens;
 use crate::Weights;
 
@@ -55,9 +56,12 @@ impl Panel {
     ) {
         let count = tokens.count();
         for (row, out) in self.rows.iter_mut().enumerate().take(sums.len() / count) {
-            decode::row(weights, first + row, &mut self.codes, bytemuck::cast_slice_mut(out));
+            weights.decode_row(first + row, &mut self.codes, bytemuck::cast_slice_mut(out));
         }
-        let integers = matches!(weights, Weights::Ternary(_));
+        let integers = match weights.format().accumulator {
+            Accumulator::I32 { .. } => true,
+            Accumulator::F32 | Accumulator::Short => false,
+        };
         let tiled = count - count % TOKENS;
         for token in (0..tiled).step_by(TOKENS) {
             self.tile::<FMA, TOKENS>(tokens, token, integers, sums);

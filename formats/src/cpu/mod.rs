@@ -4,16 +4,17 @@
 //! multiplies them with the whole block. An element's sum has one fixed order, so its bits depend neither on
 //! M nor on the number of threads.
 
-mod decode;
 mod dot;
 mod tokens;
+
+use std::ops::Range;
 
 use rayon::prelude::*;
 
 use self::dot::{Panel, ROWS};
 use self::tokens::Tokens;
-use crate::op::{Activation, MatrixMut, Operation, check_matrix};
-use crate::{Result, Weights};
+use crate::op::{Activation, Matrix, MatrixMut, Operation, check_matrix};
+use crate::{Result, Weights, buffer, threads};
 
 /// The f32 values of x that stay in a core's L2 cache while weights stream past.
 const BLOCK_VALUES: usize = 96 * 1024;
@@ -41,14 +42,21 @@ pub fn run(operation: &Operation, mut y: MatrixMut) -> Result<()> {
     for (expert, rows) in experts.into_iter().enumerate() {
         for start in rows.clone().step_by(block) {
             let rows = start..rows.end.min(start + block);
-            let tokens = preparation.tokens(operation.x, rows.clone());
+            let tokens = preparation.tokens(operation.x, rows.clone())?;
             let c = operation.c.filter(|_| operation.epilogue.beta != 0.0);
-            let c: Vec<f32> = c.map_or_else(Vec::new, |c| rows.clone().flat_map(|row| c.row(row)).collect());
-            let results = Block { operation, expert, tokens: &tokens, c: &c }.compute();
+            let c = c.map_or(Ok(Vec::new()), |c| read_rows(c, rows.clone()))?;
+            let results = Block { operation, expert, tokens: &tokens, c: &c }.compute()?;
             y.fill_rows(rows, |token, channel| results[channel * tokens.count() + token]);
         }
     }
     Ok(())
+}
+
+fn read_rows(matrix: Matrix, rows: Range<usize>) -> Result<Vec<f32>> {
+    let columns = matrix.shape()[1];
+    let mut values = buffer::try_zeroed(rows.len() * columns)?;
+    rows.zip(values.chunks_mut(columns)).for_each(|(row, out)| matrix.read_row(row, out));
+    Ok(values)
 }
 
 /// Some tokens of one expert.
@@ -62,26 +70,29 @@ struct Block<'a> {
 
 impl Block<'_> {
     /// The results before rounding, as `[N, tokens]`, so that each task owns a contiguous part.
-    fn compute(&self) -> Vec<f32> {
+    fn compute(&self) -> Result<Vec<f32>> {
         let up = &self.operation.weights[self.expert];
         let gate = self.operation.gate.map(|gates| &gates[self.expert]);
         let ([n, k], count, epilogue) = (up.shape(), self.tokens.count(), self.operation.epilogue);
         let activate = |value| activate(epilogue.activation, value) * epilogue.out_scale;
-        let mut results = vec![0.0; n * count];
+        let mut results = buffer::try_zeroed(n * count)?;
         let panels = results.par_chunks_mut(ROWS * count).enumerate();
-        panels.with_min_len(PRODUCTS_PER_TASK.div_ceil(ROWS * k * count)).for_each_init(
-            || (Panel::new(k), vec![0.0; ROWS * count]),
-            |(panel, gates), (index, results)| {
-                self.linear(up, index * ROWS, panel, results);
-                if let Some(gate) = gate {
-                    self.linear(gate, index * ROWS, panel, &mut gates[..results.len()]);
-                    results.iter_mut().zip(gates).for_each(|(result, gate)| *result *= activate(*gate));
-                } else {
-                    results.iter_mut().for_each(|result| *result = activate(*result));
-                }
-            },
-        );
-        results
+        let panels = panels.with_min_len(PRODUCTS_PER_TASK.div_ceil(ROWS * k * count));
+        threads::run(|| {
+            panels.for_each_init(
+                || (Panel::new(k), vec![0.0; ROWS * count]),
+                |(panel, gates), (index, results)| {
+                    self.linear(up, index * ROWS, panel, results);
+                    if let Some(gate) = gate {
+                        self.linear(gate, index * ROWS, panel, &mut gates[..results.len()]);
+                        results.iter_mut().zip(gates).for_each(|(result, gate)| *result *= activate(*gate));
+                    } else {
+                        results.iter_mut().for_each(|result| *result = activate(*result));
+                    }
+                },
+            )
+        });
+        Ok(results)
     }
 
     /// `alpha * sum + beta * c + bias` for the channels from `first`.
@@ -89,7 +100,7 @@ impl Block<'_> {
         panel.multiply(weights, first, self.tokens, out);
         let epilogue = self.operation.epilogue;
         for (channel, out) in (first..).zip(out.chunks_mut(self.tokens.count())) {
-            let scale = decode::channel_scale(weights, channel);
+            let scale = weights.inner().scale_after_sum(channel);
             let bias = weights.bias().map_or(0.0, |bias| bias[channel]);
             for (token, out) in out.iter_mut().enumerate() {
                 let c = if self.c.is_empty() { 0.0 } else { self.c[token * weights.n() + channel] };

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
+use lowbit_kernels::layout::Quantizer;
 use rayon::prelude::*;
 
 use super::dot::{LANES, Lanes};
 use crate::op::{Matrix, Operation, XScales};
-use crate::quantize::absmax;
 use crate::quantize::activations::{fp8_code, fp8_scale, int8_code, int8_scale, tensor_scale};
-use crate::{ActivationScaling, FP8_BLOCK, Weights};
+use crate::{ActivationScaling, DType, FP8_BLOCK, Result, buffer};
 
 /// Fewer values than this are not worth waking a thread for.
 const VALUES_PER_TASK: usize = 1 << 14;
@@ -39,7 +39,14 @@ impl Tokens {
 }
 
 /// What a layer does to x.
-pub(super) enum Preparation<'a> {
+#[derive(Clone, Copy)]
+pub(super) struct Preparation<'a> {
+    step: Step<'a>,
+    scales_divide: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Step<'a> {
     Multiply(&'a [f32]),
     Ready(XScales<'a>),
     Int8,
@@ -50,35 +57,38 @@ pub(super) enum Preparation<'a> {
 
 impl<'a> Preparation<'a> {
     pub(super) fn of(operation: &Operation<'a>) -> Self {
-        let weights = &operation.weights[0];
-        match (weights, weights.activations()) {
-            _ if operation.x.dtype().size() == 1 => Self::Ready(operation.x_scales),
-            (_, Some(ActivationScaling::Static(scale))) => Self::Fp8Fixed(scale),
-            (_, Some(ActivationScaling::Tensor)) => Self::Fp8Fixed(tensor_scale(operation.x)),
-            (_, Some(ActivationScaling::Token)) => Self::Fp8ByToken,
-            (_, Some(ActivationScaling::Block)) => Self::Fp8ByBlock,
-            (Weights::Ternary(_), _) => Self::Int8,
-            (Weights::Int(int), _) => int.act_scale().map_or(Self::Ready(XScales::None), Self::Multiply),
-            _ => Self::Ready(XScales::None),
-        }
+        let description = operation.weights[0].describe();
+        let quantizer = description.format.x.quantizer();
+        let step = match quantizer {
+            None => description.act_scale.map_or(Step::Ready(XScales::None), Step::Multiply),
+            Some(Quantizer::Int8) if operation.x.dtype() == DType::I8 => Step::Ready(operation.x_scales),
+            Some(Quantizer::Int8) => Step::Int8,
+            Some(Quantizer::E4m3) if operation.x.dtype() == DType::E4m3 => Step::Ready(operation.x_scales),
+            Some(Quantizer::E4m3) => {
+                match description.activations.expect("a format says how it scales e4m3 x") {
+                    ActivationScaling::Static(scale) => Step::Fp8Fixed(scale),
+                    ActivationScaling::Tensor => Step::Fp8Fixed(tensor_scale(operation.x)),
+                    ActivationScaling::Token => Step::Fp8ByToken,
+                    ActivationScaling::Block => Step::Fp8ByBlock,
+                }
+            }
+        };
+        Self { step, scales_divide: quantizer.is_some_and(Quantizer::scales_divide) }
     }
 
-    pub(super) fn tokens(&self, x: Matrix, rows: Range<usize>) -> Tokens {
+    pub(super) fn tokens(&self, x: Matrix, rows: Range<usize>) -> Result<Tokens> {
         let k = x.shape()[1];
         let width = k.div_ceil(LANES);
-        let mut values = vec![Lanes::default(); rows.len() * width];
+        let mut values = buffer::try_filled(Lanes::default(), rows.len() * width)?;
         let tokens = values.par_chunks_mut(width).zip(rows).with_min_len(VALUES_PER_TASK.div_ceil(k));
         let scales =
-            tokens.map(|(values, row)| self.prepare(x, row, &mut bytemuck::cast_slice_mut(values)[..k]));
-        let scales = scales.collect();
-        Tokens {
-            values,
-            width,
-            scales,
-            scales_divide: matches!(self, Self::Int8) || x.dtype() == crate::DType::I8,
-        }
+            tokens.map(|(values, row)| self.step.prepare(x, row, &mut bytemuck::cast_slice_mut(values)[..k]));
+        let scales = buffer::try_collect_parallel(scales)?;
+        Ok(Tokens { values, width, scales, scales_divide: self.scales_divide })
     }
+}
 
+impl Step<'_> {
     /// Fills one token's values and returns its scale. Block scales go into the values instead.
     fn prepare(&self, x: Matrix, row: usize, values: &mut [f32]) -> f32 {
         x.read_row(row, values);
@@ -97,15 +107,15 @@ impl<'a> Preparation<'a> {
                     .for_each(|(value, factor)| *value = x.dtype().round(*value * factor));
             }
             Self::Int8 => {
-                let scale = int8_scale(absmax(values));
+                let scale = int8_scale(values);
                 values.iter_mut().for_each(|value| *value = int8_code(*value, scale).into());
                 return scale;
             }
             Self::Fp8Fixed(scale) => return round_to_fp8(values, scale),
-            Self::Fp8ByToken => return round_to_fp8(values, fp8_scale(absmax(values))),
+            Self::Fp8ByToken => return round_to_fp8(values, fp8_scale(values)),
             Self::Fp8ByBlock => {
                 for block in values.chunks_mut(FP8_BLOCK) {
-                    let scale = round_to_fp8(block, fp8_scale(absmax(block)));
+                    let scale = round_to_fp8(block, fp8_scale(block));
                     multiply(block, scale);
                 }
             }

@@ -1,11 +1,13 @@
 //! The element types of tensors.
 
 mod e4m3;
+mod rounding;
 
 use std::fmt;
 
 pub use e4m3::E4m3;
 use half::{bf16, f16};
+pub(crate) use rounding::{absmax, nearest, storable_scale};
 
 /// An element type, as a value.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

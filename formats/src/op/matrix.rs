@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 use rayon::prelude::*;
 
-use crate::{DType, E4m3, Element, Error, Result};
+use crate::{DType, E4m3, Element, Error, Result, threads};
 
 #[derive(Debug, Clone, Copy)]
 struct Layout {
@@ -135,7 +135,7 @@ impl<'a> MatrixMut<'a> {
         let chunks = self.bytes[rows.start * layout.stride_bytes()..].par_chunks_mut(layout.stride_bytes());
         let chunks =
             chunks.take(rows.len()).enumerate().with_min_len(ELEMENTS_PER_TASK.div_ceil(layout.shape[1]));
-        chunks.for_each(|(row, bytes)| {
+        let fill_row = |(row, bytes): (usize, &mut [u8])| {
             let (bytes, value) = (&mut bytes[..layout.row_bytes()], |column| value(row, column));
             match layout.dtype {
                 DType::F16 => store(bytes, |at| f16::from_f32(value(at))),
@@ -146,7 +146,8 @@ impl<'a> MatrixMut<'a> {
                 DType::U8 => store(bytes, |at| value(at).round_ties_even() as u8),
                 DType::I32 => store(bytes, |at| value(at).round_ties_even() as i32),
             }
-        });
+        };
+        threads::run(|| chunks.for_each(fill_row));
     }
 }
 

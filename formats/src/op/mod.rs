@@ -10,6 +10,7 @@ mod routing;
 
 use std::ops::Range;
 
+use lowbit_kernels::layout::{Input, Quantizer, Scaling};
 pub use matrix::{Matrix, MatrixMut};
 pub use routing::Routing;
 
@@ -144,14 +145,16 @@ impl<'a> Operation<'a> {
     fn validate_x(&self, weights: &Weights) -> Result<()> {
         let ([m, k], dtype) = (self.x.shape(), self.x.dtype());
         check_matrix("x", self.x, [m, weights.k()])?;
-        let accepted: &[DType] = match weights {
-            Weights::Plain(_) => &[DType::F16, DType::Bf16, DType::F32],
-            Weights::Int(_) => &[DType::F16, DType::Bf16],
-            Weights::Ternary(_) => &[DType::F16, DType::Bf16, DType::I8],
-            Weights::Fp8(_) | Weights::Sparse(_) => &[DType::F16, DType::Bf16, DType::E4m3],
+        let description = weights.describe();
+        let ready = match description.format.x {
+            Input::Half => None,
+            Input::Quantized(Quantizer::Int8) => Some(DType::I8),
+            Input::Quantized(Quantizer::E4m3) => Some(DType::E4m3),
         };
-        if !accepted.contains(&dtype) {
-            let accepted = accepted.iter().map(DType::to_string).collect::<Vec<_>>().join(" or ");
+        let accepted =
+            [Some(DType::F16), Some(DType::Bf16), description.takes_f32.then_some(DType::F32), ready];
+        if !accepted.contains(&Some(dtype)) {
+            let accepted = accepted.iter().flatten().map(DType::to_string).collect::<Vec<_>>().join(" or ");
             return Err(Error::Invalid(format!(
                 "x is {dtype}, but {} weights take {accepted}",
                 weights.format_name()
@@ -159,18 +162,20 @@ impl<'a> Operation<'a> {
         }
         match self.x_scales {
             XScales::None => Ok(()),
-            _ if dtype.size() > 1 => {
+            _ if Some(dtype) != ready => {
                 Err(Error::Invalid(format!("x is {dtype}, which takes no scales; leave them out")))
             }
             XScales::Tensor(_) => Ok(()),
             XScales::Token(scales) => check_length("the tensor of x's scales", scales.len(), m),
-            XScales::Block(scales) if matches!(weights, Weights::Fp8(_)) => {
-                check_length("the tensor of x's scales", scales.len(), m * k.div_ceil(FP8_BLOCK))
-            }
-            XScales::Block(_) => Err(Error::Invalid(format!(
-                "{} weights take no block scales for x; scale it by tensor or token",
-                weights.format_name()
-            ))),
+            XScales::Block(scales) => match description.format.scaling {
+                Scaling::ChannelsOrBlocks => {
+                    check_length("the tensor of x's scales", scales.len(), m * k.div_ceil(FP8_BLOCK))
+                }
+                Scaling::Channels | Scaling::Groups => Err(Error::Invalid(format!(
+                    "{} weights take no block scales for x; scale it by tensor or token",
+                    weights.format_name()
+                ))),
+            },
         }
     }
 }

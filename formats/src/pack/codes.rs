@@ -3,11 +3,12 @@
 //! The layout keeps short runs of columns together, so a row moves in pieces, and the place of each piece is
 //! looked up in a table made from the layout's own functions.
 
-use lowbit_kernels::layout::{Codes, SPARSE_KEPT_BYTES, TILE_ROWS, sparse_metadata_bit};
+use lowbit_kernels::layout::{Format, Input, Order, SPARSE_KEPT_BYTES, TILE_ROWS, sparse_metadata_bit};
 use rayon::prelude::*;
 
-use super::{Source, TILE, zeroed};
-use crate::{Result, Weights};
+use super::{Source, TILE};
+use crate::format::unpack;
+use crate::{Error, Result, buffer, threads};
 
 /// The swizzles move 16 bytes at a time.
 const SWIZZLED: usize = 16;
@@ -22,8 +23,6 @@ const PAIR_GAP: usize = 8;
 const QUAD: usize = 4;
 /// The bytes of a register.
 const REGISTER: usize = 4;
-/// A ternary code's offset. Flipping this bit turns the code into two's complement.
-const TERNARY_ZERO: u8 = 2;
 
 /// The bit, within a step, of each piece of each row.
 struct Places {
@@ -46,39 +45,110 @@ impl Places {
     }
 }
 
-pub(super) fn pack(
-    format: Codes,
-    rows: &[Option<Source>],
-    gather: Option<&[u32]>,
-    steps: usize,
-) -> Result<Vec<u8>> {
-    let (step_k, step_bytes) = (format.step_k(), format.step_bytes() as usize);
-    let (columns, piece) = match format {
-        Codes::Fp8 => (step_k, SWIZZLED),
-        Codes::SparseFp8 => (step_k / 2, SWIZZLED),
-        Codes::Int4 | Codes::Int8 | Codes::Ternary => (step_k, REGISTER / format.x_bytes() as usize),
-    };
-    let places = Places::new(columns, piece, |row, column| format.bit(row, column));
-    let metadata_places = Places::new(step_k, 8 * METADATA, sparse_metadata_bit);
-
-    let mut codes = zeroed(rows.len() / TILE * steps * step_bytes)?;
-    codes.par_chunks_mut(steps * step_bytes).zip(rows.par_chunks(TILE)).for_each(|(bytes, rows)| {
-        let mut tile = Tile { bytes, step_bytes };
-        match format {
-            Codes::Int4 | Codes::Int8 | Codes::Ternary => tile.pack_integers(format, rows, gather, &places),
-            Codes::Fp8 | Codes::SparseFp8 => tile.pack_fp8(format, rows, &places, &metadata_places),
-        }
-    });
-    Ok(codes)
+/// What all of a layer's rows have in common.
+pub(super) struct Plan<'a> {
+    pub format: Format,
+    /// The logical columns.
+    pub k: usize,
+    pub gather: Option<&'a [u32]>,
+    pub flipped_bits: u8,
 }
 
-/// Writes a row's codes, one to a byte, over the start of `line`. A row of padding is all `blank`.
-fn read_codes(source: Option<Source>, blank: u8, line: &mut [u8]) {
-    match source {
-        Some(Source { weights: Weights::Int(weights), row }) => weights.codes().unpack_row(row, line),
-        Some(Source { weights: Weights::Ternary(weights), row }) => weights.codes().unpack_row(row, line),
-        Some(_) => unreachable!("a layer's matrices all have one format"),
-        None => line.fill(blank),
+impl Plan<'_> {
+    pub fn pack(&self, rows: &[Option<Source>], steps: usize) -> Result<Vec<u8>> {
+        let format = self.format;
+        let places = |columns, piece| Places::new(columns, piece, |row, column| format.bit(row, column));
+        let swizzled_columns = 8 * SWIZZLED / format.coding.bits as usize;
+        match format.coding.order {
+            Order::Fragments => {
+                let places = places(format.step_k(), REGISTER / format.x.bytes() as usize);
+                let pack_tile = self.fragment_packer()?;
+                self.each_tile(rows, steps, |tile, rows| pack_tile(self, tile, rows, &places))
+            }
+            Order::Rows => {
+                let places = places(format.step_k(), swizzled_columns);
+                self.each_tile(rows, steps, |tile, rows| tile.copy_codes(rows, &places))
+            }
+            Order::SparseRows => {
+                let places = places(format.step_k() / 2, swizzled_columns);
+                let metadata = Places::new(format.step_k(), 8 * METADATA, sparse_metadata_bit);
+                self.each_tile(rows, steps, |tile, rows| {
+                    tile.copy_codes(rows, &places);
+                    tile.copy_metadata(rows, self.k.div_ceil(4), &metadata);
+                })
+            }
+        }
+    }
+
+    fn each_tile(
+        &self,
+        rows: &[Option<Source>],
+        steps: usize,
+        pack_tile: impl Fn(&mut Tile, &[Option<Source>]) + Sync,
+    ) -> Result<Vec<u8>> {
+        let step_bytes = self.format.step_bytes() as usize;
+        let mut codes = buffer::try_zeroed(rows.len() / TILE * steps * step_bytes)?;
+        let tiles = codes.par_chunks_mut(steps * step_bytes).zip(rows.par_chunks(TILE));
+        threads::run(|| tiles.for_each(|(bytes, rows)| pack_tile(&mut Tile { bytes, step_bytes }, rows)));
+        Ok(codes)
+    }
+
+    /// `pack_fragments`, compiled for the width of x and of a code.
+    fn fragment_packer(&self) -> Result<FragmentPacker> {
+        let bits = self.format.coding.bits;
+        match self.format.x {
+            Input::Half if bits == 8 => Ok(pack_fragments::<2, 1>),
+            Input::Half if bits == 4 => Ok(pack_fragments::<2, 2>),
+            Input::Quantized(_) if bits == 2 => Ok(pack_fragments::<1, 2>),
+            x @ (Input::Half | Input::Quantized(_)) => Err(Error::Invalid(format!(
+                "there is no packer of {bits}-bit codes for {}-byte x",
+                x.bytes()
+            ))),
+        }
+    }
+
+    /// Writes a row's codes, one to a byte, over the start of `line`. Padding is zero once it is flipped.
+    fn read_codes(&self, source: Option<Source>, line: &mut [u8]) {
+        match source {
+            Some(Source { matrix, row, .. }) => {
+                unpack(self.format.coding.bits, matrix.row_codes(row).codes, &mut line[..self.k]);
+            }
+            None => line.fill(self.flipped_bits),
+        }
+    }
+}
+
+type FragmentPacker = fn(&Plan, &mut Tile, &[Option<Source>], &Places);
+
+/// Takes the two rows that share words together, so that each word is written once. An element of x has `LANE`
+/// bytes, and a word holds `SHARED` registers of each row.
+fn pack_fragments<const LANE: usize, const SHARED: usize>(
+    plan: &Plan,
+    tile: &mut Tile,
+    rows: &[Option<Source>],
+    places: &Places,
+) {
+    let columns = tile.bytes.len() / tile.step_bytes * plan.format.step_k() as usize;
+    let flipped = plan.flipped_bits;
+    let mut lines = [vec![flipped; columns], vec![flipped; columns]];
+    let mut lanes = vec![0; columns * LANE];
+    let mut gathered = plan.gather.map(|gather| (gather, lanes.clone()));
+    for upper in (0..TILE).filter(|row| row & PAIR_GAP == 0) {
+        plan.read_codes(rows[upper], &mut lines[0]);
+        plan.read_codes(rows[upper + PAIR_GAP], &mut lines[1]);
+        let shift = places.row(upper + PAIR_GAP)[0] % u32::BITS;
+        join::<LANE>(&lines, &mut lanes, |upper, lower| {
+            let lane = u16::from(upper ^ flipped) | u16::from(lower ^ flipped) << shift;
+            std::array::from_fn(|byte| lane.to_le_bytes()[byte])
+        });
+        let lanes = match &mut gathered {
+            Some((gather, out)) => {
+                gather_lanes::<LANE>(&lanes, gather, out);
+                out
+            }
+            None => &lanes,
+        };
+        tile.merge::<SHARED>(lanes, places.row(upper));
     }
 }
 
@@ -93,11 +163,11 @@ fn join<const LANE: usize>(
     }
 }
 
-/// Puts 16-bit lanes in packed order.
-fn gather_lanes(logical: &[u8], gather: &[u32], out: &mut [u8]) {
-    let logical = logical.as_chunks::<2>().0;
+/// Puts lanes in packed order.
+fn gather_lanes<const LANE: usize>(logical: &[u8], gather: &[u32], out: &mut [u8]) {
+    let logical = logical.as_chunks::<LANE>().0;
     for (out, &column) in out.as_chunks_mut().0.iter_mut().zip(gather) {
-        *out = logical.get(column as usize).copied().unwrap_or_default();
+        *out = logical.get(column as usize).copied().unwrap_or([0; LANE]);
     }
 }
 
@@ -111,72 +181,24 @@ impl Tile<'_> {
         self.bytes.chunks_exact_mut(self.step_bytes)
     }
 
-    fn pack_fp8(&mut self, format: Codes, rows: &[Option<Source>], places: &Places, metadata: &Places) {
-        if format == Codes::SparseFp8 {
-            self.steps().for_each(|step| step[SPARSE_KEPT_BYTES as usize..].fill(METADATA_PADDING));
-        }
-        let mut line = Vec::new();
+    fn copy_codes(&mut self, rows: &[Option<Source>], places: &Places) {
         for (at, source) in rows.iter().enumerate() {
-            let Some(Source { weights, row }) = *source else { continue };
-            match weights {
-                Weights::Fp8(weights) => {
-                    let k = weights.shape()[1];
-                    self.copy::<SWIZZLED>(
-                        bytemuck::cast_slice(&weights.values()[row * k..][..k]),
-                        places.row(at),
-                    );
-                }
-                Weights::Sparse(weights) => {
-                    self.copy::<SWIZZLED>(bytemuck::cast_slice(weights.kept_row(row)), places.row(at));
-                    let groups = weights.positions.shape()[1];
-                    weights.positions.row(row).clone_into(&mut line);
-                    if groups % 2 == 1 {
-                        line[groups / 2] |= METADATA_PADDING & 0xf0;
-                    }
-                    self.copy::<METADATA>(&line, metadata.row(at));
-                }
-                _ => unreachable!("a layer's matrices all have one format"),
-            }
+            let Some(Source { matrix, row, .. }) = *source else { continue };
+            self.copy::<SWIZZLED>(matrix.row_codes(row).codes, places.row(at));
         }
     }
 
-    /// Takes the two rows that share words together, so that each word is written once.
-    fn pack_integers(
-        &mut self,
-        format: Codes,
-        rows: &[Option<Source>],
-        gather: Option<&[u32]>,
-        places: &Places,
-    ) {
-        let columns = self.bytes.len() / self.step_bytes * format.step_k() as usize;
-        let blank = if format == Codes::Ternary { TERNARY_ZERO } else { 0 };
-        let mut lines = [vec![blank; columns], vec![blank; columns]];
-        let mut lanes = vec![0; columns * format.x_bytes() as usize];
-        let mut gathered = gather.map(|gather| (gather, lanes.clone()));
-        for upper in (0..TILE).filter(|row| row & PAIR_GAP == 0) {
-            read_codes(rows[upper], blank, &mut lines[0]);
-            read_codes(rows[upper + PAIR_GAP], blank, &mut lines[1]);
-            let (places, shift) = (places.row(upper), places.row(upper + PAIR_GAP)[0] % u32::BITS);
-            if format == Codes::Ternary {
-                join(&lines, &mut lanes, |upper, lower| {
-                    [(upper ^ TERNARY_ZERO) | (lower ^ TERNARY_ZERO) << shift]
-                });
-            } else {
-                join(&lines, &mut lanes, |upper, lower| {
-                    (u16::from(upper) | u16::from(lower) << shift).to_le_bytes()
-                });
+    /// Each row has `nibbles` of metadata.
+    fn copy_metadata(&mut self, rows: &[Option<Source>], nibbles: usize, places: &Places) {
+        self.steps().for_each(|step| step[SPARSE_KEPT_BYTES as usize..].fill(METADATA_PADDING));
+        let mut line = Vec::new();
+        for (at, source) in rows.iter().enumerate() {
+            let Some(Source { matrix, row, .. }) = *source else { continue };
+            matrix.row_codes(row).places.clone_into(&mut line);
+            if nibbles % 2 == 1 {
+                line[nibbles / 2] |= METADATA_PADDING & 0xf0;
             }
-            let lanes = match &mut gathered {
-                Some((gather, out)) => {
-                    gather_lanes(&lanes, gather, out);
-                    out
-                }
-                None => &lanes,
-            };
-            match format {
-                Codes::Int8 => self.merge::<1>(lanes, places),
-                _ => self.merge::<2>(lanes, places),
-            }
+            self.copy::<METADATA>(&line, places.row(at));
         }
     }
 

@@ -3,7 +3,7 @@
 use lowbit_kernels::layout::Record;
 
 use crate::limits::{MAX_K, check_range};
-use crate::{FP8_BLOCK, Groups, Result, Weights};
+use crate::{Groups, Result};
 
 /// In a gather, a column that reads as zero.
 pub const PADDING: u32 = u32::MAX;
@@ -22,10 +22,8 @@ pub(super) struct Columns {
 }
 
 impl Columns {
-    pub fn of(weights: &Weights) -> Result<Self> {
-        let k = weights.k();
-        let Weights::Int(weights) = weights else { return Ok(Self::in_order(k, FP8_BLOCK, FP8_BLOCK)) };
-        match *weights.groups() {
+    pub fn of(k: usize, groups: &Groups, bits: usize) -> Result<Self> {
+        match *groups {
             Groups::PerChannel => {
                 Ok(Self { count: k, group_shift: Record::PER_CHANNEL, groups: vec![0], gather: None })
             }
@@ -34,7 +32,7 @@ impl Columns {
             {
                 Ok(Self::in_order(k, size, part))
             }
-            ref groups => Self::gathered(k, groups, weights.bits() as usize),
+            Groups::Size(_) | Groups::Indexed { .. } => Self::gathered(k, groups, bits),
         }
     }
 

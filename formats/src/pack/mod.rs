@@ -4,20 +4,20 @@ mod codes;
 mod columns;
 mod records;
 
-use lowbit_kernels::layout::{self, Channel, Record, TILE_ROWS};
+use lowbit_kernels::layout::{self, Channel, Format, Record, TILE_ROWS};
 
 use self::columns::Columns;
 pub use self::columns::PADDING;
-use crate::buffer::try_zeroed as zeroed;
-use crate::{Error, Result, Weights};
+use crate::format::Pack;
+use crate::{Error, Result, Weights, buffer};
 
 const TILE: usize = TILE_ROWS as usize;
 
 /// A layer, ready to upload.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Packed {
-    /// How `codes` are coded.
-    pub format: layout::Codes,
+    /// How `codes` are coded, and what they multiply.
+    pub format: Format,
     /// The form of `records`.
     pub record: Record,
     /// Experts; 1 for a plain layer.
@@ -52,37 +52,38 @@ impl Packed {
     }
 }
 
-/// The coding that weights get. Plain weights have none.
-pub fn format_of(weights: &Weights) -> Result<layout::Codes> {
-    match weights {
-        Weights::Int(weights) if weights.bits() == 4 => Ok(layout::Codes::Int4),
-        Weights::Int(_) => Ok(layout::Codes::Int8),
-        Weights::Ternary(_) => Ok(layout::Codes::Ternary),
-        Weights::Fp8(_) => Ok(layout::Codes::Fp8),
-        Weights::Sparse(_) => Ok(layout::Codes::SparseFp8),
-        Weights::Plain(_) => {
-            Err(Error::Invalid("these weights are not quantised; quantise them first".into()))
-        }
-    }
+/// The format that weights are packed in. Plain weights have none.
+pub fn format_of(weights: &Weights) -> Result<Format> {
+    packer(weights).map(|_| weights.format())
+}
+
+fn packer(weights: &Weights) -> Result<&dyn Pack> {
+    let refusal = || Error::Invalid("these weights are not quantised; quantise them first".into());
+    weights.inner().packer().ok_or_else(refusal)
 }
 
 /// Packs one matrix, or one for each expert, with their gates if the layer is gated.
 pub fn pack(up: &[Weights], gate: Option<&[Weights]>) -> Result<Packed> {
     crate::weights::check_layer(up, gate)?;
-    let (first, gated) = (&up[0], gate.is_some());
-    let format = format_of(first)?;
-    let columns = Columns::of(first)?;
+    let first = &up[0];
+    let description = first.describe();
+    let format = description.format;
+    let columns = Columns::of(first.k(), packer(first)?.record_groups(), format.coding.bits as usize)?;
     let (n, k) = (first.n() as u32, columns.count as u32);
-    let (row_tiles, steps) = (layout::row_tiles(n, gated), format.steps(k));
+    let gated = gate.is_some();
+    let row_tiles = layout::row_tiles(n, gated);
+    let steps = format.steps(k);
 
-    let rows = packed_rows(up, gate, row_tiles as usize * TILE);
-    let padded_k = steps * format.step_k();
-    let (record, records, channels) = records::pack(&rows, &columns, padded_k)?;
-    let codes = codes::pack(format, &rows, columns.gather.as_deref(), steps as usize)?;
-    let act_scale = match first {
-        Weights::Int(weights) => weights.act_scale().map(|factors| columns.arrange(factors)),
-        _ => None,
+    let rows = packed_rows(up, gate, row_tiles as usize * TILE)?;
+    let (record, records, channels) = records::pack(&description, &rows, &columns, steps * format.step_k())?;
+    let plan = codes::Plan {
+        format,
+        k: first.k(),
+        gather: columns.gather.as_deref(),
+        flipped_bits: packer(first)?.flipped_bits(),
     };
+    let codes = plan.pack(&rows, steps as usize)?;
+    let act_scale = description.act_scale.map(|factors| columns.arrange(factors));
     let (experts, gather) = (up.len() as u32, columns.gather);
     Ok(Packed {
         format,
@@ -104,24 +105,39 @@ pub fn pack(up: &[Weights], gate: Option<&[Weights]>) -> Result<Packed> {
 /// The logical row behind a packed row.
 #[derive(Clone, Copy)]
 struct Source<'a> {
-    weights: &'a Weights,
+    matrix: &'a dyn Pack,
     row: usize,
+    bias: f32,
 }
 
 /// Every expert's packed rows. Padding has no source.
-fn packed_rows<'a>(up: &'a [Weights], gate: Option<&'a [Weights]>, each: usize) -> Vec<Option<Source<'a>>> {
-    let mut rows = vec![None; up.len() * each];
+fn packed_rows<'a>(
+    up: &'a [Weights],
+    gate: Option<&'a [Weights]>,
+    each: usize,
+) -> Result<Vec<Option<Source<'a>>>> {
+    let mut rows = buffer::try_filled(None, up.len() * each)?;
     for (expert, rows) in rows.chunks_mut(each).enumerate() {
-        for row in 0..up[expert].n() {
-            let source = |matrices: &'a [Weights]| Some(Source { weights: &matrices[expert], row });
-            match gate {
-                None => rows[row] = source(up),
-                Some(gate) => {
-                    rows[layout::gated_row(row as u32, false) as usize] = source(up);
-                    rows[layout::gated_row(row as u32, true) as usize] = source(gate);
-                }
+        match gate {
+            None => place_rows(&up[expert], rows, |row| row)?,
+            Some(gate) => {
+                place_rows(&up[expert], rows, |row| layout::gated_row(row, false))?;
+                place_rows(&gate[expert], rows, |row| layout::gated_row(row, true))?;
             }
         }
     }
-    rows
+    Ok(rows)
+}
+
+fn place_rows<'a>(
+    weights: &'a Weights,
+    rows: &mut [Option<Source<'a>>],
+    place: impl Fn(u32) -> u32,
+) -> Result<()> {
+    let matrix = packer(weights)?;
+    for row in 0..weights.n() {
+        let bias = weights.bias().map_or(0.0, |bias| bias[row]);
+        rows[place(row as u32) as usize] = Some(Source { matrix, row, bias });
+    }
+    Ok(())
 }

@@ -4,17 +4,21 @@
 //! exact in bf16, and in f16 unless tiny, which the GPU's fastest path and 16-bit checkpoints both need.
 
 pub mod activations;
-mod fp8;
-mod int;
 
 use std::fmt;
 use std::str::FromStr;
 
-pub use fp8::{Granularity, fp8, sparse_fp8};
-pub use int::{int4, int4_symmetric, int8, ternary};
 use rayon::prelude::*;
 
-use crate::{DType, Error, FP8_BLOCK, Groups, PlainWeights, Result, Weights};
+use crate::format::Decode;
+pub use crate::fp8::quantize::{Granularity, fp8};
+pub use crate::int::quantize::{int4, int4_symmetric, int8};
+pub use crate::sparse::quantize::sparse_fp8;
+pub use crate::ternary::quantize::ternary;
+use crate::{Error, FP8_BLOCK, Groups, PlainWeights, Result, Weights, threads};
+
+/// The rows whose errors are held at once, so that measuring needs no buffer of a layer's size.
+const ROWS_AT_ONCE: usize = 512;
 
 /// A way to quantise weights.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -85,7 +89,7 @@ pub fn quantize(weights: &PlainWeights, scheme: Scheme, group_size: Option<usize
                 "fp8 has no group size of {size}; give {FP8_BLOCK} for block scales, or leave it out"
             )));
         }
-        (_, Some(_)) => {
+        (Scheme::Ternary | Scheme::SparseFp8, Some(_)) => {
             return Err(Error::Invalid(format!("{scheme} has no groups; leave the group size out")));
         }
     })
@@ -102,58 +106,13 @@ pub fn relative_error(original: &PlainWeights, quantized: &Weights) -> f64 {
             [error + (value - exact).powi(2), norm + exact * exact]
         })
     };
-    let rows: Vec<[f64; 2]> = (0..quantized.n()).into_par_iter().map(row).collect();
-    let [error, norm] = [0, 1].map(|part| rows.iter().map(|row| row[part]).sum::<f64>());
-    if error == 0.0 { 0.0 } else { (error / norm).sqrt() }
-}
-
-/// The largest magnitude, ignoring NaN.
-pub(crate) fn absmax(values: &[f32]) -> f32 {
-    // Non-negative floats order as their bits do, and an integer maximum vectorises.
-    let bits = values.iter().map(|value| if value.is_nan() { 0 } else { value.abs().to_bits() as i32 });
-    f32::from_bits(bits.fold(0, i32::max) as u32)
-}
-
-/// Rounds to an integer, ties to even, below 2^22. Unlike `round_ties_even` it vectorises on any CPU.
-#[inline]
-fn nearest(value: f32) -> f32 {
-    const ROUNDER: f32 = (3 << 22) as f32;
-    value + ROUNDER - ROUNDER
-}
-
-/// Rounds a scale up, so that nothing more is clipped, to a value that both 16-bit types hold.
-fn storable_scale(scale: f32, source: DType) -> f32 {
-    const F16_STEP: f32 = 1.0 / (1 << 24) as f32;
-    if scale == 0.0 {
-        return 1.0;
+    let [mut error, mut norm] = [0.0; 2];
+    for start in (0..quantized.n()).step_by(ROWS_AT_ONCE) {
+        let rows = start..quantized.n().min(start + ROWS_AT_ONCE);
+        for [row_error, row_norm] in threads::run(|| rows.into_par_iter().map(row).collect::<Vec<_>>()) {
+            error += row_error;
+            norm += row_norm;
+        }
     }
-    // Coarsening a still smaller scale to f16's step would cost accuracy, so only an f16 source pays it.
-    let fits_f16 = scale < 1.0 && (scale >= 16.0 * F16_STEP || source == DType::F16);
-    let scale = if fits_f16 { (scale / F16_STEP).ceil() * F16_STEP } else { scale.max(f32::MIN_POSITIVE) };
-    f32::from_bits(scale.to_bits().next_multiple_of(1 << 16))
-}
-
-/// Maps each row in parallel, and refuses weights that are not finite.
-fn map_rows<T: Send>(weights: &PlainWeights, map: impl Fn(&[f32]) -> T + Sync) -> Result<Vec<T>> {
-    let [n, k] = weights.shape();
-    let rows = (0..n).into_par_iter().map_init(
-        || vec![0.0; k],
-        |values, row| {
-            weights.read_row(row, values);
-            match values.iter().position(|value| !value.is_finite()) {
-                Some(column) => Err(Error::Invalid(format!(
-                    "the weight at row {row}, column {column} is {}; only finite weights can be quantised",
-                    values[column]
-                ))),
-                None => Ok(map(values)),
-            }
-        },
-    );
-    rows.collect::<Vec<_>>().into_iter().collect()
-}
-
-fn read_row(weights: &PlainWeights, row: usize) -> Vec<f32> {
-    let mut values = vec![0.0; weights.shape()[1]];
-    weights.read_row(row, &mut values);
-    values
+    if error == 0.0 { 0.0 } else { (error / norm).sqrt() }
 }

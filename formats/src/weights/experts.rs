@@ -1,7 +1,9 @@
 //! A stack of experts for the grouped GEMM.
 
+use super::Weights;
+use crate::format::Joining;
 use crate::limits::{MAX_EXPERTS, check_range};
-use crate::{ActivationScaling, Error, Fp8Scales, Result, Weights};
+use crate::{Error, Result};
 
 /// Experts of one shape that run in one launch: all dense FP8, or all 2:4 sparse.
 #[derive(Debug, Clone, PartialEq)]
@@ -19,7 +21,7 @@ impl Experts {
     fn check(experts: &[Weights]) -> Result<()> {
         check_range("the number of experts", experts.len() as u64, 1, MAX_EXPERTS as u64)?;
         let first = &experts[0];
-        if first.activations().is_none() {
+        if !first.describe().stacks {
             return Err(Error::Invalid(format!(
                 "{} experts cannot be grouped; use fp8 or sparse-fp8, or run each expert as a layer",
                 first.format_name()
@@ -57,15 +59,6 @@ pub(crate) fn check_layer(up: &[Weights], gate: Option<&[Weights]>) -> Result<()
 }
 
 impl Weights {
-    /// How 16-bit x is quantised to e4m3; `None` unless these are FP8 or sparse weights.
-    pub fn activations(&self) -> Option<ActivationScaling> {
-        match self {
-            Self::Fp8(weights) => Some(weights.activations),
-            Self::Sparse(weights) => Some(weights.activations),
-            _ => None,
-        }
-    }
-
     /// Checks that `self` as up, and `gate`, can run as one gated layer.
     pub fn check_gate(&self, gate: &Self) -> Result<()> {
         match self.difference_from(gate) {
@@ -78,7 +71,6 @@ impl Weights {
 
     /// What keeps two matrices from sharing one prepared x and one kernel.
     fn difference_from(&self, other: &Self) -> Option<String> {
-        let by_block = |scales: &Fp8Scales| matches!(scales, Fp8Scales::Block(_));
         if self.format_name() != other.format_name() {
             return Some(format!("they are {} and {}", self.format_name(), other.format_name()));
         }
@@ -90,15 +82,6 @@ impl Weights {
         {
             return Some(format!("they scale x as {ours:?} and {theirs:?}"));
         }
-        match (self, other) {
-            (Self::Int(a), Self::Int(b)) if a.groups != b.groups => Some("their groups differ".into()),
-            (Self::Int(a), Self::Int(b)) if a.act_scale != b.act_scale => {
-                Some("their act_scale differs".into())
-            }
-            (Self::Fp8(a), Self::Fp8(b)) if by_block(&a.scales) != by_block(&b.scales) => {
-                Some("only one has block scales".into())
-            }
-            _ => None,
-        }
+        self.inner_difference(other, Joining::OneLaunch)
     }
 }

@@ -4,7 +4,8 @@ use lowbit_formats::cases::{Case, Data, Op, Spec};
 use lowbit_formats::pack::{PADDING, Packed, pack};
 use lowbit_formats::quantize::{Granularity, Scheme, quantize};
 use lowbit_formats::{E4m3, Fp8Scales, Fp8Weights, Groups, IntWeights, PlainWeights, Weights, f16};
-use lowbit_kernels::layout::{Codes, Record, gated_row, sparse_metadata_bit};
+use lowbit_kernels::catalog::formats::{FP8, INT4, INT8, SPARSE_FP8, TERNARY};
+use lowbit_kernels::layout::{Record, gated_row, sparse_metadata_bit};
 use proptest::prelude::*;
 
 use crate::{assert_refused, seeded, specs};
@@ -16,7 +17,7 @@ fn field(step: &[u8], bit: u32, bits: u32) -> u8 {
 /// The scale, addend and zero point of a weight. `row` counts through all experts.
 fn entry(packed: &Packed, row: u32, column: u32) -> (f64, f64, f64) {
     let (record, slot) = (packed.record, Record::slot(row % 64));
-    let middle = f64::from(1 << (packed.format.bits() - 1));
+    let middle = f64::from(1 << (packed.format.coding.bits - 1));
     if record.float_bytes == 0 {
         return (1.0, 0.0, middle);
     }
@@ -30,7 +31,7 @@ fn entry(packed: &Packed, row: u32, column: u32) -> (f64, f64, f64) {
             _ => f32::from_le_bytes(bytes[..4].try_into().unwrap()),
         };
         assert!(!record.exact_in_bf16 || value.to_bits() as u16 == 0);
-        assert!(packed.format == Codes::Fp8 || value.abs() < 128.0, "{value} could overflow f16");
+        assert!(packed.format == FP8 || value.abs() < 128.0, "{value} could overflow f16");
         f64::from(value)
     };
     let addend = if record.has_addends { float(record.addends_offset()) } else { 0.0 };
@@ -42,19 +43,20 @@ fn weight(packed: &Packed, row: u32, column: u32) -> f64 {
     let (format, r, c) = (packed.format, row % 64, column % packed.format.step_k());
     let step = &packed.codes
         [((row / 64 * packed.steps + column / format.step_k()) * format.step_bytes()) as usize..];
-    let code = |c| field(step, format.bit(r, c), format.bits());
+    let code = |c| field(step, format.bit(r, c), format.coding.bits);
     let e4m3 = |c| f64::from(E4m3::from_bits(code(c)).to_f32());
     let (scale, addend, zero_point) = entry(packed, row, column);
     let value = match format {
-        Codes::Int4 | Codes::Int8 => f64::from(code(c)) - zero_point,
-        Codes::Ternary => [0.0, 1.0, -2.0, -1.0][usize::from(code(c))],
-        Codes::Fp8 => e4m3(c),
-        Codes::SparseFp8 => {
+        INT4 | INT8 => f64::from(code(c)) - zero_point,
+        TERNARY => [0.0, 1.0, -2.0, -1.0][usize::from(code(c))],
+        FP8 => e4m3(c),
+        SPARSE_FP8 => {
             let nibble = u32::from(field(step, sparse_metadata_bit(r, c / 4 * 4), 4));
             assert!([4, 8, 9, 12, 13, 14].contains(&nibble), "invalid metadata {nibble}");
             let slot = [nibble & 3, nibble >> 2].iter().position(|&place| place == c % 4);
             slot.map_or(0.0, |slot| e4m3(c / 4 * 2 + slot as u32))
         }
+        other => panic!("this test cannot read {} back", other.name),
     };
     (value * scale + addend) * f64::from(packed.channels[row as usize].scale)
 }

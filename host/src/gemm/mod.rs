@@ -12,7 +12,7 @@ pub(crate) mod tune;
 
 use lowbit_formats::op::Accumulation;
 use lowbit_formats::{ActivationScaling, DType, Weights, pack};
-use lowbit_kernels::catalog::Method;
+use lowbit_kernels::catalog::{Method, formats};
 use lowbit_kernels::layout::{Codes, Record, STEP_X_BYTES, TILE_ROWS};
 use lowbit_kernels::params::{
     GatherParams, Matrix, Number, Output, Packed, Problem, RESIDENT_TOKENS, Routing, SCALE_BLOCK, Scales,
@@ -64,7 +64,15 @@ pub(crate) struct DeviceLayer {
 impl DeviceLayer {
     pub fn new(gpu: &Gpu, up: &[Weights], gate: Option<&[Weights]>) -> Result<Self> {
         let packed = pack::pack(up, gate)?;
-        let pack::Packed { format: codes, record, experts, gated, row_tiles, steps, .. } = packed;
+        let pack::Packed { format, record, experts, gated, row_tiles, steps, .. } = packed;
+        let codes = match format {
+            formats::INT4 => Codes::Int4,
+            formats::INT8 => Codes::Int8,
+            formats::TERNARY => Codes::Ternary,
+            formats::FP8 => Codes::Fp8,
+            formats::SPARSE_FP8 => Codes::SparseFp8,
+            other => unreachable!("{} is not packed", other.name),
+        };
         let shape = Shape { codes, record, experts, gated, row_tiles, steps };
         Ok(Self {
             gpu: gpu.clone(),

@@ -1,24 +1,13 @@
-//! e4m3 weights with 2:4 sparsity, and their compressors.
+//! Makes sparse weights from rows that are 2:4 already.
 
 use rayon::prelude::*;
 
-use super::fp8::check_no_nan;
+use super::{SparseWeights, no_blocks};
 use crate::error::check_length;
+use crate::format::{ActivationScaling, Codes};
+use crate::fp8::{Fp8Scales, Fp8Weights, check_no_nan};
 use crate::limits::check_shape;
-use crate::{ActivationScaling, Codes, E4m3, Error, Fp8Scales, Fp8Weights, Result};
-
-/// e4m3 weights of which at most two in each four columns are not zero. Scales are per channel.
-#[derive(Debug, Clone, PartialEq)]
-pub struct SparseWeights {
-    pub(crate) shape: [usize; 2],
-    /// `[N, ceil(K / 4), 2]`. A value whose position is past K is zero.
-    pub(crate) values: Vec<E4m3>,
-    /// A nibble for each four columns: the first kept position, and above it the second, which is greater.
-    pub(crate) positions: Codes,
-    pub(crate) scales: Vec<f32>,
-    pub(crate) activations: ActivationScaling,
-    pub(crate) bias: Option<Vec<f32>>,
-}
+use crate::{E4m3, Error, Result, buffer, threads};
 
 /// The two positions to store, for each mask of at most two non-zeros.
 const POSITIONS: [u8; 16] = {
@@ -39,12 +28,12 @@ impl SparseWeights {
     /// Compresses weights that are 2:4 already, with their scales, bias and activation scaling. -0.0 counts
     /// as zero. A group with three non-zeros is an error that names its row and column.
     pub fn from_dense(dense: &Fp8Weights) -> Result<Self> {
-        let k = dense.shape[1];
-        let sparse = Self::compress(dense.shape, dense.scales.clone(), |row, out| {
-            out.copy_from_slice(&dense.values[row * k..][..k]);
+        let sparse = Self::compress(dense.shape, dense.scales.try_clone()?, |row, out| {
+            out.copy_from_slice(dense.row(row));
             Ok(())
         })?;
-        Self { bias: dense.bias.clone(), ..sparse }.with_activations(dense.activations)
+        let bias = dense.bias.as_deref().map(buffer::try_copied).transpose()?;
+        Self { bias, ..sparse }.with_activations(dense.activations)
     }
 
     /// From compressed-tensors' `sparse-24-bitmask`. `kept` is `[N, 2 * ceil(K / 4)]`, each row's kept values
@@ -89,13 +78,13 @@ impl SparseWeights {
         read_row: impl Fn(usize, &mut [E4m3]) -> Result<()> + Sync,
     ) -> Result<Self> {
         let scales = match scales.validated([n, k])? {
-            Fp8Scales::Tensor(scale) => vec![scale; n],
+            Fp8Scales::Tensor(scale) => buffer::try_filled(scale, n)?,
             Fp8Scales::Channel(scales) => scales,
             Fp8Scales::Block(_) => return Err(no_blocks()),
         };
         let groups = k.div_ceil(4);
-        let mut values = vec![E4m3::ZERO; n * groups * 2];
-        let mut positions = vec![0; n * groups.div_ceil(2)];
+        let mut values = buffer::try_zeroed(n * groups * 2)?;
+        let mut positions = buffer::try_zeroed(n * groups.div_ceil(2))?;
         let rows = values.par_chunks_mut(groups * 2).zip(positions.par_chunks_mut(groups.div_ceil(2)));
         let outcomes = rows.enumerate().map_init(
             || vec![E4m3::ZERO; groups * 4],
@@ -104,7 +93,7 @@ impl SparseWeights {
                 compress_row(row, dense, values, positions)
             },
         );
-        outcomes.find_first(Result::is_err).transpose()?;
+        threads::run(|| outcomes.find_first(Result::is_err)).transpose()?;
         let positions = Codes::from_bytes(4, [n, groups], positions)?;
         Ok(Self {
             shape: [n, k],
@@ -115,68 +104,6 @@ impl SparseWeights {
             bias: None,
         })
     }
-
-    /// Sets how 16-bit x is quantised; by token unless set. Block scaling is refused.
-    pub fn with_activations(mut self, activations: ActivationScaling) -> Result<Self> {
-        if activations == ActivationScaling::Block {
-            return Err(no_blocks());
-        }
-        self.activations = activations.validated()?;
-        Ok(self)
-    }
-
-    /// The same layer with its zeros written out.
-    pub fn to_dense(&self) -> Fp8Weights {
-        let [n, k] = self.shape;
-        let mut values = vec![E4m3::ZERO; n * k];
-        values.par_chunks_mut(k).enumerate().for_each(|(row, out)| {
-            out.iter_mut().enumerate().for_each(|(column, out)| *out = self.get(row, column));
-        });
-        let scales = Fp8Scales::Channel(self.scales.clone());
-        Fp8Weights {
-            shape: self.shape,
-            values,
-            scales,
-            activations: self.activations,
-            bias: self.bias.clone(),
-        }
-    }
-
-    /// `[N, K]`.
-    pub fn shape(&self) -> [usize; 2] {
-        self.shape
-    }
-
-    /// `[N]`, however they were given.
-    pub fn scales(&self) -> &[f32] {
-        &self.scales
-    }
-
-    /// How 16-bit x is quantised.
-    pub fn activations(&self) -> ActivationScaling {
-        self.activations
-    }
-
-    /// A row's two kept values for each four columns.
-    #[inline]
-    pub(crate) fn kept_row(&self, row: usize) -> &[E4m3] {
-        let width = 2 * self.shape[1].div_ceil(4);
-        &self.values[row * width..][..width]
-    }
-
-    pub(crate) fn get(&self, row: usize, column: usize) -> E4m3 {
-        let positions = usize::from(self.positions.get(row, column / 4));
-        let slot = [positions & 3, positions >> 2].iter().position(|&kept| kept == column % 4);
-        slot.map_or(E4m3::ZERO, |slot| self.kept_row(row)[column / 4 * 2 + slot])
-    }
-
-    pub(crate) fn value(&self, row: usize, column: usize) -> f64 {
-        f64::from(self.get(row, column).to_f32()) * f64::from(self.scales[row])
-    }
-}
-
-fn no_blocks() -> Error {
-    Error::Invalid("2:4 sparse layers have no block scales; scale by tensor, channel or token".into())
 }
 
 fn compress_row(row: usize, dense: &[E4m3], values: &mut [E4m3], positions: &mut [u8]) -> Result<()> {

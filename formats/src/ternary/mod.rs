@@ -1,7 +1,18 @@
 //! BitNet b1.58 weights.
 
+mod decode;
+mod pack;
+pub(crate) mod quantize;
+mod reshape;
+
+use lowbit_kernels::catalog::formats;
+
 use crate::error::{check_finite, finite_vector};
-use crate::{Codes, Error, Result};
+use crate::format::{ActivationScaling, Codes, Description, Pack, WeightFormat};
+use crate::{Error, Result, buffer};
+
+/// The code of a weight of zero.
+const ZERO_CODE: u8 = 2;
 
 /// Weights from -2 to 1 at two bits each, for int8 activations: `W[n, k] = (code - 2) * scale[n]`.
 #[derive(Debug, Clone, PartialEq)]
@@ -39,8 +50,8 @@ impl TernaryWeights {
             )));
         }
         check_finite("the parts' scales", parts.iter().map(|part| part.1))?;
-        let scales = parts.iter().flat_map(|&(rows, scale)| std::iter::repeat_n(scale, rows)).collect();
-        Self::per_channel(codes, scales)
+        let scales = parts.iter().flat_map(|&(rows, scale)| std::iter::repeat_n(scale, rows));
+        Self::per_channel(codes, buffer::try_collect(n, scales)?)
     }
 
     /// `[N, K]`.
@@ -57,8 +68,25 @@ impl TernaryWeights {
     pub fn scales(&self) -> &[f32] {
         &self.scales
     }
+}
 
-    pub(crate) fn value(&self, row: usize, column: usize) -> f64 {
-        (f64::from(self.codes.get(row, column)) - 2.0) * f64::from(self.scales[row])
+impl WeightFormat for TernaryWeights {
+    fn describe(&self) -> Description<'_> {
+        Description {
+            name: "ternary",
+            format: formats::TERNARY,
+            takes_f32: false,
+            stacks: false,
+            act_scale: None,
+            activations: None,
+        }
+    }
+
+    fn activations_mut(&mut self) -> Option<&mut ActivationScaling> {
+        None
+    }
+
+    fn packer(&self) -> Option<&dyn Pack> {
+        Some(self)
     }
 }

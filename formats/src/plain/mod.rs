@@ -1,9 +1,15 @@
 //! Weights that are not quantised.
 
+mod decode;
+mod reshape;
+mod rows;
+
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
+use lowbit_kernels::catalog::formats;
 
 use crate::error::check_length;
+use crate::format::{ActivationScaling, Description, Pack, WeightFormat};
 use crate::limits::check_shape;
 use crate::{DType, Result};
 
@@ -86,13 +92,25 @@ impl PlainWeights {
             PlainValues::F32(values) => out.copy_from_slice(&values[range]),
         }
     }
+}
 
-    pub(crate) fn value(&self, row: usize, column: usize) -> f64 {
-        let at = row * self.shape[1] + column;
-        match &self.values {
-            PlainValues::F16(values) => values[at].into(),
-            PlainValues::Bf16(values) => values[at].into(),
-            PlainValues::F32(values) => values[at].into(),
+impl WeightFormat for PlainWeights {
+    fn describe(&self) -> Description<'_> {
+        Description {
+            name: "plain",
+            format: formats::PLAIN,
+            takes_f32: true,
+            stacks: false,
+            act_scale: None,
+            activations: None,
         }
+    }
+
+    fn activations_mut(&mut self) -> Option<&mut ActivationScaling> {
+        None
+    }
+
+    fn packer(&self) -> Option<&dyn Pack> {
+        None
     }
 }

@@ -1,13 +1,16 @@
-//! The int4, int8 and ternary quantisers.
+//! The int4 and int8 quantisers.
 
-use super::{absmax, map_rows, nearest, read_row, storable_scale};
-use crate::{Codes, DType, Groups, IntWeights, PlainWeights, Result, TernaryWeights};
+use super::IntWeights;
+use crate::format::{Codes, Groups};
+use crate::number::{DType, absmax, nearest, storable_scale};
+use crate::plain::PlainWeights;
+use crate::{Result, buffer};
 
 /// The shares of a group's range that the int4 search tries to cover.
 const COVERAGES: [f32; 8] = [1.0, 0.975, 0.95, 0.925, 0.9, 0.875, 0.85, 0.8];
 
 /// A group's evenly spaced values.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Grid {
     scale: f32,
     zero_point: u8,
@@ -38,19 +41,6 @@ pub fn int8(weights: &PlainWeights, groups: Groups) -> Result<IntWeights> {
     })
 }
 
-/// BitNet b1.58: `ws = max(mean |W|, 1e-5)` and `w = clamp(round(W / ws), -1, 1)`.
-pub fn ternary(weights: &PlainWeights) -> Result<TernaryWeights> {
-    let [n, k] = weights.shape();
-    let sums = map_rows(weights, |row| row.iter().map(|value| f64::from(value.abs())).sum::<f64>())?;
-    let scale = ((sums.iter().sum::<f64>() / (n * k) as f64) as f32).max(1e-5);
-    let codes = Codes::from_rows(2, [n, k], |row, codes| {
-        for (code, value) in codes.iter_mut().zip(read_row(weights, row)) {
-            *code = (nearest((value / scale).clamp(-1.0, 1.0)) + 2.0) as u8;
-        }
-    })?;
-    Ok(TernaryWeights { bias: weights.bias.clone(), ..TernaryWeights::per_tensor(codes, scale)? })
-}
-
 fn on_grids(
     weights: &PlainWeights,
     bits: u32,
@@ -62,20 +52,23 @@ fn on_grids(
     let group_of: Vec<usize> = (0..k).map(|column| groups.of(column)).collect();
     let members = groups.members(k);
 
-    let grids = map_rows(weights, |row| {
-        let values = |columns: &[usize]| columns.iter().map(|&column| row[column]).collect::<Vec<_>>();
-        members.iter().map(|columns| fit(&values(columns), source)).collect::<Vec<_>>()
+    let grids = weights.tabulate_rows(members.len(), |row, grids| {
+        for (grid, columns) in grids.iter_mut().zip(&members) {
+            *grid = fit(&columns.iter().map(|&column| row[column]).collect::<Vec<_>>(), source);
+        }
     })?;
     let top = ((1 << bits) - 1) as f32;
     let codes = Codes::from_rows(bits, [n, k], |row, codes| {
-        for ((code, value), &group) in codes.iter_mut().zip(read_row(weights, row)).zip(&group_of) {
-            let grid = grids[row][group];
+        let grids = &grids[row * members.len()..];
+        for ((code, value), &group) in codes.iter_mut().zip(weights.row_values(row)).zip(&group_of) {
+            let grid = grids[group];
             *code = (nearest(value / grid.scale) + f32::from(grid.zero_point)).clamp(0.0, top) as u8;
         }
     })?;
-    let (scales, zero_points) = grids.iter().flatten().map(|grid| (grid.scale, grid.zero_point)).unzip();
+    let scales = buffer::try_collect(grids.len(), grids.iter().map(|grid| grid.scale))?;
+    let zero_points = buffer::try_collect(grids.len(), grids.iter().map(|grid| grid.zero_point))?;
     let quantized = IntWeights::new(codes, groups, scales)?.with_zero_points(zero_points)?;
-    Ok(IntWeights { bias: weights.bias.clone(), ..quantized })
+    Ok(IntWeights { bias: weights.copy_bias()?, ..quantized })
 }
 
 /// Finds the grid with the least squared error, in which large weights count for more: models depend on

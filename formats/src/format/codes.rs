@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use crate::error::check_length;
 use crate::limits::check_shape;
-use crate::{Error, Result};
+use crate::{Error, Result, buffer, threads};
 
 /// A matrix of unsigned 2-, 4- or 8-bit codes. It is row-major, each row starts on a byte, and a byte
 /// fills from its lowest bit. A signed value `v` has the code `v + 2^(bits - 1)`.
@@ -66,14 +66,16 @@ impl Codes {
         fill: impl Fn(usize, &mut [u8]) + Sync,
     ) -> Result<Self> {
         let row_bytes = checked_row_bytes(bits, rows, columns)?;
-        let mut bytes = vec![0; rows * row_bytes];
-        bytes.par_chunks_mut(row_bytes).enumerate().for_each_init(
-            || vec![0; columns],
-            |codes, (row, packed)| {
-                fill(row, codes);
-                squeeze_row(bits, codes, packed);
-            },
-        );
+        let mut bytes = buffer::try_zeroed(rows * row_bytes)?;
+        threads::run(|| {
+            bytes.par_chunks_mut(row_bytes).enumerate().for_each_init(
+                || vec![0; columns],
+                |codes, (row, packed)| {
+                    fill(row, codes);
+                    squeeze_row(bits, codes, packed);
+                },
+            )
+        });
         Ok(Self { bits, rows, columns, bytes })
     }
 
@@ -110,18 +112,7 @@ impl Codes {
     /// Writes a row's codes, one to a byte, over the start of `codes`. Panics if that is too short.
     #[inline(always)] // so that the CPU back end compiles it with its wider vectors
     pub fn unpack_row(&self, row: usize, codes: &mut [u8]) {
-        let (packed, codes) = (self.row(row), &mut codes[..self.columns]);
-        match self.bits {
-            // Shifting whole words vectorises far better than picking out each field.
-            2 => spread(packed, codes, |byte| {
-                let halves = u32::from(byte) | u32::from(byte) << 12;
-                ((halves | halves << 6) & 0x0303_0303).to_le_bytes()
-            }),
-            4 => spread(packed, codes, |byte| {
-                ((u16::from(byte) | u16::from(byte) << 4) & 0x0f0f).to_le_bytes()
-            }),
-            _ => codes.copy_from_slice(packed),
-        }
+        unpack(self.bits, self.row(row), &mut codes[..self.columns]);
     }
 }
 
@@ -139,8 +130,22 @@ fn checked_row_bytes(bits: u32, rows: usize, columns: usize) -> Result<usize> {
     Ok((columns * bits as usize).div_ceil(8))
 }
 
+/// Spreads a row of a [`Codes`] over `codes`, one to a byte.
+#[inline(always)]
+pub(crate) fn unpack(bits: u32, packed: &[u8], codes: &mut [u8]) {
+    match bits {
+        // Shifting whole words vectorises far better than picking out each field.
+        2 => spread(packed, codes, |byte| {
+            let halves = u32::from(byte) | u32::from(byte) << 12;
+            ((halves | halves << 6) & 0x0303_0303).to_le_bytes()
+        }),
+        4 => spread(packed, codes, |byte| ((u16::from(byte) | u16::from(byte) << 4) & 0x0f0f).to_le_bytes()),
+        _ => codes.copy_from_slice(packed),
+    }
+}
+
 /// Packs one code to a byte into a row of a [`Codes`].
-pub(crate) fn squeeze_row(bits: u32, codes: &[u8], packed: &mut [u8]) {
+fn squeeze_row(bits: u32, codes: &[u8], packed: &mut [u8]) {
     match bits {
         2 => squeeze::<4>(codes, packed),
         4 => squeeze::<2>(codes, packed),

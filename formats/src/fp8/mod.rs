@@ -1,13 +1,17 @@
 //! Dense e4m3 weights.
 
+mod decode;
+mod pack;
+pub(crate) mod quantize;
+mod reshape;
+
+use lowbit_kernels::catalog::formats;
 use rayon::prelude::*;
 
 use crate::error::{check_finite, check_length, finite_vector};
+use crate::format::{ActivationScaling, Description, FP8_BLOCK, Pack, WeightFormat};
 use crate::limits::check_shape;
-use crate::{E4m3, Error, Result};
-
-/// The columns that share a block scale, in both x and the weights.
-pub const FP8_BLOCK: usize = 128;
+use crate::{E4m3, Error, Result, buffer, threads};
 
 /// The scales of e4m3 weights. They multiply.
 #[derive(Debug, Clone, PartialEq)]
@@ -36,7 +40,23 @@ impl Fp8Scales {
         check_finite("the block-scale tensor", grid.iter().copied())?;
         let row =
             |row| (0..k).step_by(FP8_BLOCK).map(move |column| grid[row / height * across + column / width]);
-        Ok(Self::Block((0..n).flat_map(row).collect()))
+        buffer::try_collect(n * k.div_ceil(FP8_BLOCK), (0..n).flat_map(row)).map(Self::Block)
+    }
+
+    #[inline]
+    fn are_by_block(&self) -> bool {
+        match self {
+            Self::Tensor(_) | Self::Channel(_) => false,
+            Self::Block(_) => true,
+        }
+    }
+
+    pub(crate) fn try_clone(&self) -> Result<Self> {
+        match self {
+            Self::Tensor(scale) => Ok(Self::Tensor(*scale)),
+            Self::Channel(scales) => buffer::try_copied(scales).map(Self::Channel),
+            Self::Block(scales) => buffer::try_copied(scales).map(Self::Block),
+        }
     }
 
     pub(crate) fn validated(self, [n, k]: [usize; 2]) -> Result<Self> {
@@ -45,31 +65,6 @@ impl Fp8Scales {
             Self::Tensor(scale) => check_finite(what, [scale]).map(|()| self),
             Self::Channel(scales) => finite_vector(what, scales, n).map(Self::Channel),
             Self::Block(scales) => finite_vector(what, scales, n * k.div_ceil(FP8_BLOCK)).map(Self::Block),
-        }
-    }
-}
-
-/// How an FP8 layer quantises f16 or bf16 activations. A dynamic scale is `max(absmax, 1e-4) / 448`.
-#[derive(Debug, Clone, Copy, PartialEq)]
-#[non_exhaustive]
-pub enum ActivationScaling {
-    /// One dynamic scale for all of x.
-    Tensor,
-    /// A dynamic scale for each token.
-    Token,
-    /// A dynamic scale for each 128 columns of each token.
-    Block,
-    /// A scale that was calibrated beforehand: a checkpoint's `input_scale`.
-    Static(f32),
-}
-
-impl ActivationScaling {
-    pub(crate) fn validated(self) -> Result<Self> {
-        match self {
-            Self::Static(scale) if !(scale.is_normal() && scale > 0.0) => {
-                Err(Error::Invalid(format!("the input scale is {scale}, but must be finite and above zero")))
-            }
-            _ => Ok(self),
         }
     }
 }
@@ -91,8 +86,8 @@ impl Fp8Weights {
         check_length("the weight matrix", values.len(), n * k)?;
         check_no_nan(&values, k)?;
         let scales = scales.validated([n, k])?;
-        let by_block = matches!(scales, Fp8Scales::Block(_));
-        let activations = if by_block { ActivationScaling::Block } else { ActivationScaling::Token };
+        let activations =
+            if scales.are_by_block() { ActivationScaling::Block } else { ActivationScaling::Token };
         Ok(Self { shape: [n, k], values, scales, activations, bias: None })
     }
 
@@ -132,18 +127,37 @@ impl Fp8Weights {
         }
     }
 
-    pub(crate) fn value(&self, row: usize, column: usize) -> f64 {
-        f64::from(self.values[row * self.shape[1] + column].to_f32())
-            * f64::from(self.scale(row, column / FP8_BLOCK))
+    #[inline(always)]
+    pub(crate) fn row(&self, row: usize) -> &[E4m3] {
+        &self.values[row * self.shape[1]..][..self.shape[1]]
+    }
+}
+
+impl WeightFormat for Fp8Weights {
+    fn describe(&self) -> Description<'_> {
+        Description {
+            name: "fp8",
+            format: formats::FP8,
+            takes_f32: false,
+            stacks: true,
+            act_scale: None,
+            activations: Some(self.activations),
+        }
+    }
+
+    fn activations_mut(&mut self) -> Option<&mut ActivationScaling> {
+        Some(&mut self.activations)
+    }
+
+    fn packer(&self) -> Option<&dyn Pack> {
+        Some(self)
     }
 }
 
 pub(crate) fn check_no_nan(values: &[E4m3], columns: usize) -> Result<()> {
     // A fold with no early exit vectorises, which `any` does not.
-    match values
-        .par_chunks(columns)
-        .position_first(|row| row.iter().fold(false, |nan, value| nan | value.is_nan()))
-    {
+    let holds_nan = |row: &[E4m3]| row.iter().fold(false, |nan, value| nan | value.is_nan());
+    match threads::run(|| values.par_chunks(columns).position_first(holds_nan)) {
         Some(row) => {
             Err(Error::Invalid(format!("row {row} of the weights holds a NaN; weights must be finite")))
         }

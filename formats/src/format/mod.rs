@@ -1,0 +1,60 @@
+//! What the rest of the crate asks of a weight format, and the parts from which formats are built.
+//!
+//! A format is a folder beside this one, whose type implements [`WeightFormat`] and has a line in the list in
+//! [`crate::weights`]. No method has a default, so the compiler names whatever a new format has left out.
+
+mod codes;
+mod groups;
+mod packing;
+mod reshaping;
+mod scaling;
+
+pub use codes::Codes;
+pub(crate) use codes::unpack;
+pub use groups::Groups;
+use lowbit_kernels::layout::Format;
+pub(crate) use packing::{Pack, RowCodes, RowScales};
+pub(crate) use reshaping::{Joining, Reshape, Window, covering, join, join_codes, join_optional};
+pub use scaling::{ActivationScaling, FP8_BLOCK};
+
+/// One kind of logical weights.
+pub(crate) trait WeightFormat: Decode + Reshape {
+    fn describe(&self) -> Description<'_>;
+
+    /// [`Description::activations`], to change.
+    fn activations_mut(&mut self) -> Option<&mut ActivationScaling>;
+
+    /// `None` where no kernel takes these weights.
+    fn packer(&self) -> Option<&dyn Pack>;
+}
+
+/// What generic code may know of a matrix.
+#[derive(Clone, Copy)]
+pub(crate) struct Description<'a> {
+    /// What users call it.
+    pub name: &'static str,
+    /// Its entry in the kernels' catalogue.
+    pub format: Format,
+    /// Whether x may be f32 too, which only the CPU multiplies.
+    pub takes_f32: bool,
+    /// Whether several matrices run as experts in one launch.
+    pub stacks: bool,
+    /// `[K]` factors for x, where it stays 16-bit.
+    pub act_scale: Option<&'a [f32]>,
+    /// How x is scaled, where it becomes e4m3.
+    pub activations: Option<ActivationScaling>,
+}
+
+/// Turns stored weights into numbers.
+pub(crate) trait Decode {
+    /// The real value of one weight.
+    fn value(&self, row: usize, column: usize) -> f64;
+
+    /// For the CPU back end: writes the first K of `out`, which is padded to whole vectors. `scratch` is K bytes.
+    ///
+    /// Mark it `#[inline(always)]`, with all that it calls, so that it is compiled with the caller's wider vectors.
+    fn decode_row(&self, row: usize, scratch: &mut [u8], out: &mut [f32]);
+
+    /// The part of a row's scale that `decode_row` leaves for after the sum.
+    fn scale_after_sum(&self, row: usize) -> f32;
+}
