@@ -53,6 +53,9 @@ pub fn run(options: &Options) -> Result<()> {
                 .and_then(|module| ptx::split(&module))
                 .with_context(|| format!("cannot build {}", family.name))?;
             for entry in entries {
+                if options.backend == Backend::Nvvm {
+                    entry.check_shared_alignment()?;
+                }
                 output.add(family.name, &entry)?;
                 let (sender, assembler, cubins) = (sender.clone(), &assembler, &cubins);
                 scope.spawn(move |_| {
@@ -69,7 +72,7 @@ pub fn run(options: &Options) -> Result<()> {
         check(&output, &folder)?;
     } else {
         output.write(&folder)?;
-        eprintln!("The PTX is in {}, and the cubins are in {}", folder.display(), cubins.display());
+        eprintln!("The PTX is in {}, and its plain text and cubins are in {}", folder.display(), cubins.display());
     }
     ensure!(rejected.is_empty(), "some entries did not assemble\n{}", rejected.join("\n"));
     // The second compiler's PTX is only for testing, so it may be slow.

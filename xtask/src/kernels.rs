@@ -152,7 +152,7 @@ mod tests {
 
     #[test]
     fn families_are_chosen_with_or_without_their_prefix() {
-        let kernels = kernels(&[], &["ampere", "emulator", "sm80-int4", "sm90-fp8-block", "sm90-int4"]);
+        let kernels = kernels(&[], &["nvptx", "emulator", "sm80-int4", "sm90-fp8-block", "sm90-int4"]);
         let choose = |names: &[&str]| {
             let families =
                 kernels.families(&names.iter().map(|name| name.to_string()).collect::<Vec<_>>())?;
@@ -161,8 +161,8 @@ mod tests {
         assert_eq!(choose(&[]).unwrap().len(), 3);
         assert_eq!(choose(&["int4"]).unwrap(), [("sm80-int4", "sm_80"), ("sm90-int4", "sm_90a")]);
         assert_eq!(choose(&["sm90-fp8-block", "fp8-block"]).unwrap(), [("sm90-fp8-block", "sm_90a")]);
-        let error = choose(&["int4", "ampere"]).unwrap_err().to_string();
-        assert!(error.contains("\"ampere\"") && error.contains("sm80-int4, sm90-fp8-block"), "{error}");
+        let error = choose(&["int4", "nvptx"]).unwrap_err().to_string();
+        assert!(error.contains("\"nvptx\"") && error.contains("sm80-int4, sm90-fp8-block"), "{error}");
     }
 
     #[test]

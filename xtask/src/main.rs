@@ -11,6 +11,7 @@ mod ptx;
 mod ptxas;
 mod toolchain;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use lexopt::prelude::*;
@@ -20,9 +21,11 @@ use build::{Backend, Options};
 const USAGE: &str = "\
 Usage: cargo xtask build-ptx [--check] [--backend nvvm|nvptx] [FAMILY...]
        cargo xtask lint-kernels [FAMILY...]
+       cargo xtask fit [ARGUMENT...]
 
 build-ptx compiles kernels-gpu into host/ptx, one file for each entry. Its first run sets up the toolchain.
 lint-kernels runs clippy on kernels-gpu as the GPU sees it.
+fit refits the planner's cost model to timings, or takes those; `cargo xtask fit --help` says how.
 
   FAMILY           A feature of kernels-gpu such as sm90-fp8, or ternary for each architecture that has it.
                    The default is all of them, and only that refreshes host/ptx/source.sha256.
@@ -36,6 +39,7 @@ enum Task {
     Help,
     Build(Options),
     Lint(Vec<String>),
+    Fit(Vec<OsString>),
 }
 
 fn parse(mut parser: lexopt::Parser) -> Result<Task, lexopt::Error> {
@@ -43,6 +47,7 @@ fn parse(mut parser: lexopt::Parser) -> Result<Task, lexopt::Error> {
         Short('h') | Long("help") => return Ok(Task::Help),
         Value(task) if task == "build-ptx" => true,
         Value(task) if task == "lint-kernels" => false,
+        Value(task) if task == "fit" => return Ok(Task::Fit(parser.raw_args()?.collect())),
         other => return Err(other.unexpected()),
     };
     let mut options = Options::default();
@@ -67,10 +72,16 @@ fn parse(mut parser: lexopt::Parser) -> Result<Task, lexopt::Error> {
     Ok(if is_build { Task::Build(options) } else { Task::Lint(options.families) })
 }
 
+/// The fitter is a program of its own, so that building kernels does not need the library, which embeds them.
+fn fit(arguments: &[OsString]) -> anyhow::Result<()> {
+    process::run(process::cargo().args(["run", "--release", "--package", "lowbit-fit", "--"]).args(arguments))
+}
+
 fn main() -> ExitCode {
     let result = match parse(lexopt::Parser::from_env()) {
         Ok(Task::Build(options)) => build::run(&options),
         Ok(Task::Lint(families)) => build::lint(&families),
+        Ok(Task::Fit(arguments)) => fit(&arguments),
         Ok(Task::Help) => {
             println!("{USAGE}");
             Ok(())

@@ -9,6 +9,16 @@ pub struct Entry {
     pub text: String,
 }
 
+impl Entry {
+    /// Swizzled tiles are addressed as if dynamic shared memory began at a multiple of 1024, so it must say so.
+    pub fn check_shared_alignment(&self) -> Result<()> {
+        for line in self.text.lines().filter(|line| line.starts_with(".extern .shared ")) {
+            ensure!(line.contains(" .align 1024 "), "{} declares `{line}`, and not .align 1024", self.name);
+        }
+        Ok(())
+    }
+}
+
 /// A top-level variable, function or entry.
 struct Item {
     name: String,
@@ -153,6 +163,13 @@ mod tests {
             .visible .entry second(\n.param .u64 second_param_0\n)\n.maxntid 384, 1, 1\n\
             {\nmov.u64 %rd1, symbol0;\n$L7:\n{ .reg .pred p; @p bra $L7; }\n}\n";
         assert_eq!(entries[1].text, format!("{HEADER}{second}"));
+    }
+
+    #[test]
+    fn dynamic_shared_memory_must_be_aligned_for_swizzles() {
+        let second = |module: &str| split(module).unwrap()[1].check_shared_alignment();
+        assert!(second(MODULE).unwrap_err().to_string().contains(".align 16"));
+        second(&MODULE.replace(".align 16", ".align 1024")).unwrap();
     }
 
     #[test]
