@@ -4,17 +4,19 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use sha2::{Digest, Sha256};
+
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 fn main() -> Result<()> {
     println!("cargo::rerun-if-changed=build.rs");
     println!("cargo::rustc-check-cfg=cfg(cuda)");
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    list_ptx(&out)?;
     let arch = env::var("CARGO_CFG_TARGET_ARCH")?;
     let supported = env::var("CARGO_CFG_TARGET_OS")? == "linux" && ["x86_64", "aarch64"].contains(&&*arch);
     if supported && env::var_os("CARGO_FEATURE_CUDA").is_some() {
         println!("cargo::rustc-cfg=cuda");
-        let out = PathBuf::from(env::var("OUT_DIR")?);
-        embed_ptx(&out)?;
         if !linker_has_libcuda(&arch) {
             supply_empty_libcuda(&out)?;
         }
@@ -22,27 +24,46 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// Writes a table of entry names and their NUL-terminated PTX, sorted by name.
-fn embed_ptx(out: &Path) -> Result<()> {
+/// Writes two tables, each sorted by entry name: the compressed PTX, and its fingerprints.
+fn list_ptx(out: &Path) -> Result<()> {
     println!("cargo::rerun-if-env-changed=LOWBIT_PTX_DIR");
     let package = PathBuf::from(env::var("CARGO_MANIFEST_DIR")?);
     let folder = package.join(env::var_os("LOWBIT_PTX_DIR").unwrap_or("ptx".into()));
     println!("cargo::rerun-if-changed={}", folder.display());
+    let modules = modules_in(&folder)?;
+    let embedded = |path: &Path| Ok(format!("include_bytes!({path:?})"));
+    write_table(&out.join("ptx.rs"), &modules, embedded)?;
+    write_table(&out.join("fingerprints.rs"), &modules, |path| {
+        Ok(format!("\"{:.16x}\"", Sha256::digest(fs::read(path)?)))
+    })?;
 
+    // The published package has no probes, and no test to include this table.
+    let probes = folder.join("probes");
+    if probes.exists() {
+        write_table(&out.join("probes.rs"), &modules_in(&probes)?, embedded)?;
+    }
+    Ok(())
+}
+
+/// Entry names and their files.
+fn modules_in(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
     let mut modules = Vec::new();
-    for file in fs::read_dir(&folder).map_err(|e| format!("cannot list {}: {e}", folder.display()))? {
+    for file in fs::read_dir(folder).map_err(|e| format!("cannot list {}: {e}", folder.display()))? {
         let path = file?.path();
-        if let Some(entry) = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".ptx")) {
+        if let Some(entry) = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".ptx.xz")) {
             modules.push((entry.to_owned(), path));
         }
     }
     modules.sort();
+    Ok(modules)
+}
 
+fn write_table(to: &Path, modules: &[(String, PathBuf)], value: impl Fn(&Path) -> Result<String>) -> Result<()> {
     let mut table = String::from("&[\n");
     for (entry, path) in modules {
-        writeln!(table, "({entry:?}, concat!(include_str!({path:?}), \"\\0\")),")?;
+        writeln!(table, "({entry:?}, {}),", value(path)?)?;
     }
-    Ok(fs::write(out.join("ptx.rs"), table + "]")?)
+    Ok(fs::write(to, table + "]")?)
 }
 
 /// Whether `-lcuda` finds a real library, in the system's folders or in those that cust adds.

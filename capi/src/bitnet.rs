@@ -5,10 +5,11 @@ use std::io::Write;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use libloading::Library;
-use lowbit::gpu::LaunchConfig;
+use lowbit::backend::Backend;
+use lowbit::backend::bitnet::{Bitnet, Task};
 use lowbit::{Device, Error, RawStream, Result};
 use lowbit_kernels::bitnet::{
-    BitnetParams, MAX_K, MAX_PARTS, SHARED_BYTES, THREADS, TILE_COLUMNS, TILE_ROWS, TOKENS,
+    BitnetParams, MAX_K, MAX_PARTS, TILE_COLUMNS, TILE_ROWS, TOKENS,
 };
 
 use crate::device::LowbitDevice;
@@ -91,14 +92,9 @@ impl LowbitBitnet {
 
 unsafe fn launch(device: &LowbitDevice, params: &BitnetParams, stream: *mut c_void) -> Result<()> {
     let gpu = device.gpu("BitNet's packing")?;
-    let blocks = (params.n / TILE_ROWS).checked_mul(params.token_tiles).filter(|&blocks| blocks < 1 << 31);
-    let blocks =
-        blocks.ok_or_else(|| Error::Invalid("M x N is 2^38 or more; use fewer tokens a call".into()))?;
-    let (grid, dependent) = ([blocks, 1, 1], gpu.is_hopper());
-    let config = LaunchConfig { grid, block: THREADS, cluster: 1, shared_bytes: SHARED_BYTES, dependent };
-    let kernel = gpu.kernel(if dependent { "bitnet" } else { "bitnet_sm80" })?;
-    // SAFETY: the parameters and grid are the kernel's, and the crate's rule covers the memory.
-    unsafe { gpu.launch(kernel, &config, params, RawStream::from_ptr(stream)) }
+    let task = Task { target: gpu.target(), m: params.m, n: params.n };
+    // SAFETY: the task is that of the parameters, and the crate's rule covers the stream and the memory.
+    unsafe { gpu.queue(RawStream::from_ptr(stream), true, |queue| Bitnet.run(&task, (queue, params))) }
 }
 
 /// Queues a product on BitNet's packed weights, whose parts may differ in size. The first call loads a kernel.

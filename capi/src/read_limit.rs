@@ -2,9 +2,9 @@
 
 use std::ffi::c_void;
 
-use lowbit::gpu::LaunchConfig;
+use lowbit::backend::read_limit;
 use lowbit::{Error, RawStream};
-use lowbit_kernels::read_limit::{BLOCKS_PER_SM, CHUNK_BYTES, ReadParams, THREADS, WARPS};
+use lowbit_kernels::read_limit::{ReadParams, WARPS};
 
 use crate::device::LowbitDevice;
 use crate::pointer::{answer, borrow, checked_address};
@@ -33,14 +33,7 @@ pub unsafe extern "C" fn lowbit_bench_read(
             }
             let (address, sums) = (checked_address("data", data, 16)?, checked_address("sums", sums, 4)?);
             let params = ReadParams { address, bytes: bytes as u64, sums };
-            let resident = u64::from(gpu.facts().sm_count * BLOCKS_PER_SM);
-            let blocks =
-                params.bytes.div_ceil(CHUNK_BYTES).min(resident).min(capacity as u64 / u64::from(WARPS));
-            let (grid, dependent) = ([blocks as u32, 1, 1], gpu.is_hopper());
-            let config = LaunchConfig { grid, block: THREADS, cluster: 1, shared_bytes: 0, dependent };
-            let kernel = gpu.kernel(if dependent { "read_limit" } else { "read_limit_sm80" })?;
-            gpu.launch(kernel, &config, &params, RawStream::from_ptr(stream))?;
-            Ok((grid[0] * WARPS) as usize)
+            gpu.queue(RawStream::from_ptr(stream), true, |queue| read_limit::launch(queue, &params, capacity))
         })
     }
 }

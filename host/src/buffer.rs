@@ -2,8 +2,8 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use crate::error::{Error, Result};
 use crate::gpu::{Allocation, Gpu};
-use crate::{Error, Result};
 
 /// The alignment of a GPU's allocations, which the host's copy so that the same rules hold everywhere.
 const ALIGNMENT: usize = 256;

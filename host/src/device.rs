@@ -3,16 +3,20 @@
 use std::fmt;
 
 use lowbit_formats::Element;
+use lowbit_kernels::catalog::formats::FP8;
 
+use crate::backend::Processor;
+use crate::error::{Error, Result};
 use crate::gpu::Gpu;
-use crate::{Error, Result, Stream, Tensor};
+use crate::stream::Stream;
+use crate::tensor::Tensor;
 
 const FORCE_SM80_VARIABLE: &str = "LOWBIT_FORCE_SM80";
 
 /// A GPU, the emulator or the CPU, with a default stream. Clones share both, and any thread may use them.
 #[derive(Clone, Debug)]
 pub struct Device {
-    gpu: Option<Gpu>,
+    pub(crate) processor: Processor,
     stream: Stream,
 }
 
@@ -49,7 +53,7 @@ impl Device {
 
     /// The CPU, on rayon's thread pool. Its device addresses are ordinary pointers.
     pub fn cpu() -> Self {
-        Self { gpu: None, stream: Stream::on_cpu() }
+        Self { processor: Processor::Cpu, stream: Stream::on_cpu() }
     }
 
     /// A new emulated Hopper card, which runs the kernels' own source on the CPU and reports their faults.
@@ -75,19 +79,20 @@ impl Device {
                 )));
             }
         };
-        Ok(Self { stream: Stream::on_gpu(&gpu)?, gpu: Some(gpu.force_sm80(forced)) })
+        Ok(Self { stream: Stream::on_gpu(&gpu)?, processor: Processor::of(gpu.force_sm80(forced)) })
     }
 
     /// Makes the layers built from now on use the `sm_80` kernels, even on Hopper. `LOWBIT_FORCE_SM80=1` in the
     /// environment sets this at the start. It means nothing to the CPU.
     #[must_use]
     pub fn force_sm80(self, force: bool) -> Self {
-        Self { gpu: self.gpu.map(|gpu| gpu.force_sm80(force)), ..self }
+        let processor = self.gpu().map_or(Processor::Cpu, |gpu| Processor::of(gpu.clone().force_sm80(force)));
+        Self { processor, ..self }
     }
 
     /// Which sort of device this is.
     pub fn kind(&self) -> DeviceKind {
-        match &self.gpu {
+        match self.gpu() {
             Some(gpu) if gpu.facts().emulated => DeviceKind::Emulator,
             Some(_) => DeviceKind::Cuda,
             None => DeviceKind::Cpu,
@@ -96,12 +101,12 @@ impl Device {
 
     /// Whether FP8 and sparse layers run here. On a GPU they need Hopper.
     pub fn supports_fp8(&self) -> bool {
-        self.gpu.as_ref().is_none_or(Gpu::is_hopper)
+        self.processor.runs(FP8)
     }
 
     /// The card's unallocated memory, in bytes; `None` for the CPU.
     pub fn free_bytes(&self) -> Result<Option<usize>> {
-        self.gpu.as_ref().map_or(Ok(None), Gpu::free_bytes)
+        self.gpu().map_or(Ok(None), Gpu::free_bytes)
     }
 
     /// The stream to which [`Self::upload`] and [`Self::zeros`] give their tensors.
@@ -111,7 +116,7 @@ impl Device {
 
     /// Another stream, whose work may overlap that of the rest.
     pub fn new_stream(&self) -> Result<Stream> {
-        self.gpu.as_ref().map_or_else(|| Ok(Stream::on_cpu()), Stream::on_gpu)
+        self.gpu().map_or_else(|| Ok(Stream::on_cpu()), Stream::on_gpu)
     }
 
     /// Copies row-major values to a new tensor on the default stream.
@@ -127,7 +132,7 @@ impl Device {
     /// The card, unless this is the CPU.
     #[doc(hidden)]
     pub fn gpu(&self) -> Option<&Gpu> {
-        self.gpu.as_ref()
+        self.processor.gpu()
     }
 }
 
@@ -145,7 +150,7 @@ impl fmt::Display for DeviceKind {
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.kind().fmt(f)?;
-        let Some(gpu) = &self.gpu else { return Ok(()) };
-        write!(f, " ({}, {} kernels)", gpu.facts().name, if gpu.is_hopper() { "sm_90a" } else { "sm_80" })
+        let Some(gpu) = self.gpu() else { return Ok(()) };
+        write!(f, " ({}, {} kernels)", gpu.facts().name, gpu.target().name)
     }
 }

@@ -22,14 +22,11 @@
 //! | `cuda` (default) | NVIDIA GPUs from Ampere on. The driver is opened at run time |
 //! | `emulator` | A device for tests, which runs the kernels' own source on the CPU |
 
-mod buffer;
-mod call;
-mod cpu;
-mod device;
-mod engine;
-mod error;
 #[doc(hidden)]
-pub mod gemm;
+pub mod backend;
+mod buffer;
+mod device;
+mod error;
 #[doc(hidden)]
 pub mod gpu;
 #[doc(hidden)]
@@ -39,10 +36,17 @@ mod linear;
 mod quantized;
 mod stream;
 mod tensor;
+#[doc(hidden)]
+pub mod tune;
+
+/// The path by which released programs name a choice.
+#[doc(hidden)]
+pub mod gemm {
+    pub use crate::backend::Choice;
+}
 
 pub use device::{Device, DeviceKind};
 pub use error::{Error, Result};
-pub use gemm::tune::{TuneError, Tuned, Tuner};
 pub use gpu::RawStream;
 pub use linear::{Gated, Input, Linear, StackOrder};
 /// Everything that needs no device: each format's weights, the quantisers, and the reference.
@@ -56,3 +60,4 @@ pub use lowbit_formats::{
 pub use quantized::Quantized;
 pub use stream::{Graph, Stream};
 pub use tensor::Tensor;
+pub use tune::{TuneError, Tuned, Tuner};

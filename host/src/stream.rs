@@ -1,17 +1,14 @@
 //! Queues of work, and graphs captured from them.
 
-use std::sync::{Arc, Mutex, PoisonError};
-
-use lowbit_formats::Element;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::buffer::Buffer;
-use crate::error::ensure;
-use crate::gpu::{Gpu, GpuGraph, GpuStream};
-use crate::{Error, RawStream, Result, Tensor};
+use crate::error::{Error, Result, ensure};
+use crate::gpu::{Gpu, GpuGraph, GpuStream, RawStream};
 
 /// A queue whose work runs in order. Clones are the same stream.
 ///
-/// Each [`Tensor`] belongs to one stream, and a layer runs on the stream of its input. That is what keeps the safe
+/// Each [`Tensor`](crate::Tensor) belongs to one stream, and a layer runs on the stream of its input. That is what keeps the safe
 /// API free of races. On the CPU and the emulator, work has finished when its call returns.
 #[derive(Clone, Debug)]
 pub struct Stream(Arc<Shared>);
@@ -39,16 +36,6 @@ impl Stream {
         Ok(Self(Arc::new(Shared { card: Some((gpu.clone(), gpu.stream()?)), workspace: Mutex::default() })))
     }
 
-    /// Copies row-major values to a new tensor.
-    pub fn upload<T: Element>(&self, values: &[T], shape: impl AsRef<[usize]>) -> Result<Tensor<T>> {
-        Tensor::from_values(self, values, shape.as_ref())
-    }
-
-    /// A new tensor of zeros.
-    pub fn zeros<T: Element>(&self, shape: impl AsRef<[usize]>) -> Result<Tensor<T>> {
-        Tensor::allocate(self, shape.as_ref(), Buffer::zeroed)
-    }
-
     /// Waits for all queued work, and reports a kernel's failure.
     pub fn synchronize(&self) -> Result<()> {
         self.0.card.as_ref().map_or(Ok(()), |(_, stream)| stream.synchronize())
@@ -60,17 +47,19 @@ impl Stream {
     }
 
     /// Records, without running them, the [launches](crate::Linear::launch) that `work` queues on this stream.
-    /// Leave the safe `forward` calls out of it: they use the stream's own workspace, which moves when it grows.
+    /// Meanwhile the stream refuses the safe API's calls, and any wait.
     ///
     /// # Errors
-    /// If `work` fails, allocates, copies or waits; and on the CPU, which has no graphs. The stream stays usable.
+    /// If `work` fails, and on the CPU, which has no graphs. The stream stays usable.
     pub fn capture(&self, work: impl FnOnce(RawStream) -> Result<()>) -> Result<Graph> {
         let Some((_, stream)) = &self.0.card else {
             return Err(Error::Unsupported(
                 "the CPU device has no graphs; launch the layers directly".into(),
             ));
         };
-        Ok(Graph { graph: stream.capture(|| work(stream.raw()))?, stream: self.clone() })
+        // The lock keeps the capture from beginning in the middle of another thread's call.
+        let graph = stream.capture_holding(self.workspace(), || work(stream.raw()))?;
+        Ok(Graph { graph, stream: self.clone() })
     }
 
     pub(crate) fn gpu(&self) -> Option<&Gpu> {
@@ -97,9 +86,20 @@ impl Stream {
         Ok(())
     }
 
-    /// Lends a workspace's address. The lock keeps another thread's kernels from coming between those of `work`.
-    pub(crate) fn with_workspace(&self, bytes: usize, work: impl FnOnce(u64) -> Result<()>) -> Result<()> {
-        let mut workspace = self.0.workspace.lock().unwrap_or_else(PoisonError::into_inner);
+    fn workspace(&self) -> MutexGuard<'_, Option<Buffer>> {
+        self.0.workspace.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Makes a call of the safe API, and lends it a workspace's address. The lock keeps another thread's kernels
+    /// from coming between those of `work`.
+    pub(crate) fn run(&self, bytes: usize, work: impl FnOnce(u64) -> Result<()>) -> Result<()> {
+        // The CPU needs no workspace, and so no lock that a forked child could find held.
+        let Some((_, stream)) = &self.0.card else { return work(0) };
+        let mut workspace = self.workspace();
+        ensure!(
+            !stream.is_capturing()?,
+            "x's stream is being captured, so this call would write nothing; a graph takes only the launch API"
+        );
         if workspace.as_ref().map_or(0, Buffer::bytes) < bytes {
             // Freed first, so that the two need not fit at once.
             *workspace = None;

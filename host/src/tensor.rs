@@ -4,15 +4,15 @@ use std::marker::PhantomData;
 
 use lowbit_formats::{DType, Element};
 
+use crate::backend::Operand;
 use crate::buffer::Buffer;
-use crate::error::ensure;
+use crate::error::{Error, Result, ensure};
 use crate::gpu::Gpu;
-use crate::launch::Operand;
-use crate::{Error, Result, Stream};
+use crate::stream::Stream;
 
 /// A dense row-major array on a device. A layer sees `[..., K]` as a matrix whose rows are the leading axes.
 ///
-/// It may be dropped at any time: that waits for work that still uses it.
+/// It may be dropped at any time: that waits for the work that lowbit has queued.
 #[derive(Debug)]
 pub struct Tensor<T> {
     pub(crate) untyped: Untyped,
@@ -28,6 +28,21 @@ pub(crate) struct Untyped {
     pub stream: Stream,
 }
 
+impl Stream {
+    /// Copies row-major values to a new tensor.
+    pub fn upload<T: Element>(&self, values: &[T], shape: impl AsRef<[usize]>) -> Result<Tensor<T>> {
+        check_fills(values, shape.as_ref())?;
+        let mut tensor = Tensor::allocate(self, shape.as_ref(), Buffer::new)?;
+        tensor.untyped.buffer.write(bytemuck::cast_slice(values))?;
+        Ok(tensor)
+    }
+
+    /// A new tensor of zeros.
+    pub fn zeros<T: Element>(&self, shape: impl AsRef<[usize]>) -> Result<Tensor<T>> {
+        Tensor::allocate(self, shape.as_ref(), Buffer::zeroed)
+    }
+}
+
 impl<T: Element> Tensor<T> {
     pub(crate) fn allocate(
         stream: &Stream,
@@ -37,13 +52,6 @@ impl<T: Element> Tensor<T> {
         let buffer = allocator(stream.gpu(), element_count::<T>(shape)? * size_of::<T>())?;
         let untyped = Untyped { buffer, dtype: T::DTYPE, shape: shape.to_vec(), stream: stream.clone() };
         Ok(Self { untyped, element: PhantomData })
-    }
-
-    pub(crate) fn from_values(stream: &Stream, values: &[T], shape: &[usize]) -> Result<Self> {
-        check_fills(values, shape)?;
-        let mut tensor = Self::allocate(stream, shape, Buffer::new)?;
-        tensor.untyped.buffer.write(bytemuck::cast_slice(values))?;
-        Ok(tensor)
     }
 
     /// The size of each axis, outermost first.

@@ -53,9 +53,6 @@ pub fn run(options: &Options) -> Result<()> {
                 .and_then(|module| ptx::split(&module))
                 .with_context(|| format!("cannot build {}", family.name))?;
             for entry in entries {
-                if options.backend == Backend::Nvvm {
-                    entry.check_shared_alignment()?;
-                }
                 output.add(family.name, &entry)?;
                 let (sender, assembler, cubins) = (sender.clone(), &assembler, &cubins);
                 scope.spawn(move |_| {

@@ -9,16 +9,6 @@ pub struct Entry {
     pub text: String,
 }
 
-impl Entry {
-    /// Swizzled tiles are addressed as if dynamic shared memory began at a multiple of 1024, so it must say so.
-    pub fn check_shared_alignment(&self) -> Result<()> {
-        for line in self.text.lines().filter(|line| line.starts_with(".extern .shared ")) {
-            ensure!(line.contains(" .align 1024 "), "{} declares `{line}`, and not .align 1024", self.name);
-        }
-        Ok(())
-    }
-}
-
 /// A top-level variable, function or entry.
 struct Item {
     name: String,
@@ -26,11 +16,23 @@ struct Item {
 }
 
 pub fn split(module: &str) -> Result<Vec<Entry>> {
-    let (header, items) = parse(module)?;
+    let (header, mut items) = parse(module)?;
+    items.iter_mut().try_for_each(align_dynamic_shared_memory)?;
     let entries = items.iter().filter(|item| item.has(".entry"));
     let entries: Vec<Entry> = entries.map(|entry| extract(&header, &items, entry)).collect();
     ensure!(!entries.is_empty(), "it defines no kernel; is the entry gated on this feature?");
     Ok(entries)
+}
+
+/// Swizzled tiles are addressed as if dynamic shared memory began at a multiple of 1024, so it must be declared so.
+/// The NVVM back end drops an external static's alignment.
+fn align_dynamic_shared_memory(item: &mut Item) -> Result<()> {
+    if let Some(rest) = item.text.trim_start().strip_prefix(".extern .shared ") {
+        let after_alignment = rest.strip_prefix(".align ").and_then(|rest| rest.split_once(' '));
+        let (_, rest) = after_alignment.with_context(|| format!("cannot align `{}`", item.text.trim()))?;
+        item.text = format!(".extern .shared .align 1024 {rest}");
+    }
+    Ok(())
 }
 
 fn extract(header: &str, items: &[Item], entry: &Item) -> Entry {
@@ -159,17 +161,10 @@ mod tests {
             {\nld.global.u8 %r1, [symbol1+1];\n}\n\
             .visible .entry first()\n{\ncall.uni (retval0), symbol0, (param0);\n}\n";
         assert_eq!(entries[0].text, format!("{HEADER}{first}"));
-        let second = ".extern .shared .align 16 .b8 symbol0[];\n\
+        let second = ".extern .shared .align 1024 .b8 symbol0[];\n\
             .visible .entry second(\n.param .u64 second_param_0\n)\n.maxntid 384, 1, 1\n\
             {\nmov.u64 %rd1, symbol0;\n$L7:\n{ .reg .pred p; @p bra $L7; }\n}\n";
         assert_eq!(entries[1].text, format!("{HEADER}{second}"));
-    }
-
-    #[test]
-    fn dynamic_shared_memory_must_be_aligned_for_swizzles() {
-        let second = |module: &str| split(module).unwrap()[1].check_shared_alignment();
-        assert!(second(MODULE).unwrap_err().to_string().contains(".align 16"));
-        second(&MODULE.replace(".align 16", ".align 1024")).unwrap();
     }
 
     #[test]

@@ -1,8 +1,27 @@
 //! What a card must provide, and the plain types that it takes.
 
-use super::RawStream;
-use crate::Result;
-use crate::error::ensure;
+use std::ffi::c_void;
+
+use crate::error::{Result, ensure};
+
+/// A borrowed `CUstream` or `cudaStream_t`. lowbit never destroys or synchronises it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct RawStream(pub(super) Handle);
+
+impl RawStream {
+    /// CUDA's legacy default stream.
+    pub const DEFAULT: Self = Self(0);
+
+    /// Wraps a handle. The launch that takes it states what must hold.
+    pub fn from_ptr(stream: *mut c_void) -> Self {
+        Self(stream as Handle)
+    }
+
+    /// The handle.
+    pub fn as_ptr(self) -> *mut c_void {
+        self.0 as *mut c_void
+    }
+}
 
 /// What a card says of itself.
 #[derive(Clone, Debug)]
@@ -11,7 +30,7 @@ pub struct CardFacts {
     pub name: String,
     /// Whether this is the emulator.
     pub emulated: bool,
-    /// Streaming multiprocessors.
+    /// Streaming multiprocessors. A stream of a green context has only some of them.
     pub sm_count: u32,
     /// Major and minor.
     pub compute_capability: (u32, u32),
@@ -125,15 +144,24 @@ impl TensorMapSpec {
 /// A stream, event or graph, as its card names it.
 pub(super) type Handle = usize;
 
+/// What a card found when it got ready to launch on a stream.
+pub(super) struct Entered {
+    /// Whether there is a context to pop afterwards.
+    pub pushed: bool,
+    /// The SMs that the stream's kernels can use.
+    pub sm_count: u32,
+}
+
 /// The raw operations. Handles and addresses must be live ones of this card; the owning types see to that.
 pub(super) trait Card: Send + Sync {
     fn facts(&self) -> &CardFacts;
-    /// Makes the card's context current, and says whether there is then something to pop.
-    fn push_context(&self) -> Result<bool>;
-    fn pop_context(&self);
+    /// Makes a context current in which [`Self::launch`] can use this stream.
+    fn enter(&self, stream: RawStream) -> Result<Entered>;
+    /// Notes the work that was queued since [`Self::enter`], and gives the thread its context back.
+    fn leave(&self, stream: RawStream, entered: &Entered) -> Result<()>;
 
     fn allocate(&self, bytes: usize) -> Result<u64>;
-    /// Waits for work that may use the memory.
+    /// First waits for all the work that [`Self::leave`] has noted.
     fn free(&self, address: u64);
     fn free_bytes(&self) -> Result<Option<usize>>;
     /// Only the emulator has a use for this.
@@ -146,10 +174,13 @@ pub(super) trait Card: Send + Sync {
     fn fill(&self, address: u64, bytes: usize, value: u8) -> Result<()>;
 
     fn kernel(&self, entry: &str) -> Result<Kernel>;
+    /// Loads several kernels, sooner than one after another.
+    fn load(&self, entries: &[&str]) -> Result<()>;
+    fn kernel_from(&self, entry: &'static str, compressed_ptx: &[u8]) -> Result<Kernel>;
     fn max_active_clusters(&self, kernel: Kernel, config: &LaunchConfig) -> Result<u32>;
     fn encode_tensor_map(&self, spec: &TensorMapSpec) -> Result<[u8; 128]>;
     /// # Safety
-    /// As for [`super::Gpu::launch`]. `params` is a pointer because a struct's padding is not initialised.
+    /// As for `Gpu::launch`, and the stream has been entered. `params` is a pointer because a struct's padding is not initialised.
     unsafe fn launch(
         &self,
         kernel: Kernel,
@@ -167,10 +198,11 @@ pub(super) trait Card: Send + Sync {
     /// Waits for `end`.
     fn seconds_between(&self, start: Handle, end: Handle) -> Result<f64>;
 
+    fn is_capturing(&self, stream: RawStream) -> Result<bool>;
     fn begin_capture(&self, stream: RawStream) -> Result<()>;
     fn end_capture(&self, stream: RawStream) -> Result<Handle>;
     fn destroy_graph(&self, graph: Handle);
     /// # Safety
-    /// As for each launch that the graph captured.
+    /// As for each launch that the graph captured, and the stream has been entered.
     unsafe fn replay(&self, graph: Handle, stream: RawStream) -> Result<()>;
 }

@@ -8,9 +8,8 @@ use std::time::Instant;
 
 use lowbit_emulator::{self as emulator, CardError, Profile};
 
-use super::card::{Card, Handle};
-use super::{CardFacts, Kernel, LaunchConfig, RawStream, Swizzle, TensorMapSpec};
-use crate::{Error, Result};
+use super::card::{Card, CardFacts, Entered, Handle, Kernel, LaunchConfig, RawStream, Swizzle, TensorMapSpec};
+use crate::error::{Error, Result};
 
 /// What a real SM sets aside for each resident block.
 const RESERVED_SHARED_BYTES: u32 = 1024;
@@ -135,11 +134,13 @@ impl Card for EmulatedCard {
         &self.facts
     }
 
-    fn push_context(&self) -> Result<bool> {
-        Ok(false)
+    fn enter(&self, _: RawStream) -> Result<Entered> {
+        Ok(Entered { pushed: false, sm_count: self.facts.sm_count })
     }
 
-    fn pop_context(&self) {}
+    fn leave(&self, _: RawStream, _: &Entered) -> Result<()> {
+        Ok(())
+    }
 
     fn allocate(&self, bytes: usize) -> Result<u64> {
         Ok(self.card.allocate(bytes as u64)?)
@@ -174,11 +175,21 @@ impl Card for EmulatedCard {
         Ok(Kernel { name: intern(entry), handle })
     }
 
-    /// Counts shared memory and threads. The emulator knows nothing of registers.
+    fn load(&self, entries: &[&str]) -> Result<()> {
+        entries.iter().try_for_each(|entry| entry_point(entry).map(drop))
+    }
+
+    /// The emulator has the source of every kernel.
+    fn kernel_from(&self, entry: &'static str, _: &[u8]) -> Result<Kernel> {
+        self.kernel(entry)
+    }
+
+    /// Counts shared memory and threads. The emulator knows nothing of registers, and runs one cluster of any size,
+    /// however few its SMs.
     fn max_active_clusters(&self, _: Kernel, config: &LaunchConfig) -> Result<u32> {
         let by_shared = self.facts.shared_bytes_per_sm / (config.shared_bytes + RESERVED_SHARED_BYTES);
         let blocks_per_sm = by_shared.min(2048 / config.block.max(1));
-        Ok(blocks_per_sm * self.facts.sm_count / config.cluster.max(1))
+        Ok((blocks_per_sm * self.facts.sm_count / config.cluster.max(1)).max(blocks_per_sm.min(1)))
     }
 
     fn encode_tensor_map(&self, spec: &TensorMapSpec) -> Result<[u8; 128]> {
@@ -212,13 +223,8 @@ impl Card for EmulatedCard {
 
     fn destroy_stream(&self, _: RawStream) {}
 
-    fn synchronize(&self, stream: RawStream) -> Result<()> {
-        let capturing = self.objects().capturing.contains_key(&stream);
-        if capturing {
-            Err(Error::Invalid("a stream cannot be waited for while it is captured".into()))
-        } else {
-            Ok(())
-        }
+    fn synchronize(&self, _: RawStream) -> Result<()> {
+        Ok(())
     }
 
     fn record_event(&self, _: RawStream) -> Result<Handle> {
@@ -237,8 +243,11 @@ impl Card for EmulatedCard {
         Ok((events[&end] - events[&start]).as_secs_f64())
     }
 
+    fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        Ok(self.objects().capturing.contains_key(&stream))
+    }
+
     fn begin_capture(&self, stream: RawStream) -> Result<()> {
-        self.synchronize(stream)?;
         self.objects().capturing.insert(stream, Vec::new());
         Ok(())
     }

@@ -1,10 +1,9 @@
 //! Device memory.
 
-use super::Gpu;
-use crate::Result;
-use crate::error::ensure;
+use super::handle::Gpu;
+use crate::error::{Result, ensure};
 
-/// Device memory, at a multiple of 256 bytes. Dropping it waits for work that may still use it.
+/// Device memory, at a multiple of 256 bytes. Dropping it waits for the launches that lowbit has queued.
 ///
 /// Its copies have finished when they return, and are ordered with no stream: synchronise any that uses it first.
 #[derive(Debug)]

@@ -1,30 +1,10 @@
 //! Streams, events and graphs.
 
-use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use super::Gpu;
-use super::card::Handle;
-use crate::Result;
-
-/// A borrowed `CUstream` or `cudaStream_t`. lowbit never destroys or synchronises it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct RawStream(pub(super) Handle);
-
-impl RawStream {
-    /// CUDA's legacy default stream.
-    pub const DEFAULT: Self = Self(0);
-
-    /// Wraps a handle. The launch that takes it states what must hold.
-    pub fn from_ptr(stream: *mut c_void) -> Self {
-        Self(stream as Handle)
-    }
-
-    /// The handle.
-    pub fn as_ptr(self) -> *mut c_void {
-        self.0 as *mut c_void
-    }
-}
+use super::card::{Handle, RawStream};
+use super::handle::Gpu;
+use crate::error::{Result, ensure};
 
 /// A stream of our own, which does not wait for the default one. Its work goes on after it is dropped.
 #[derive(Debug)]
@@ -60,8 +40,15 @@ impl GpuStream {
         self.raw
     }
 
+    /// Whether what is queued now would go into a graph, and not run.
+    pub fn is_capturing(&self) -> Result<bool> {
+        self.gpu.card.is_capturing(self.raw)
+    }
+
     /// Waits for all queued work.
     pub fn synchronize(&self) -> Result<()> {
+        // The driver would refuse too, but would also ruin the capture.
+        ensure!(!self.is_capturing()?, "a stream cannot be waited for while it is being captured");
         self.gpu.card.synchronize(self.raw)
     }
 
@@ -72,7 +59,14 @@ impl GpuStream {
 
     /// Records, without running them, the launches that `work` queues on this stream.
     pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<GpuGraph> {
+        self.capture_holding((), work)
+    }
+
+    /// As [`Self::capture`], and drops `guard` once the capture has begun.
+    pub(crate) fn capture_holding<G>(&self, guard: G, work: impl FnOnce() -> Result<()>) -> Result<GpuGraph> {
+        ensure!(!self.is_capturing()?, "this stream is being captured already");
         self.gpu.card.begin_capture(self.raw)?;
+        drop(guard);
         // The capture ends however `work` does, or the stream would be of no more use.
         let outcome = catch_unwind(AssertUnwindSafe(work));
         let graph =
@@ -96,7 +90,7 @@ impl GpuGraph {
     /// What each launch required holds again, and `stream` is a live stream of the same card.
     pub unsafe fn replay(&mut self, stream: RawStream) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.gpu.card.replay(self.handle, stream) }
+        unsafe { self.gpu.queue(stream, false, |_| self.gpu.card.replay(self.handle, stream)) }
     }
 }
 

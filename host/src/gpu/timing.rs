@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::{Gpu, RawStream};
-use crate::Result;
-use crate::error::ensure;
+use super::card::RawStream;
+use super::handle::Gpu;
+use crate::error::{Result, ensure};
 
 /// How to time.
 #[derive(Clone, Copy, Debug)]

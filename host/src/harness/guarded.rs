@@ -4,14 +4,25 @@ use std::ops::Range;
 
 use lowbit_formats::DType;
 
-use super::{Failure, Placement};
+use super::failure::Failure;
+use crate::device::Device;
+use crate::error::Result;
 use crate::launch::Operand;
-use crate::{Device, Result, Tensor};
+use crate::tensor::Tensor;
 
 /// A NaN in every floating-point type, so that a stray read shows too.
 pub const POISON: u8 = 0xff;
 /// A multiple of every alignment that a launch wants.
 const GUARD_BYTES: usize = 1024;
+
+/// Where x, y and c lie in their buffers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Placement {
+    /// Elements from an aligned address to the first row.
+    pub offset: usize,
+    /// Elements between one row's end and the next row.
+    pub gap: usize,
+}
 
 #[derive(Debug)]
 pub struct Guarded {

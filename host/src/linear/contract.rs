@@ -2,12 +2,11 @@
 
 use lowbit_formats::DType::{Bf16, E4m3, F16, I8};
 use lowbit_formats::{ActivationScaling, DType, Weights};
+use lowbit_kernels::layout::{Input, Outputs, Quantizer, Scaling};
 
-use crate::Result;
-use crate::call::{Call, Options, RoutingAt, ScalesAt, WORKSPACE_ALIGNMENT};
-use crate::error::ensure;
-use crate::launch::{Launch, Routing, check_address};
-use crate::quantized::check_scaling;
+use crate::backend::{Call, Options, Region, RoutingAt, XScaling};
+use crate::error::{Result, ensure};
+use crate::launch::{Launch, Routing, ScalesAt, WORKSPACE_ALIGNMENT, check_address, check_apart};
 
 const HALVES: &[DType] = &[F16, Bf16];
 
@@ -27,12 +26,21 @@ pub struct Contract {
 
 impl Contract {
     pub fn of(weights: &Weights, gated: bool, experts: Option<usize>) -> Self {
-        let (x_types, y_types): (&[DType], Option<&[DType]>) = match weights {
-            Weights::Ternary(_) => (&[F16, Bf16, I8], Some(HALVES)),
-            Weights::Fp8(_) | Weights::Sparse(_) => (&[F16, Bf16, E4m3], Some(&[F16, Bf16, E4m3])),
-            _ => (HALVES, None),
+        let (format, [n, k]) = (weights.format(), weights.shape());
+        let x_types: &[DType] = match format.x {
+            Input::Half => HALVES,
+            Input::Quantized(Quantizer::Int8) => &[F16, Bf16, I8],
+            Input::Quantized(Quantizer::E4m3) => &[F16, Bf16, E4m3],
         };
-        let ([n, k], takes_block_scales) = (weights.shape(), matches!(weights, Weights::Fp8(_)));
+        let y_types: Option<&[DType]> = match format.y {
+            Outputs::LikeX => None,
+            Outputs::Halves => Some(HALVES),
+            Outputs::HalvesOrE4m3 => Some(&[F16, Bf16, E4m3]),
+        };
+        let takes_block_scales = match format.scaling {
+            Scaling::ChannelsOrBlocks => true,
+            Scaling::Channels | Scaling::Groups => false,
+        };
         Self { n, k, experts, format: weights.format_name(), gated, x_types, y_types, takes_block_scales }
     }
 
@@ -50,7 +58,7 @@ impl Contract {
             "{format} layers do not quantise x to e4m3; leave out the scaling"
         );
         self.check_block_scales(scaling == ActivationScaling::Block)?;
-        check_scaling(scaling)
+        XScaling::of(Some(scaling)).map(drop)
     }
 
     fn check_block_scales(&self, used: bool) -> Result<()> {
@@ -96,12 +104,37 @@ impl Contract {
         }
         let (x, y) = (x.checked("x", [m, self.k])?, y.checked("y", [m, self.n])?);
         let c = c.filter(|_| beta != 0.0).map(|c| c.checked("c", [m, self.n])).transpose()?;
-        ensure!(x.address != y.address, "x and y are the same memory; a layer cannot run in place");
         ensure!(
             c.is_none_or(|c| c.address != y.address || c == y),
             "c starts where y does, so it must have y's type and stride too"
         );
-        Ok(Some(Call { m, x, x_scales, y, c, routing, options, workspace, stream }))
+        let call = Call { m, x, x_scales, y, c, routing, options, workspace, stream };
+        self.check_overlaps(&call, workspace_bytes)?;
+        Ok(Some(call))
+    }
+
+    /// Blocks run in any order, so what one writes must be nothing that another reads.
+    fn check_overlaps(&self, call: &Call, workspace_bytes: usize) -> Result<()> {
+        let (x_shape, y_shape) = ([call.m, self.k], [call.m, self.n]);
+        let table = call.routing.map(|routing| {
+            let entries = self.experts.unwrap_or(0) + usize::from(routing.capacity.is_none());
+            Region::dense(routing.address, entries * size_of::<i32>())
+        });
+        let y = call.y.region(y_shape);
+        let inputs = [
+            ("x", Some(call.x.region(x_shape))),
+            ("x's scales", call.x_scales.region(x_shape)),
+            // Each element of y is made from the same one of c, so those two may be one.
+            ("a part of c", call.c.filter(|&c| c != call.y).map(|c| c.region(y_shape))),
+            ("the routing table", table),
+        ];
+        check_apart("y", y, &inputs)?;
+        if workspace_bytes > 0 {
+            let workspace = Region::dense(call.workspace, workspace_bytes);
+            check_apart("the workspace", workspace, &inputs)?;
+            check_apart("the workspace", workspace, &[("y", Some(y))])?;
+        }
+        Ok(())
     }
 
     fn check_types(&self, launch: &Launch) -> Result<()> {
@@ -120,11 +153,15 @@ impl Contract {
             }
         }
         c.map_or(Ok(()), |c| c.check_type("c", HALVES, "a layer"))?;
-        ensure!(
-            x.dtype.size() == 1 || *x_scales == ScalesAt::None,
-            "x is {}, which takes no scales",
-            x.dtype
-        );
+        if HALVES.contains(&x.dtype) {
+            ensure!(*x_scales == ScalesAt::None, "x is {}, which takes no scales", x.dtype);
+        } else {
+            ensure!(
+                *x_scales != ScalesAt::None || launch.m == 0,
+                "x is {}, so the call needs its scales; if it was not scaled, give one scale of 1",
+                x.dtype
+            );
+        }
         self.check_block_scales(matches!(x_scales, ScalesAt::Block(_)))
     }
 

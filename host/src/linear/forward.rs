@@ -3,12 +3,12 @@
 use lowbit_formats::limits::check_tokens;
 use lowbit_formats::{Float, Half};
 
-use super::{Input, Linear};
+use super::input::Input;
+use super::layer::Linear;
 use crate::buffer::Buffer;
-use crate::error::ensure;
+use crate::error::{Result, ensure};
 use crate::launch::{Launch, Routing};
-use crate::tensor::Untyped;
-use crate::{Result, Tensor};
+use crate::tensor::{Tensor, Untyped};
 
 impl Linear {
     /// Queues the layer on x's stream. x is `[..., K]`, and the new y is `[..., N]` of the same type.
@@ -47,7 +47,7 @@ impl Linear {
         // SAFETY: every tensor has its shape and belongs to x's stream, as does the workspace, and y is borrowed
         // mutably. Freeing any of them, or the weights, waits for the work.
         x.stream
-            .with_workspace(bytes, |workspace| unsafe { self.launch(&launch.workspace(workspace, bytes)) })
+            .run(bytes, |workspace| unsafe { self.launch(&launch.workspace(workspace, bytes)) })
     }
 
     /// Gives M.

@@ -3,8 +3,8 @@
 use lowbit_formats::{Element, Half};
 
 use crate::launch::{Routing, ScalesAt};
-use crate::tensor::Untyped;
-use crate::{Quantized, Tensor};
+use crate::quantized::Quantized;
+use crate::tensor::{Tensor, Untyped};
 
 /// x, with whatever else a call needs. A plain `&Tensor` or `&Quantized` converts to one.
 ///

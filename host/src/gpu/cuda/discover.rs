@@ -5,10 +5,11 @@
 use cust::device::{Device, DeviceAttribute};
 use cust::error::CudaError;
 use cust::sys::{CUdevice, CUdevice_attribute};
+use lowbit_kernels::target::Target;
 
 use super::driver::{Driver, call};
-use crate::gpu::CardFacts;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
+use crate::gpu::card::CardFacts;
 
 /// The card with this ordinal, if lowbit has kernels for it.
 pub fn discover(driver: &Driver, ordinal: usize) -> Result<(CUdevice, CardFacts)> {
@@ -30,7 +31,7 @@ pub fn discover(driver: &Driver, ordinal: usize) -> Result<(CUdevice, CardFacts)
     let name = device.name().map_err(failed)?;
     let major = attribute(DeviceAttribute::ComputeCapabilityMajor)?;
     let minor = attribute(DeviceAttribute::ComputeCapabilityMinor)?;
-    if major < 8 {
+    if Target::of_card((major, minor)).is_none() {
         return Err(Error::Unsupported(format!(
             "{name} has compute capability {major}.{minor}, and lowbit needs 8.0 (Ampere) or newer; \
              choose another GPU or the CPU device"

@@ -8,12 +8,12 @@ use std::sync::OnceLock;
 
 use cust::sys::{
     self, CUcontext, CUdevice, CUdevice_attribute, CUevent, CUfunction, CUfunction_attribute, CUgraph,
-    CUgraphExec, CUjit_option, CUmodule, CUstream, CUstreamCaptureMode,
+    CUgraphExec, CUjit_option, CUmodule, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus,
 };
 use libloading::Library;
 
 use super::abi;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const LIBRARY: &str = "libcuda.so.1";
 /// The kernels are PTX 8.4, which is CUDA 12.4's.
@@ -55,6 +55,7 @@ functions! {
         cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
         cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
         cuCtxGetCurrent(*mut CUcontext);
+        cuCtxGetDevice(*mut CUdevice);
         cuCtxPushCurrent_v2(CUcontext);
         cuCtxPopCurrent_v2(*mut CUcontext);
         cuMemAlloc_v2(*mut u64, usize);
@@ -63,7 +64,6 @@ functions! {
         cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, CUstream);
         cuMemcpyDtoHAsync_v2(*mut c_void, u64, usize, CUstream);
         cuMemsetD8Async(u64, u8, usize, CUstream);
-        cuModuleLoadDataEx(*mut CUmodule, *const c_void, c_uint, *mut CUjit_option, *mut *mut c_void);
         cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
         cuFuncGetAttribute(*mut c_int, CUfunction_attribute, CUfunction);
         cuFuncSetAttribute(CUfunction, CUfunction_attribute, c_int);
@@ -74,8 +74,11 @@ functions! {
         cuEventCreate(*mut CUevent, c_uint);
         cuEventDestroy_v2(CUevent);
         cuEventRecord(CUevent, CUstream);
+        cuEventQuery(CUevent);
         cuEventSynchronize(CUevent);
         cuEventElapsedTime(*mut f32, CUevent, CUevent);
+        cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode);
+        cuStreamIsCapturing(CUstream, *mut CUstreamCaptureStatus);
         cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode);
         cuStreamEndCapture(CUstream, *mut CUgraph);
         cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, u64);
@@ -85,6 +88,14 @@ functions! {
     }
     newer {
         cuGetErrorString(i32, *mut *const c_char);
+        cuLibraryLoadData(
+            *mut *mut c_void, *const c_void, *mut CUjit_option, *mut *mut c_void, c_uint,
+            *mut c_uint, *mut *mut c_void, c_uint
+        );
+        cuLibraryGetModule(*mut CUmodule, *mut c_void);
+        cuStreamGetId(CUstream, *mut u64);
+        cuStreamGetGreenCtx(CUstream, *mut *mut c_void);
+        cuGreenCtxGetDevResource(*mut c_void, *mut abi::Resource, c_uint);
         cuLaunchKernelEx(*const abi::Config, CUfunction, *mut *mut c_void, *mut *mut c_void);
         cuOccupancyMaxActiveClusters(*mut c_int, CUfunction, *const abi::Config);
         cuTensorMapEncodeTiled(

@@ -1,18 +1,23 @@
-//! Loads each embedded kernel on its first use.
+//! Unpacks and compiles each embedded kernel on its first use.
 
+use std::cmp::Reverse;
 use std::ffi::{CStr, CString, c_void};
+use std::io::Read;
 use std::ptr::null_mut;
 use std::sync::{Mutex, OnceLock, PoisonError};
+use std::thread;
 
-use cust::sys::{CUfunction, CUfunction_attribute, CUjit_option};
+use cust::sys::{CUfunction, CUfunction_attribute, CUjit_option, CUmodule};
+use lzma_rust2::XzReader;
 
-use super::driver::call;
-use super::{CudaCard, abi};
-use crate::gpu::Kernel;
-use crate::{Error, Result};
+use super::abi;
+use super::context::Context;
+use super::driver::{Driver, call};
+use crate::error::{Error, Result};
+use crate::gpu::card::{CardFacts, Kernel};
 
-/// Entry names, in order, and their NUL-terminated PTX.
-static PTX: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/ptx.rs"));
+/// Entry names, in order, and their compressed PTX.
+static PTX: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/ptx.rs"));
 
 /// One card's kernels, in the order of [`PTX`]. They are never unloaded, so a graph may outlive any layer.
 pub struct Modules(Vec<Slot>);
@@ -29,10 +34,32 @@ impl Modules {
         Self(PTX.iter().map(|_| Slot::default()).collect())
     }
 
-    pub fn kernel(&self, card: &CudaCard, entry: &str) -> Result<Kernel> {
-        let index = PTX.binary_search_by_key(&entry, |(name, _)| name).map_err(|_| {
-            Error::Unsupported(format!("this build has no PTX for {entry}; run `cargo xtask build-ptx`"))
-        })?;
+    pub fn kernel(&self, context: &Context, facts: &CardFacts, entry: &str) -> Result<Kernel> {
+        self.kernel_at(context, facts, index_of(entry)?)
+    }
+
+    /// Compiles those that are missing on as many threads as there are cores, the longest first.
+    pub fn load_all(&self, context: &Context, facts: &CardFacts, entries: &[&str]) -> Result<()> {
+        let mut missing = entries.iter().map(|entry| index_of(entry)).collect::<Result<Vec<_>>>()?;
+        missing.retain(|&index| self.0[index].kernel.get().is_none());
+        if missing.is_empty() {
+            return Ok(());
+        }
+        missing.sort_by_key(|&index| Reverse(PTX[index].1.len()));
+        let threads = thread::available_parallelism().map_or(1, usize::from).min(missing.len());
+        let missing = Mutex::new(missing.into_iter());
+        let next = || missing.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let work = || std::iter::from_fn(next).try_for_each(|index| self.kernel_at(context, facts, index).map(drop));
+        thread::scope(|scope| {
+            // If the system has no threads to spare, this one does more of the work.
+            let others: Vec<_> = (1..threads).flat_map(|_| thread::Builder::new().spawn_scoped(scope, work)).collect();
+            let own = work();
+            let joined = others.into_iter().map(|other| other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            joined.chain([own]).collect()
+        })
+    }
+
+    fn kernel_at(&self, context: &Context, facts: &CardFacts, index: usize) -> Result<Kernel> {
         let slot = &self.0[index];
         if let Some(kernel) = slot.kernel.get() {
             return Ok(*kernel);
@@ -42,46 +69,62 @@ impl Modules {
             return Ok(*kernel);
         }
         let (name, ptx) = PTX[index];
-        let function = card.with_context(|| load(card, name, ptx))?;
-        Ok(*slot.kernel.get_or_init(|| Kernel { name, handle: function as usize }))
+        let kernel = compile(context, facts, name, ptx)?;
+        Ok(*slot.kernel.get_or_init(|| kernel))
     }
 }
 
-fn load(card: &CudaCard, entry: &str, ptx: &str) -> Result<CUfunction> {
-    use CUfunction_attribute::*;
-    let driver = card.driver;
+fn index_of(entry: &str) -> Result<usize> {
+    PTX.binary_search_by_key(&entry, |(name, _)| name).map_err(|_| {
+        Error::Unsupported(format!("this build has no PTX for {entry}; run `cargo xtask build-ptx`"))
+    })
+}
 
-    let mut log = [0u8; 4096];
-    let mut options =
-        [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
-    let mut values = [log.as_mut_ptr().cast(), (log.len() - 1) as *mut c_void];
-    let mut module = null_mut();
-    // SAFETY: the PTX ends in NUL, and the two options describe `log`.
+pub fn compile(context: &Context, facts: &CardFacts, name: &'static str, compressed_ptx: &[u8]) -> Result<Kernel> {
+    let mut ptx = Vec::new();
+    XzReader::new(compressed_ptx, false).read_to_end(&mut ptx).map_err(|error| {
+        Error::Unsupported(format!("the PTX of {name} is damaged ({error}); run `cargo xtask build-ptx`"))
+    })?;
+    ptx.push(0);
+    let function = context.beside_captures(|| {
+        let module = module_of(context.driver, name, &ptx)?;
+        function_of(context.driver, facts, module, name)
+    })?;
+    Ok(Kernel { name, handle: function as usize })
+}
+
+/// The driver compiles modules one at a time, but libraries side by side.
+fn module_of(driver: &Driver, entry: &str, terminated_ptx: &[u8]) -> Result<CUmodule> {
+    const LOG_BYTES: usize = 2048;
+    // A library keeps its options, to compile again for another context, so they last as long as it does.
+    let log = Box::into_raw(Box::new([0u8; LOG_BYTES]));
+    let options = [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+    let options = Box::leak(Box::new(options)).as_mut_ptr();
+    let values = Box::leak(Box::new([log.cast(), (LOG_BYTES - 1) as *mut c_void])).as_mut_ptr();
+    let (ptx, mut library, mut module) = (terminated_ptx.as_ptr().cast(), null_mut(), null_mut());
+    // SAFETY: the PTX ends in NUL and the driver copies it, and the two options describe `log`.
     let mut loaded = unsafe {
-        call!(
-            driver,
-            cuModuleLoadDataEx(
-                &mut module,
-                ptx.as_ptr().cast(),
-                2,
-                options.as_mut_ptr(),
-                values.as_mut_ptr()
-            )
-        )
+        call!(driver, cuLibraryLoadData(&mut library, ptx, options, values, 2, null_mut(), null_mut(), 0))
+            .and_then(|()| call!(driver, cuLibraryGetModule(&mut module, library)))
     };
     if let Err(Error::Cuda { message, .. }) = &mut loaded {
-        let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+        // SAFETY: the log is never freed, and the driver has finished with it.
+        let log = CStr::from_bytes_until_nul(unsafe { &*log }).unwrap_or_default().to_string_lossy();
         *message += format!(" (compiling {entry}) {log}").trim_end();
     }
-    loaded?;
+    loaded.map(|()| module)
+}
 
-    let name = CString::new(entry).expect("a file's name has no NUL");
+/// The entry, allowed all the shared memory that a block can have.
+fn function_of(driver: &Driver, facts: &CardFacts, module: CUmodule, entry: &str) -> Result<CUfunction> {
+    use CUfunction_attribute::*;
+    let name = CString::new(entry).expect("an entry's name has no NUL");
     let (mut function, mut static_bytes) = (null_mut(), 0);
-    // SAFETY: the handles are the ones just made, and each pointer is to a local of the right type.
+    // SAFETY: the module is loaded, and each pointer is to a local of the right type.
     unsafe {
         call!(driver, cuModuleGetFunction(&mut function, module, name.as_ptr()))?;
         call!(driver, cuFuncGetAttribute(&mut static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))?;
-        let dynamic_bytes = card.facts.shared_bytes_per_block as i32 - static_bytes;
+        let dynamic_bytes = facts.shared_bytes_per_block as i32 - static_bytes;
         call!(
             driver,
             cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic_bytes)

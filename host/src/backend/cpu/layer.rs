@@ -1,0 +1,58 @@
+//! A layer on the CPU, which works straight from logical weights.
+
+use lowbit_formats::Weights;
+
+use super::product::{self, Cpu, Operands};
+use crate::backend::call::{Call, Options};
+use crate::backend::choice::Choice;
+use crate::backend::engine::Engine;
+use crate::backend::interface::Backend;
+use crate::backend::operand::ScalesAt;
+use crate::backend::task::Task;
+use crate::error::{Result, ensure};
+
+pub struct CpuLayer {
+    up: Vec<Weights>,
+    gate: Option<Vec<Weights>>,
+}
+
+impl CpuLayer {
+    pub fn new(up: &[Weights], gate: Option<&[Weights]>) -> Result<Self> {
+        let copy = |matrices: &[Weights]| matrices.iter().map(Weights::try_clone).collect::<Result<Vec<_>, _>>();
+        Ok(Self { up: copy(up)?, gate: gate.map(copy).transpose()? })
+    }
+}
+
+impl Engine for CpuLayer {
+    fn device_bytes(&self) -> usize {
+        0
+    }
+
+    fn workspace_bytes(&self, _: usize, _: &Options) -> usize {
+        0
+    }
+
+    fn prepare(&self, _: usize, _: &Options) -> Result<()> {
+        Ok(())
+    }
+
+    fn describe(&self, _: usize, _: &Options) -> Result<String> {
+        Ok("cpu".into())
+    }
+
+    fn choices(&self, _: &Call) -> Result<Option<(Task, Vec<Choice>)>> {
+        Ok(None)
+    }
+
+    unsafe fn launch(&self, call: &Call) -> Result<()> {
+        ensure!(call.options.choice.is_none(), "the layer is forced to run a GPU's kernel, but is on the CPU");
+        let [n, k] = self.up[0].shape();
+        let task = product::Task {
+            weights_scaling: self.up[0].activations(),
+            wanted_scaling: call.options.activations.filter(|_| call.x_scales == ScalesAt::None),
+            lies_among_y: call.x.region([call.m, k]).interleaves(&call.y.region([call.m, n])),
+        };
+        // SAFETY: the caller's promise.
+        unsafe { Cpu.run(&task, Operands { up: &self.up, gate: self.gate.as_deref(), call }) }
+    }
+}

@@ -1,0 +1,29 @@
+//! What a layer asks of its weights, wherever they are.
+
+use super::call::{Call, Options};
+use super::choice::Choice;
+use super::task::Task;
+use crate::error::Result;
+
+/// A layer's weights in the form that one back end wants. The options that it is given are valid.
+pub trait Engine: Send + Sync {
+    /// The GPU memory that it takes.
+    fn device_bytes(&self) -> usize;
+
+    /// The scratch memory that is enough for any call of up to `max_m` tokens.
+    fn workspace_bytes(&self, max_m: usize, options: &Options) -> usize;
+
+    /// Plans every call of up to `max_m` tokens, and loads their kernels.
+    fn prepare(&self, max_m: usize, options: &Options) -> Result<()>;
+
+    /// How it runs `m` aligned bf16 tokens.
+    fn describe(&self, m: usize, options: &Options) -> Result<String>;
+
+    /// A call as the planner sees it, and every way to run it, the most promising first. `None` where there is
+    /// nothing to choose.
+    fn choices(&self, call: &Call) -> Result<Option<(Task, Vec<Choice>)>>;
+
+    /// # Safety
+    /// As for `Linear::launch`.
+    unsafe fn launch(&self, call: &Call) -> Result<()>;
+}

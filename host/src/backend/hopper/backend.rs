@@ -1,0 +1,66 @@
+//! The Hopper products as a back end.
+
+use lowbit_kernels::catalog::{Product, Skeleton};
+use lowbit_kernels::params::{RESIDENT_TOKENS, resident_quantizer};
+
+use super::choice::Choice;
+use super::cost::Hopper;
+use super::fitted::FITTED;
+use super::launch::launch;
+use super::plan::Plan;
+use crate::backend::interface::{Backend, PackedOperands, Tiled};
+use crate::backend::task::Task;
+use crate::error::Result;
+use crate::gpu::Grid;
+
+/// The most elements of x that every block of a product quantises for itself. Past it, a launch is cheaper.
+const MOST_RESIDENT_ELEMENTS: u32 = 1 << 16;
+
+impl Backend for Hopper {
+    type Task = Task;
+    type Choice = Choice;
+    type Plan = Plan;
+    type Operands<'a> = PackedOperands<'a>;
+
+    fn for_each_choice(&self, task: &Task, visit: impl FnMut(Choice)) {
+        Choice::for_each(task, visit);
+    }
+
+    fn plan(&self, task: &Task, choice: Choice) -> Option<Plan> {
+        Plan::new(task, choice)
+    }
+
+    fn cost(&self, task: &Task, plan: &Plan) -> f64 {
+        self.predict(task, plan)
+    }
+
+    unsafe fn launch(&self, plan: &Plan, operands: PackedOperands) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { launch(plan, operands) }
+    }
+}
+
+impl Tiled for Hopper {
+    const SKELETON: Skeleton = Skeleton::Hopper;
+    const FITTED: Self = FITTED;
+    const ROUTES: bool = true;
+
+    fn can_quantize(Task { shape, request, .. }: &Task) -> bool {
+        request.m <= RESIDENT_TOKENS
+            && request.m * shape.steps * shape.format.step_k() <= MOST_RESIDENT_ELEMENTS
+            && !request.routed
+            && resident_quantizer(shape.format, request.method, RESIDENT_TOKENS).is_some()
+    }
+
+    fn product(choice: Choice) -> &'static Product {
+        choice.product
+    }
+
+    fn quantizes(choice: Choice) -> bool {
+        choice.quantizes
+    }
+
+    fn grid(plan: &Plan) -> Grid {
+        plan.grid
+    }
+}

@@ -1,0 +1,101 @@
+//! The ways to run a Hopper product, among which the cost model or the tuner picks.
+
+use std::fmt;
+
+use lowbit_kernels::catalog::{Method, Product};
+use lowbit_kernels::params::{Budget, TileClass, burst_steps, can_share_x, resident_quantizer};
+
+use crate::backend::machine::MOST_CLUSTER_BLOCKS;
+use crate::backend::task::Task;
+
+/// The base-2 logarithm of the most blocks that share their loads of x.
+const MOST_SHARE_SHIFT: u32 = 2;
+
+/// A kernel and a division of the work. The rest of a plan follows from it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Choice {
+    /// The kernel.
+    pub product: &'static Product,
+    /// The row tiles of a block.
+    pub row_tiles: u32,
+    /// The base-2 logarithm of the warpgroups that share rows.
+    pub k_shift: u32,
+    /// The blocks that divide K.
+    pub k_blocks: u32,
+    /// The base-2 logarithm of the blocks that share their loads of x.
+    pub share_shift: u32,
+    /// How many blocks fit on an SM. With two, the next kernel can start beside this one.
+    pub occupancy: u32,
+    /// Whether the product quantises x itself.
+    pub quantizes: bool,
+}
+
+impl Choice {
+    pub(super) fn for_each(task: &Task, mut visit: impl FnMut(Self)) {
+        for product in task.products() {
+            let whole =
+                Self { product, row_tiles: 1, k_shift: 0, k_blocks: 1, share_shift: 0, occupancy: 1, quantizes: false };
+            whole.for_each_block(task, &mut |block| {
+                block.for_each_cluster(task, &mut |cluster| cluster.for_each_ring(task, &mut visit));
+            });
+        }
+    }
+
+    /// The ways to arrange a block's warpgroups.
+    fn for_each_block(self, task: &Task, visit: &mut impl FnMut(Self)) {
+        let warpgroups = self.budget().warpgroups;
+        let most_k_shift = if self.class().is_wide() { 0 } else { warpgroups.ilog2() };
+        let fewest_tiles = if self.product.method == Method::Swapped { 2 } else { 1 };
+        for k_shift in 0..=most_k_shift {
+            for row_tiles in fewest_tiles..=(warpgroups >> k_shift).min(task.shape.row_tiles) {
+                visit(Self { row_tiles, k_shift, ..self });
+            }
+        }
+    }
+
+    /// A cluster's blocks either share x or divide K.
+    fn for_each_cluster(self, task: &Task, visit: &mut impl FnMut(Self)) {
+        visit(self);
+        if self.k_shift == 0 && can_share_x(self.product.tokens) {
+            let has_rows = |shift: &u32| task.shape.row_tiles > self.row_tiles << (shift - 1);
+            (1..=MOST_SHARE_SHIFT).filter(has_rows).for_each(|share_shift| visit(Self { share_shift, ..self }));
+        }
+        for k_blocks in 2..=(task.shape.steps / 2).min(MOST_CLUSTER_BLOCKS) {
+            visit(Self { k_blocks, ..self });
+        }
+    }
+
+    fn for_each_ring(self, task: &Task, visit: &mut impl FnMut(Self)) {
+        let Product { format, method, tokens, .. } = *self.product;
+        let quantizes = task.request.may_quantize && resident_quantizer(format, method, tokens).is_some();
+        for occupancy in 1..=2 {
+            visit(Self { occupancy, ..self });
+            if quantizes {
+                visit(Self { occupancy, quantizes, ..self });
+            }
+        }
+    }
+
+    pub(super) fn class(self) -> TileClass {
+        TileClass::of(self.product.tokens)
+    }
+
+    pub(super) fn budget(self) -> Budget {
+        Budget::of(self.product.method, self.product.tokens)
+    }
+
+    /// The steps in a stage.
+    pub(super) fn stage_steps(self) -> u32 {
+        burst_steps(self.product.format, self.product.tokens) << self.k_shift
+    }
+}
+
+impl fmt::Display for Choice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { product: Product { name, .. }, row_tiles, k_blocks, occupancy, .. } = self;
+        let turns = 1 << self.k_shift;
+        let sharing = 1 << self.share_shift;
+        write!(f, "{name} tiles={row_tiles} turns={turns} slices={k_blocks} sharing={sharing} occupancy={occupancy}")?;
+        f.write_str(if self.quantizes { " quantizes" } else { "" })
+    }
+}

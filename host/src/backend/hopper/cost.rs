@@ -1,0 +1,193 @@
+//! Ranks Hopper plans, so that an untuned layer gets a good one.
+//!
+//! The terms are the things that can hold a product up. A cost is only roughly a time: the coefficients are fitted
+//! to lose as little as possible against each product's fastest plan, and what all plans share is left out.
+
+use lowbit_kernels::catalog::Method;
+use lowbit_kernels::layout::{Input, Order, STEP_X_BYTES};
+
+use super::plan::Plan;
+use crate::backend::coefficients::{coefficients, soft_max, when};
+use crate::backend::task::Task;
+
+/// An H100's clock under load. It only sets the unit of the coefficients that count cycles.
+const CYCLES_PER_US: f64 = 1750.0;
+
+coefficients! {
+    /// The back end, as its table of costs. Cycles are those of one warpgroup for one step, unless they say otherwise.
+    Hopper {
+        /// The tensor cores' cycles for each token.
+        tensor_cycles,
+        /// The same with 2:4 sparsity.
+        sparse_tensor_cycles,
+        /// Expanding codes to bytes.
+        expand_bytes_cycles,
+        /// Expanding codes to 16 bits, and scaling each group's sum.
+        summed_cycles,
+        /// Expanding and scaling codes in 16 bits.
+        native_cycles,
+        /// Expanding and scaling codes in f32.
+        precise_cycles,
+        /// Promoting one token's sums.
+        promoted_cycles,
+        /// Promoting and scaling one token's sums.
+        block_scaled_cycles,
+        /// The same with x as the A operand.
+        swapped_cycles,
+        /// From a step's last product to the next one's first, in a tile that does not wait ahead.
+        turnaround_cycles,
+        /// From asking for a stage to its arrival.
+        load_cycles,
+        /// How sharply the slowest of those sets a step's time.
+        step_power,
+        /// What a tile takes after its last step.
+        epilogue_cycles,
+        /// More of that for each token, unless the stores go behind the next tile.
+        store_cycles,
+        /// The share that clusters of more than two slices add to an SM's time.
+        many_slices_share,
+        /// The share that those add to a block of more than two row tiles, whose inboxes leave a short ring.
+        short_ring_share,
+        /// L2's bandwidth.
+        l2_bytes_per_us,
+        /// What a byte of x counts as there. Many blocks ask for the same lines at once.
+        x_share,
+        /// How sharply the slower of the SMs and L2 sets the time.
+        power,
+        /// Adding up the sums of one slot.
+        slot_us,
+        /// Starting a later round of blocks.
+        round_us,
+        /// Sending one row tile's sums of one token to other blocks.
+        slice_token_us,
+        /// Adding up one token's turns.
+        turn_token_us,
+        /// A start that has to wait, because the kernel ahead fills each SM.
+        full_start_us,
+        /// More of that with one block on an SM.
+        lone_start_us,
+        /// Each byte of weights, times the square of how unevenly the SMs are filled. An SM with two blocks gets no
+        /// more of the memory's bandwidth than an SM with one.
+        crowded_byte_us,
+        /// One warpgroup quantising an element of x.
+        resident_element_us,
+        /// The prologue quantising a column of x instead.
+        prologue_column_us,
+        /// Keeping the blocks that share x in step.
+        sharing_us,
+    }
+}
+
+/// How a plan's tiles fall on the SMs.
+struct Waves {
+    tiles: u64,
+    /// The clusters that run at once with a block on each SM.
+    room: u64,
+    /// The blocks that share an SM.
+    together: u64,
+    /// How often an SM starts on new tiles.
+    rounds: f64,
+}
+
+impl Waves {
+    fn of(task: &Task, plan: &Plan) -> Self {
+        let tiles = task.likely_token_tiles(plan.choice.product.tokens) * u64::from(plan.split.row_sets);
+        let room = u64::from(task.machine.clusters(plan.split.cluster()));
+        let waves = tiles.div_ceil(room);
+        // Blocks that take tile after tile have an SM each. The others share one if they fit.
+        let together = if plan.split.slots() > 1 { waves.min(plan.choice.occupancy.into()) } else { 1 };
+        Self { tiles, room, together, rounds: waves.div_ceil(together) as f64 }
+    }
+
+    /// How much more the busiest SM has than the mean, as a share of that.
+    fn unevenness(&self) -> f64 {
+        self.tiles.next_multiple_of(self.room) as f64 / self.tiles as f64 - 1.0
+    }
+}
+
+impl Hopper {
+    pub(super) fn predict(&self, task: &Task, plan: &Plan) -> f64 {
+        let (waves, split) = (Waves::of(task, plan), &plan.split);
+        let total = soft_max(self.power, &[self.sm_us(plan, &waves), self.l2_us(task, plan, &waves)])
+            + self.reduction_us(plan, &waves)
+            + self.start_us(plan, &waves)
+            + self.quantizing_us(task, plan)
+            + when(waves.together > 1, self.crowded_byte_us * task.weight_bytes() * waves.unevenness().powi(2))
+            + when(split.share_shift > 0, self.sharing_us);
+        total * (1.0 + when(split.row_tiles > 2 && split.k_blocks > 2, self.short_ring_share))
+    }
+
+    fn sm_us(&self, plan: &Plan, waves: &Waves) -> f64 {
+        let split = &plan.split;
+        let steps = f64::from(plan.slice_steps.next_multiple_of(split.stage_steps));
+        let ring_wraps = waves.rounds * f64::from(plan.slice_steps) > f64::from(split.stages * split.stage_steps);
+        let round_cycles = |row_tiles: u32| {
+            let sm_row_tiles = waves.together as f64 * f64::from(row_tiles);
+            steps * self.step_cycles(plan, sm_row_tiles, ring_wraps) + self.epilogue_cycles(plan)
+        };
+        let last_row_tiles = if u64::from(split.whole_tiles) < waves.tiles { 1 } else { split.row_tiles };
+        let cycles = (waves.rounds - 1.0) * round_cycles(split.row_tiles) + round_cycles(last_row_tiles);
+        cycles / CYCLES_PER_US * (1.0 + when(split.k_blocks > 2, self.many_slices_share))
+    }
+
+    /// The time that each step of K takes a block, when its SM has `row_tiles` in all.
+    fn step_cycles(&self, plan: &Plan, row_tiles: f64, ring_wraps: bool) -> f64 {
+        let (product, split) = (plan.choice.product, &plan.split);
+        let tokens = f64::from(product.tokens);
+        let unhidden_turnaround = when(!plan.choice.class().is_wide(), self.turnaround_cycles);
+        let (tensor, turnaround) = match product.format.coding.order {
+            Order::Fragments => (tokens * self.tensor_cycles, 0.0),
+            Order::Rows => (tokens * self.tensor_cycles, unhidden_turnaround),
+            Order::SparseRows => (tokens * self.sparse_tensor_cycles, unhidden_turnaround),
+        };
+        let arithmetic = match (product.method, product.format.x) {
+            (Method::Native, Input::Quantized(_)) => self.expand_bytes_cycles,
+            (Method::Native, Input::Half) => self.native_cycles,
+            (Method::Summed, _) => self.summed_cycles,
+            (Method::Precise, _) => self.precise_cycles,
+            (Method::Fast, _) => 0.0,
+            (Method::Promoted, _) => tokens * self.promoted_cycles,
+            (Method::BlockScaled, _) => tokens * self.block_scaled_cycles,
+            (Method::Swapped, _) => tokens * self.swapped_cycles,
+        };
+        let one_warpgroup = (turnaround + tensor + arithmetic) / f64::from(1 << split.k_shift);
+        let steps_in_flight = f64::from((split.stages - 1).max(1) * split.stage_steps);
+        let loading = when(ring_wraps, self.load_cycles / steps_in_flight);
+        soft_max(self.step_power, &[row_tiles * tensor, row_tiles * arithmetic, one_warpgroup, loading])
+    }
+
+    fn epilogue_cycles(&self, plan: &Plan) -> f64 {
+        let product = plan.choice.product;
+        let defers = plan.choice.class().is_wide() && product.method.has_spare_registers();
+        self.epilogue_cycles + when(!defers, self.store_cycles * f64::from(product.tokens))
+    }
+
+    fn l2_us(&self, task: &Task, plan: &Plan, waves: &Waves) -> f64 {
+        let (choice, shape) = (plan.choice, &task.shape);
+        let x_bytes = f64::from(choice.product.tokens.min(task.expert_tokens()) * STEP_X_BYTES);
+        let code_bytes = f64::from((choice.row_tiles * shape.format.step_bytes()) << choice.share_shift);
+        let cluster_step_bytes = code_bytes + when(!choice.quantizes, self.x_share * x_bytes);
+        waves.tiles as f64 * f64::from(shape.steps) * cluster_step_bytes / self.l2_bytes_per_us
+    }
+
+    fn reduction_us(&self, plan: &Plan, waves: &Waves) -> f64 {
+        let (split, tokens) = (&plan.split, f64::from(plan.choice.product.tokens));
+        when(split.slots() > 1, self.slot_us * f64::from(split.slots()) + self.round_us * (waves.rounds - 1.0))
+            + when(split.k_blocks > 1, self.slice_token_us * tokens * f64::from(split.row_tiles))
+            + when(split.k_shift > 0, self.turn_token_us * tokens)
+    }
+
+    fn start_us(&self, plan: &Plan, waves: &Waves) -> f64 {
+        let occupancy = plan.choice.occupancy;
+        when(u64::from(occupancy) == waves.together, self.full_start_us) + when(occupancy == 1, self.lone_start_us)
+    }
+
+    fn quantizing_us(&self, task: &Task, plan: &Plan) -> f64 {
+        let k = f64::from(task.shape.steps * task.shape.format.step_k());
+        if plan.choice.quantizes {
+            self.resident_element_us * f64::from(task.request.m) * k / f64::from(plan.split.warpgroups())
+        } else {
+            when(task.request.may_quantize, self.prologue_column_us * k)
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! Written by `cargo xtask fit`.
+
+use super::cost::Hopper;
+
+pub const FITTED: Hopper = Hopper {
+    tensor_cycles: 2.0,
+    sparse_tensor_cycles: 0.937,
+    expand_bytes_cycles: 81.3,
+    summed_cycles: 208.0,
+    native_cycles: 233.0,
+    precise_cycles: 292.0,
+    promoted_cycles: 0.696,
+    block_scaled_cycles: 2.66,
+    swapped_cycles: 0.556,
+    turnaround_cycles: 233.0,
+    load_cycles: 1250.0,
+    step_power: 2.3,
+    epilogue_cycles: 287.0,
+    store_cycles: 8.82,
+    many_slices_share: 0.05,
+    short_ring_share: 0.1,
+    l2_bytes_per_us: 8.08e6,
+    x_share: 0.328,
+    power: 1.83,
+    slot_us: 0.00853,
+    round_us: 1.85,
+    slice_token_us: 0.00849,
+    turn_token_us: 0.0126,
+    full_start_us: 0.262,
+    lone_start_us: 0.376,
+    crowded_byte_us: 7.3e-8,
+    resident_element_us: 0.000141,
+    prologue_column_us: 0.000347,
+    sharing_us: 0.856,
+};

@@ -1,0 +1,98 @@
+//! Lays out a Hopper product's shared memory.
+
+use lowbit_kernels::catalog::{Method, Product};
+use lowbit_kernels::layout::STEP_X_BYTES;
+use lowbit_kernels::params::{
+    CHUNK_TOKENS, RESIDENT_SCRATCH_BYTES, SCALE_STEPS, SWAP_BYTES, SharedLayout, Split, scale_pitch,
+};
+
+use super::choice::Choice;
+use crate::backend::task::Task;
+
+/// The period of the widest swizzle, to which tiles are aligned.
+const ALIGNMENT: u32 = 1024;
+/// One thread of a warp sets up each stage's barriers.
+const MOST_STAGES: u32 = 32;
+/// With more weights than this on their way to each SM, some SMs are served late and the launch is slower.
+const MOST_BYTES_IN_FLIGHT: u32 = 96 << 10;
+
+/// Gives the ring whatever the other parts leave of `room`, and returns the bytes in use. A block
+/// multiplies at most `slice` steps of a tile.
+pub fn lay_out(
+    task: &Task,
+    choice: Choice,
+    split: &mut Split,
+    slice: u32,
+    room: u32,
+    several_tiles: bool,
+) -> Option<(SharedLayout, u32)> {
+    let Product { format, method, tokens, .. } = *choice.product;
+    let class = choice.class();
+    let x_step_bytes = tokens * STEP_X_BYTES;
+    let mut shared = SharedLayout::default();
+
+    if method.reads_records(format) {
+        let record = task.record();
+        shared.record_room = record.groups(split.stage_steps * format.step_k()) * record.bytes();
+    }
+    shared.codes = if choice.quantizes { 0 } else { split.stage_steps * x_step_bytes };
+    shared.records = shared.codes + split.row_tiles * split.stage_steps * format.step_bytes();
+    shared.stage_bytes = (shared.records + split.row_tiles * shared.record_room).next_multiple_of(ALIGNMENT);
+
+    if slice < split.stage_steps {
+        return None;
+    }
+    let resident = if choice.quantizes { slice * x_step_bytes } else { 0 };
+    let piece_bytes = 16 * tokens.min(CHUNK_TOKENS) * 4;
+    // A narrow tile is dealt out by warps, and any other by chunks of four warps' pieces.
+    let (units, unit_pieces) = if class.is_narrow() { (4, 1) } else { (tokens / CHUNK_TOKENS, 4) };
+    shared.portion = units.div_ceil(split.slots());
+    shared.portion_reciprocal = 256u32.div_ceil(shared.portion);
+    let warpgroup_inbox = shared.portion * unit_pieces * (split.slots() - 1) * piece_bytes;
+    let inbox = split.warpgroups() * warpgroup_inbox;
+    let scratch = if choice.quantizes { RESIDENT_SCRATCH_BYTES } else { 0 };
+    let buffer_bytes =
+        if !class.is_narrow() && inbox == 0 { CHUNK_TOKENS * task.output_row_bytes() } else { 0 };
+    let swap = if method == Method::Swapped { SWAP_BYTES } else { 0 };
+    let staging = |buffers: u32| swap.max(split.warpgroups() * buffers * buffer_bytes);
+    // The next steps' scales come while every stage's steps still need theirs.
+    let scale_steps = |stages: u32| match method.has_block_scales() {
+        true => (stages * split.stage_steps + SCALE_STEPS).next_power_of_two(),
+        false => 0,
+    };
+    let bytes = |stages: u32, buffers: u32| {
+        let ring = stages * (shared.stage_bytes + 16) + scale_steps(stages) * scale_pitch(tokens);
+        ring + resident + staging(buffers) + inbox + scratch + 8
+    };
+
+    let useful = if several_tiles { MOST_STAGES } else { slice.div_ceil(split.stage_steps).min(MOST_STAGES) };
+    let mut most = useful.min(room / shared.stage_bytes);
+    if class.is_narrow() {
+        most = most.min((MOST_BYTES_IN_FLIGHT / (shared.records - shared.codes)).max(3));
+    }
+    // A fifth stage is worth less than the buffers that let one pair of chunks be stored behind another.
+    let least_buffers = |stages: u32| {
+        if several_tiles && class.is_wide() && stages > 4 { 4 } else { 2 }
+    };
+    let stages = (useful.min(2)..=most).rfind(|&stages| bytes(stages, least_buffers(stages)) <= room)?;
+    let buffers = if class.is_wide() && (inbox != 0 || bytes(stages, 4) <= room) { 4 } else { 2 };
+    let used = bytes(stages, buffers);
+
+    shared.resident = stages * shared.stage_bytes;
+    shared.swap = shared.resident + resident;
+    shared.inbox = shared.swap + staging(buffers);
+    shared.token_scales = shared.inbox + inbox;
+    shared.scale_mask = scale_steps(stages).saturating_sub(1);
+    shared.scratch = shared.token_scales + scale_steps(stages) * scale_pitch(tokens);
+    shared.barriers = shared.scratch + scratch;
+    if !class.is_narrow() {
+        shared.staging_buffers = buffers;
+        // An inbox has been read by the time of the stores, and is at least as large as the buffers.
+        (shared.staging, shared.staging_pitch) =
+            if inbox == 0 { (shared.swap, buffers * buffer_bytes) } else { (shared.inbox, warpgroup_inbox) };
+    }
+    split.stages = stages;
+    // Asking for more than is used keeps the card from putting more blocks on one SM while others are idle.
+    let least = task.machine.shared_bytes_per_sm / (choice.occupancy + 1);
+    Some((shared, used.max(least)))
+}

@@ -1,0 +1,112 @@
+//! What a back end is.
+
+use std::fmt::Display;
+
+use lowbit_kernels::catalog::{PRODUCTS, Product, Skeleton};
+use lowbit_kernels::layout::Format;
+use lowbit_kernels::params::{Problem, Routing};
+
+use super::coefficients::Coefficients;
+use super::task::Task;
+use crate::error::{Error, Result};
+use crate::gpu::{Grid, Queue};
+
+/// One way of computing products. It lists its choices for a task, works each into a plan, ranks those by cost, and
+/// launches one.
+pub trait Backend {
+    /// All that a choice depends on. It holds no address, so equal tasks give the same bits.
+    type Task;
+    /// A kernel and a division of the work.
+    type Choice: Copy + PartialEq;
+    /// A choice worked out in full.
+    type Plan;
+    /// The memory and the stream of one launch.
+    type Operands<'a>;
+
+    /// Calls `visit` with each choice that gives a right result. Some may not fit, which planning finds.
+    fn for_each_choice(&self, task: &Self::Task, visit: impl FnMut(Self::Choice));
+
+    /// `None` if the choice does not fit the card or the task.
+    fn plan(&self, task: &Self::Task, choice: Self::Choice) -> Option<Self::Plan>;
+
+    /// About microseconds, less what all plans share. With only one choice that is everything.
+    fn cost(&self, _task: &Self::Task, _plan: &Self::Plan) -> f64 {
+        0.0
+    }
+
+    /// Queues the work. On a GPU it neither allocates nor waits.
+    ///
+    /// # Safety
+    /// The plan was made for these operands' task, and their memory is valid and free of races until the work ends.
+    unsafe fn launch(&self, plan: &Self::Plan, operands: Self::Operands<'_>) -> Result<()>;
+
+    /// The choice that costs least, among those that `allows` lets in. The first wins a tie.
+    fn cheapest(&self, task: &Self::Task, allows: impl Fn(Self::Choice) -> bool) -> Option<Self::Choice> {
+        let mut best: Option<(f64, Self::Choice)> = None;
+        self.for_each_choice(task, |choice| {
+            let plan = allows(choice).then(|| self.plan(task, choice)).flatten();
+            let cost = plan.map(|plan| self.cost(task, &plan));
+            if let Some(cost) = cost.filter(|&cost| best.is_none_or(|(least, _)| cost < least)) {
+                best = Some((cost, choice));
+            }
+        });
+        best.map(|(_, choice)| choice)
+    }
+
+    /// Plans the cheapest choice and launches it, for back ends whose choices are too few to be worth remembering.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`].
+    unsafe fn run(&self, task: &Self::Task, operands: Self::Operands<'_>) -> Result<()> {
+        let plan = self.cheapest(task, |_| true).and_then(|choice| self.plan(task, choice));
+        let plan = plan.ok_or_else(|| Error::Invalid("M x N is too large for one launch; use fewer tokens a call".into()))?;
+        // SAFETY: the caller's promise.
+        unsafe { self.launch(&plan, operands) }
+    }
+}
+
+/// The operands of a product of packed weights.
+#[derive(Debug)]
+pub struct PackedOperands<'a> {
+    /// Where it runs.
+    pub queue: &'a Queue<'a>,
+    /// What it computes.
+    pub problem: Problem,
+    /// Whose rows of x are whose.
+    pub routing: Routing,
+}
+
+/// A back end that multiplies packed weights tile by tile, with one skeleton's kernels.
+///
+/// Such back ends share the planner, the prologue and the tuning file. A value of one is its table of costs.
+pub trait Tiled:
+    for<'a> Backend<Task = Task, Operands<'a> = PackedOperands<'a>, Choice: Display + Send + Sync>
+    + Coefficients
+    + Send
+    + Sync
+    + 'static
+{
+    /// Whose kernels it launches.
+    const SKELETON: Skeleton;
+    /// The committed costs.
+    const FITTED: Self;
+    /// Whether its kernels read a routing table.
+    const ROUTES: bool;
+
+    /// Whether it has kernels for this format.
+    fn takes(format: Format) -> bool {
+        PRODUCTS.iter().any(|product| product.skeleton == Self::SKELETON && product.format == format)
+    }
+
+    /// Whether one of its kernels can take this task's x as 16-bit numbers, and quantise them by token.
+    fn can_quantize(task: &Task) -> bool;
+
+    /// The kernel of a choice.
+    fn product(choice: Self::Choice) -> &'static Product;
+
+    /// Whether that kernel quantises x, so that no prologue has to.
+    fn quantizes(choice: Self::Choice) -> bool;
+
+    /// The shape of a plan's launch.
+    fn grid(plan: &Self::Plan) -> Grid;
+}

@@ -1,0 +1,39 @@
+//! The ways to run a validated call. Each is a [`Backend`], with its own choices, plans and costs.
+//!
+//! The layers above see only a [`Processor`], and the [`Engine`] that it builds from their weights.
+
+pub mod bitnet;
+mod call;
+mod choice;
+mod coefficients;
+mod cpu;
+mod engine;
+pub mod hopper;
+mod interface;
+mod machine;
+pub mod mma;
+mod operand;
+mod packed_layer;
+mod planner;
+mod planners;
+mod processor;
+mod prologue;
+pub mod read_limit;
+mod scaling;
+mod task;
+mod weights;
+mod winners;
+
+pub use call::WORKSPACE_ALIGNMENT;
+pub(crate) use call::{Call, Options, QuantizeCall, RoutingAt};
+pub use choice::Choice;
+pub use coefficients::Coefficients;
+pub(crate) use engine::Engine;
+pub use interface::{Backend, Tiled};
+pub use machine::{MOST_CLUSTER_BLOCKS, Machine};
+pub(crate) use operand::Region;
+pub use operand::{Operand, ScalesAt};
+pub(crate) use processor::{Processor, quantize};
+pub(crate) use scaling::XScaling;
+pub use task::{Request, Shape, Task};
+pub(crate) use winners::{Entry, FOLDER_VARIABLE, TuningFile};

@@ -1,0 +1,284 @@
+//! A layer of any tiled back end: a prologue if x needs one, and then a product.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use lowbit_formats::op::{Accumulation, Activation};
+use lowbit_formats::{ActivationScaling, Weights, pack};
+use lowbit_kernels::catalog::Method;
+use lowbit_kernels::layout::{Accumulator, Input, Quantizer, STEP_X_BYTES, Scaling};
+use lowbit_kernels::params::{self, Matrix, Number, Output, Problem, Routing, SCALE_BLOCK, Scales, VECTOR};
+
+use super::call::{Call, Options};
+use super::choice::Choice;
+use super::engine::Engine;
+use super::interface::{PackedOperands, Tiled};
+use super::operand::{ScalesAt, has_whole_vectors, is_aligned};
+use super::planner::Planner;
+use super::planners::Planners;
+use super::prologue::{self, Prologue, Quantizing};
+use super::scaling::XScaling;
+use super::task::{Request, Shape, Task, token_counts_up_to};
+use super::weights::DeviceWeights;
+use crate::error::{Error, Result};
+use crate::gpu::{Gpu, Queue};
+
+pub struct PackedLayer<B: Tiled> {
+    gpu: Gpu,
+    weights: DeviceWeights,
+    planner: Arc<Planner<B>>,
+    routed: bool,
+}
+
+/// What a request depends on, besides M and the layer's settings.
+#[derive(Clone, Copy)]
+struct CallForm {
+    /// x as the caller gives it.
+    x: Number,
+    /// Whether x has block scales, or will get them.
+    block_scales: bool,
+    /// Whether x's rows start and end where wide copies can.
+    aligned: bool,
+    byte_output: bool,
+}
+
+impl<B: Tiled> PackedLayer<B> {
+    pub fn new(planners: &Planners<B>, up: &[Weights], gate: Option<&[Weights]>, routed: bool) -> Result<Self> {
+        let (gpu, name) = (planners.gpu(), up[0].format_name());
+        let format = pack::format_of(&up[0]).map_err(|_| {
+            Error::Unsupported(
+                "these weights are not quantised, and no GPU kernel takes such; quantise them, or use the CPU device"
+                    .into(),
+            )
+        })?;
+        if !B::takes(format) {
+            return Err(gpu.no_kernel_for(name));
+        }
+        if routed && !B::ROUTES {
+            return Err(gpu.no_kernel_for(&format!("a stack of {name} experts")));
+        }
+        let weights = DeviceWeights::new(gpu, up, gate)?;
+        Ok(Self { gpu: gpu.clone(), planner: planners.get(weights.shape)?, weights, routed })
+    }
+
+    /// The bytes of a row of x's copy in the workspace.
+    fn copy_pitch(&self) -> u64 {
+        (self.weights.packed_k * self.weights.shape.format.x.bytes()).next_multiple_of(STEP_X_BYTES).into()
+    }
+
+    /// What has to quantise x of this type before the tensor cores can take it.
+    fn quantizer_for(&self, x: Number) -> Option<Quantizer> {
+        match x {
+            Number::F16 | Number::Bf16 => self.weights.shape.format.x.quantizer(),
+            Number::E4m3 | Number::Int8 => None,
+        }
+    }
+
+    fn method(&self, form: CallForm, options: &Options) -> Method {
+        let Shape { format, record, .. } = self.weights.shape;
+        match (format.scaling, format.accumulator) {
+            (Scaling::Groups, _) => {
+                let exact_in_x = record.float_bytes == 2 && (form.x == Number::F16 || record.exact_in_bf16);
+                if exact_in_x { Method::Native } else { Method::Precise }
+            }
+            (Scaling::ChannelsOrBlocks, _) if form.block_scales || record.float_bytes != 0 => Method::BlockScaled,
+            (Scaling::Channels | Scaling::ChannelsOrBlocks, Accumulator::Short) => {
+                if options.accumulation == Accumulation::Fast { Method::Fast } else { Method::Promoted }
+            }
+            (Scaling::Channels | Scaling::ChannelsOrBlocks, Accumulator::F32 | Accumulator::I32 { .. }) => Method::Native,
+        }
+    }
+
+    fn request(&self, m: u32, form: CallForm, options: &Options) -> Result<Request> {
+        let request = Request {
+            m,
+            x: match self.weights.shape.format.x {
+                Input::Half => form.x,
+                Input::Quantized(quantizer) => Number::quantized_by(quantizer),
+            },
+            method: self.method(form, options),
+            may_quantize: false,
+            byte_output: form.byte_output,
+            routed: self.routed,
+        };
+        let may_quantize = self.quantizer_for(form.x).is_some()
+            && form.aligned
+            && self.weights.takes_x_as_it_is()
+            && XScaling::of(options.activations)? == XScaling::BY_TOKEN
+            && B::can_quantize(&self.planner.task(request));
+        Ok(Request { may_quantize, ..request })
+    }
+
+    fn request_of(&self, call: &Call) -> Result<Request> {
+        let (x, m) = (call.x.matrix(self.weights.k)?, call.m as u32);
+        let form = CallForm {
+            x: x.number,
+            block_scales: match self.quantizer_for(x.number) {
+                Some(_) => call.options.activations == Some(ActivationScaling::Block),
+                None => matches!(call.x_scales, ScalesAt::Block(_)),
+            },
+            aligned: is_aligned(&x, m) && has_whole_vectors(&x),
+            byte_output: call.y.dtype.size() == 1,
+        };
+        self.request(m, form, &call.options)
+    }
+
+    /// Every form that a valid call can have. x that is quantised already makes the requests of misaligned x.
+    fn every_form(&self) -> Vec<CallForm> {
+        let format = self.weights.shape.format;
+        let either = |possible: bool| [false, true].into_iter().filter(move |&yes| possible || !yes);
+        let mut forms = Vec::new();
+        for (x, aligned) in [Number::F16, Number::Bf16].into_iter().flat_map(|x| [(x, false), (x, true)]) {
+            for block_scales in either(format.scaling == Scaling::ChannelsOrBlocks) {
+                let outputs = either(format.y.include_e4m3());
+                forms.extend(outputs.map(|byte_output| CallForm { x, block_scales, aligned, byte_output }));
+            }
+        }
+        forms
+    }
+
+    /// x and its scales as the product takes them: in place, or else in the workspace.
+    ///
+    /// # Safety
+    /// As for [`Engine::launch`].
+    unsafe fn ready_x(&self, queue: &Queue, call: &Call) -> Result<(Matrix, Scales)> {
+        let (weights, m) = (&self.weights, call.m as u32);
+        let from = call.x.matrix(weights.k)?;
+        let mut scales = call.x_scales.scales(weights.k);
+        let quantizer = self.quantizer_for(from.number);
+        if quantizer.is_none() && weights.takes_x_as_it_is() && is_aligned(&from, m) {
+            return Ok((from, scales));
+        }
+
+        let mut to = Matrix { address: call.workspace, pitch: self.copy_pitch(), columns: weights.packed_k, ..from };
+        let mut quantizing = None;
+        if let Some(quantizer) = quantizer {
+            let scaling = XScaling::of(call.options.activations)?;
+            to.number = Number::quantized_by(quantizer);
+            scales = scaling.at(call.workspace + u64::from(m) * to.pitch).scales(weights.packed_k);
+            if scaling == XScaling::Block {
+                // The product reads one block's scales for many tokens at once.
+                scales = Scales { token_pitch: 4, block_pitch: 4 * u64::from(m), ..scales };
+            }
+            quantizing = Some(Quantizing { quantizer, scaling, scales });
+        }
+        let (columns, factors) = (weights.columns.address(), weights.factors.address());
+        // SAFETY: the caller's promise, and the workspace has room for the copy and its scales.
+        unsafe { Prologue { m, from, to, columns, factors, quantizing }.launch(queue) }?;
+        Ok((to, scales))
+    }
+
+    fn problem(&self, call: &Call, method: Method, x: Matrix, scales: Scales) -> Result<Problem> {
+        let (weights, epilogue) = (&self.weights, call.options.epilogue);
+        // The block-scaled kernels apply any scales of x in their inner loop.
+        let in_loop = method.has_block_scales() && scales.address != 0;
+        let ones = Scales { address: weights.ones.address(), ..Scales::default() };
+        Ok(Problem {
+            packed: weights.packed(),
+            x,
+            block_scales: if in_loop { scales } else { ones },
+            m: call.m as u32,
+            output: Output {
+                y: call.y.matrix(weights.n)?,
+                c: call.c.map(|c| c.matrix(weights.n)).transpose()?.unwrap_or_default(),
+                token_scales: if in_loop { Scales::default() } else { scales },
+                alpha: epilogue.alpha,
+                beta: epilogue.beta,
+                out_scale: epilogue.out_scale,
+                activation: activation(epilogue.activation)?,
+                gated: weights.shape.gated.into(),
+            },
+        })
+    }
+
+    fn routing(&self, call: &Call) -> Routing {
+        let experts = self.weights.shape.experts;
+        call.routing.map_or(Routing { experts, ..Routing::default() }, |routing| Routing {
+            table: routing.address,
+            status: routing.status,
+            experts,
+            capacity: routing.capacity.unwrap_or(0) as u32,
+        })
+    }
+}
+
+impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
+    fn device_bytes(&self) -> usize {
+        self.weights.bytes()
+    }
+
+    /// Room for a copy of x as the product takes it, then for its scales.
+    fn workspace_bytes(&self, max_m: usize, options: &Options) -> usize {
+        let scales = match self.weights.shape.format.x {
+            Input::Half => 0,
+            Input::Quantized(_) if options.activations == Some(ActivationScaling::Block) => {
+                self.weights.packed_k.div_ceil(SCALE_BLOCK)
+            }
+            Input::Quantized(_) => 1,
+        };
+        max_m * (self.copy_pitch() + 4 * u64::from(scales)) as usize
+    }
+
+    fn prepare(&self, max_m: usize, options: &Options) -> Result<()> {
+        let mut kernels = BTreeSet::from([prologue::kernel(&self.gpu, None)?]);
+        if let Some(quantizer) = self.weights.shape.format.x.quantizer() {
+            kernels.insert(prologue::kernel(&self.gpu, Some(quantizer))?);
+            kernels.extend(prologue::scale_kernel(&self.gpu, XScaling::of(options.activations)?)?);
+        }
+        kernels.extend(options.choice.map(Choice::product).filter(|product| product.skeleton == B::SKELETON).map(|product| product.name));
+        for form in self.every_form() {
+            for m in token_counts_up_to(max_m as u32) {
+                let choice = self.planner.foresee(self.request(m, form, options)?);
+                kernels.extend(choice.map(|choice| B::product(choice).name));
+            }
+        }
+        self.gpu.load(&Vec::from_iter(kernels))
+    }
+
+    fn describe(&self, m: usize, options: &Options) -> Result<String> {
+        let form = CallForm {
+            x: Number::Bf16,
+            block_scales: options.activations == Some(ActivationScaling::Block),
+            aligned: self.weights.k.is_multiple_of(VECTOR),
+            byte_output: false,
+        };
+        let request = self.request(m as u32, form, options)?;
+        let (choice, plan) = self.planner.plan(request, self.gpu.facts().sm_count, options.choice)?;
+        let grid = B::grid(&plan);
+        Ok(format!("{choice}: {} blocks of {} threads", grid.blocks, grid.threads))
+    }
+
+    fn choices(&self, call: &Call) -> Result<Option<(Task, Vec<Choice>)>> {
+        let task = self.planner.task(self.request_of(call)?);
+        Ok(Some((task, self.planner.ranked(&task).into_iter().map(Into::into).collect())))
+    }
+
+    unsafe fn launch(&self, call: &Call) -> Result<()> {
+        let request = self.request_of(call)?;
+        let work = |queue: &Queue| {
+            let (choice, plan) = self.planner.plan(request, queue.sm_count, call.options.choice)?;
+            let (x, scales) = if B::quantizes(choice) {
+                (call.x.matrix(self.weights.k)?, Scales::default())
+            } else {
+                // SAFETY: the caller's promise.
+                unsafe { self.ready_x(queue, call) }?
+            };
+            let problem = self.problem(call, request.method, x, scales)?;
+            // SAFETY: the caller's promise, and the plan is this call's.
+            unsafe { B::FITTED.launch(&plan, PackedOperands { queue, problem, routing: self.routing(call) }) }
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.gpu.queue(call.stream, call.options.dependent, work) }
+    }
+}
+
+fn activation(activation: Activation) -> Result<params::Activation> {
+    Ok(match activation {
+        Activation::Identity => params::Activation::Identity,
+        Activation::Relu => params::Activation::Relu,
+        Activation::Gelu => params::Activation::Gelu,
+        Activation::Silu => params::Activation::Silu,
+        Activation::ReluSquared => params::Activation::ReluSquared,
+        other => return Err(Error::Unsupported(format!("no GPU kernel applies {other:?}"))),
+    })
+}

@@ -1,0 +1,192 @@
+//! What the choice of a kernel for packed weights depends on.
+
+use lowbit_kernels::catalog::{Method, PRODUCTS, Product};
+use lowbit_kernels::layout::{Accumulator, Format, Record, TILE_ROWS};
+use lowbit_kernels::params::{MOST_BLOCKS, Number, TileClass};
+
+use super::machine::Machine;
+
+/// The form of the record that stands in where x has block scales and the weights have none.
+pub(super) const UNIT_RECORD: Record = Record {
+    float_bytes: 4,
+    group_shift: Record::PER_CHANNEL,
+    has_addends: false,
+    has_zero_points: false,
+    exact_in_bf16: true,
+    uniform_scales: true,
+};
+
+/// The base-2 logarithm of the columns that [`Method::Summed`] adds up before it scales.
+const SUMMED_GROUP_SHIFT: u32 = 7;
+
+/// The size and form of a layer's packed weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Shape {
+    /// How the weights are coded, and what they multiply.
+    pub format: Format,
+    /// The form of their scales.
+    pub record: Record,
+    /// Experts; 1 for a plain layer.
+    pub experts: u32,
+    /// Whether up and gate are interleaved.
+    pub gated: bool,
+    /// The row tiles of each expert.
+    pub row_tiles: u32,
+    /// The steps of each row tile.
+    pub steps: u32,
+}
+
+/// What varies from one call of a layer to the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Request {
+    /// Tokens.
+    pub m: u32,
+    /// The type of x as the tensor cores take it.
+    pub x: Number,
+    /// The kind of arithmetic that the layer needs. A kernel may do better.
+    pub method: Method,
+    /// Whether the product could quantise x itself.
+    pub may_quantize: bool,
+    /// Whether y has one byte an element.
+    pub byte_output: bool,
+    /// Whether a table on the device says where each expert's tokens are.
+    pub routed: bool,
+}
+
+impl Request {
+    /// The request that this one takes its choice from.
+    pub fn rounded(self) -> Self {
+        Self { m: round_tokens(self.m), ..self }
+    }
+}
+
+/// Rounding M up keeps the choices few enough to remember, and by little enough that the same tile suits both.
+fn round_tokens(m: u32) -> u32 {
+    let unit = match m {
+        0..=8 => 1,
+        9..=64 => 8,
+        65..=512 => 32,
+        513..=1024 => 64,
+        m => (m.next_power_of_two() / 32).max(128),
+    };
+    m.next_multiple_of(unit)
+}
+
+/// The fewest tokens of each run of M that takes one choice, up to `max_m`.
+pub(super) fn token_counts_up_to(max_m: u32) -> impl Iterator<Item = u32> {
+    std::iter::successors(Some(1), |&m| Some(round_tokens(m) + 1)).take_while(move |&m| m <= max_m)
+}
+
+/// One product to plan.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Task {
+    /// Where it runs.
+    pub machine: Machine,
+    /// The layer.
+    pub shape: Shape,
+    /// The call.
+    pub request: Request,
+}
+
+impl Task {
+    /// The same with [`Request::rounded`].
+    pub fn rounded(&self) -> Self {
+        Self { request: self.request.rounded(), ..*self }
+    }
+
+    /// The form of the records as the kernel reads them.
+    pub fn record(&self) -> Record {
+        if self.shape.record.float_bytes == 0 { UNIT_RECORD } else { self.shape.record }
+    }
+
+    /// The kernels that give a right result, up to the narrowest tile that holds an expert's tokens.
+    pub fn products(&self) -> impl Iterator<Item = &'static Product> + use<> {
+        let (task, tokens) = (*self, self.expert_tokens());
+        let products = PRODUCTS.iter().filter(move |product| task.accepts(product));
+        let widest = products.clone().map(|product| product.tokens).filter(|&tile| tile >= tokens).min();
+        products.filter(move |product| widest.is_none_or(|tile| product.tokens <= tile))
+    }
+
+    fn accepts(&self, product: &Product) -> bool {
+        product.skeleton == self.machine.skeleton
+            && product.x == self.request.x
+            && self.is_served_by(product)
+            && product.format == self.shape.format
+    }
+
+    fn is_served_by(&self, product: &Product) -> bool {
+        let (record, wanted) = (self.record(), self.request.method);
+        match product.method {
+            Method::Summed => record.group_shift >= SUMMED_GROUP_SHIFT && !record.has_addends,
+            Method::Swapped => {
+                wanted == Method::BlockScaled && record.uniform_scales && self.shape.row_tiles.is_multiple_of(2)
+            }
+            // Promotion costs a narrow tile nothing, so it has no fast kernel.
+            Method::Promoted => {
+                wanted == Method::Promoted || wanted == Method::Fast && TileClass::of(product.tokens).is_narrow()
+            }
+            Method::Native | Method::Precise | Method::Fast | Method::BlockScaled => product.method == wanted,
+        }
+    }
+
+    /// Whether no sum overflows when this many warpgroups, or warps, divide K.
+    pub fn sums_fit(&self, slots: u32) -> bool {
+        // Turns can differ by a burst, which is at most two steps.
+        let slot_steps = self.shape.steps.div_ceil(slots) + 4;
+        match self.shape.format.accumulator {
+            Accumulator::I32 { most_k } => slot_steps * self.shape.format.step_k() <= most_k,
+            Accumulator::F32 | Accumulator::Short => true,
+        }
+    }
+
+    /// The experts that are likely to have tokens.
+    pub fn busy_experts(&self) -> u32 {
+        self.shape.experts.min(self.request.m)
+    }
+
+    /// The tokens of each of them, if they are spread evenly.
+    pub fn expert_tokens(&self) -> u32 {
+        self.request.m.div_ceil(self.busy_experts())
+    }
+
+    /// The token tiles of all experts, if they are spread evenly.
+    pub fn likely_token_tiles(&self, tokens: u32) -> u64 {
+        u64::from(self.busy_experts()) * u64::from(self.expert_tokens().div_ceil(tokens))
+    }
+
+    /// The most token tiles that any routing gives.
+    pub fn most_token_tiles(&self, tokens: u32) -> u64 {
+        u64::from((self.request.m - self.busy_experts()) / tokens + self.busy_experts())
+    }
+
+    /// The bytes of one token's outputs from one row tile.
+    pub fn output_row_bytes(&self) -> u32 {
+        (TILE_ROWS >> u32::from(self.shape.gated)) << u32::from(!self.request.byte_output)
+    }
+
+    /// The bytes of the codes that the call is likely to read.
+    pub fn weight_bytes(&self) -> f64 {
+        let steps = f64::from(self.busy_experts()) * f64::from(self.shape.row_tiles) * f64::from(self.shape.steps);
+        steps * f64::from(self.shape.format.step_bytes())
+    }
+}
+
+/// This many blocks, if a product's grid can have them.
+pub(super) fn checked_blocks(blocks: u64) -> Option<u32> {
+    u32::try_from(blocks).ok().filter(|&blocks| blocks <= MOST_BLOCKS)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn the_listed_token_counts_take_the_choices_of_all_others() {
+        for max_m in [1, 9, 300, 5000] {
+            let all: BTreeSet<u32> = (1..=max_m).map(round_tokens).collect();
+            assert!(token_counts_up_to(max_m).map(round_tokens).eq(all), "up to {max_m}");
+        }
+    }
+}

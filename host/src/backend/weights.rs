@@ -1,0 +1,86 @@
+//! A layer's packed weights on a card.
+
+use lowbit_formats::{Weights, pack};
+use lowbit_kernels::layout::{Scaling, TILE_ROWS};
+use lowbit_kernels::params::{Packed, VECTOR, ZERO_COLUMN};
+
+use super::task::{Shape, UNIT_RECORD};
+use crate::error::Result;
+use crate::gpu::{Allocation, Gpu};
+
+const _: () = assert!(pack::PADDING == ZERO_COLUMN);
+
+pub struct DeviceWeights {
+    pub shape: Shape,
+    pub n: u32,
+    pub k: u32,
+    /// The columns of x as the product reads it, which a gather can make more than K.
+    pub packed_k: u32,
+    codes: Allocation,
+    records: Allocation,
+    channels: Allocation,
+    /// The prologue's table of columns, if any.
+    pub columns: Allocation,
+    /// The prologue's table of factors, if any.
+    pub factors: Allocation,
+    /// A record of ones, for whichever of the weights and x has no block scales when the other has.
+    pub ones: Allocation,
+}
+
+impl DeviceWeights {
+    pub fn new(gpu: &Gpu, up: &[Weights], gate: Option<&[Weights]>) -> Result<Self> {
+        let packed = pack::pack(up, gate)?;
+        let pack::Packed { format, record, experts, gated, row_tiles, steps, .. } = packed;
+        let ones: &[f32] = match format.scaling {
+            Scaling::ChannelsOrBlocks => &[1.0; TILE_ROWS as usize],
+            Scaling::Channels | Scaling::Groups => &[],
+        };
+        Ok(Self {
+            shape: Shape { format, record, experts, gated, row_tiles, steps },
+            n: packed.n,
+            k: up[0].k() as u32,
+            packed_k: packed.k,
+            codes: gpu.upload_immutable(&packed.codes)?,
+            records: gpu.upload_immutable(&packed.records)?,
+            channels: gpu.upload_immutable(packed.channel_bytes())?,
+            columns: gpu.upload_immutable(&whole_vectors(packed.gather, ZERO_COLUMN))?,
+            factors: gpu.upload_immutable(&whole_vectors(packed.act_scale, 0.0))?,
+            ones: gpu.upload_immutable(ones)?,
+        })
+    }
+
+    pub fn bytes(&self) -> usize {
+        let parts = [&self.codes, &self.records, &self.channels, &self.columns, &self.factors, &self.ones];
+        parts.iter().map(|part| part.bytes()).sum()
+    }
+
+    /// Whether the product can read x's own columns, as they are.
+    pub fn takes_x_as_it_is(&self) -> bool {
+        self.columns.bytes() == 0 && self.factors.bytes() == 0
+    }
+
+    /// As a product takes them.
+    pub fn packed(&self) -> Packed {
+        let Shape { format, record, row_tiles, steps, .. } = self.shape;
+        let (records, groups, record) = match record.float_bytes {
+            0 => (self.ones.address(), 0, UNIT_RECORD),
+            _ => (self.records.address(), record.groups(steps * format.step_k()), record),
+        };
+        Packed {
+            codes: self.codes.address(),
+            records,
+            channels: self.channels.address(),
+            row_tiles,
+            steps,
+            groups,
+            record: record.into(),
+        }
+    }
+}
+
+/// The prologue reads its tables a vector at a time.
+fn whole_vectors<T: Clone>(table: Option<Vec<T>>, padding: T) -> Vec<T> {
+    let mut table = table.unwrap_or_default();
+    table.resize(table.len().next_multiple_of(VECTOR as usize), padding);
+    table
+}

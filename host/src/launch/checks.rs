@@ -1,0 +1,55 @@
+//! What can be checked of raw operands.
+
+use lowbit_formats::DType;
+
+use crate::backend::{Operand, Region};
+use crate::error::{Result, ensure};
+
+/// The furthest that a matrix's last row may lie from its first. TMA's strides stop here.
+const MAX_SPAN_BYTES: u64 = 1 << 40;
+
+impl Operand {
+    /// Refuses a type that is not among `accepted`.
+    pub(crate) fn check_type(&self, name: &str, accepted: &[DType], taker: &str) -> Result<()> {
+        let list = || accepted.iter().map(DType::to_string).collect::<Vec<_>>().join(" or ");
+        ensure!(accepted.contains(&self.dtype), "{name} is {}, but {taker} needs {}", self.dtype, list());
+        Ok(())
+    }
+
+    /// Checks the address and stride of a matrix with at least one row.
+    pub(crate) fn checked(self, name: &str, [rows, columns]: [usize; 2]) -> Result<Self> {
+        check_address(name, self.address, self.dtype.size() as u64)?;
+        // Frameworks give an axis of one element any stride.
+        let stride = if rows == 1 { columns } else { self.stride };
+        ensure!(
+            stride >= columns,
+            "{name} has a row stride of {stride} elements, but its rows have {columns}"
+        );
+        let span = (stride as u64).saturating_mul((rows * self.dtype.size()) as u64);
+        ensure!(
+            span < MAX_SPAN_BYTES && self.address.checked_add(span).is_some(),
+            "{name}, with {rows} rows {stride} elements apart, spans 2^40 bytes or more; strides count elements"
+        );
+        Ok(Self { stride, ..self })
+    }
+}
+
+pub(crate) fn check_address(name: &str, address: u64, alignment: u64) -> Result<()> {
+    ensure!(address != 0, "the address of {name} is null");
+    ensure!(
+        address.is_multiple_of(alignment),
+        "{name} is at {address:#x}, but must be at a multiple of {alignment}"
+    );
+    Ok(())
+}
+
+/// Refuses an output that has a byte in common with any of the others.
+pub(crate) fn check_apart(name: &str, output: Region, others: &[(&str, Option<Region>)]) -> Result<()> {
+    for (other_name, other) in others {
+        ensure!(
+            other.is_none_or(|other| !output.overlaps(&other)),
+            "{name} overlaps {other_name}; lowbit cannot work in place, so give {name} memory of its own"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,276 @@
+//! How a layer is built, set up and launched.
+
+use std::fmt;
+use std::slice::from_ref;
+use std::sync::Arc;
+
+use lowbit_formats::limits::check_tokens;
+use lowbit_formats::op::{Accumulation, Activation, Epilogue};
+use lowbit_formats::{ActivationScaling, Experts, Weights};
+
+use super::contract::Contract;
+use crate::backend::{Choice, Engine, Options, Task};
+use crate::buffer::Buffer;
+use crate::device::Device;
+use crate::error::{Result, ensure};
+use crate::gpu::Gpu;
+use crate::launch::Launch;
+
+/// A linear layer, a gated pair of them, or a stack of either as experts, with its weights on a device.
+///
+/// With `v = alpha * x · Wᵀ + beta * c + bias`, a plain layer gives `out_scale * activation(v)` and a gated one
+/// `out_scale * v_up * activation(v_gate)`. One packed copy of the weights serves every M.
+///
+/// Threads and streams may share a layer. A clone shares the weights and has its own settings.
+#[derive(Clone)]
+pub struct Linear {
+    pub(super) shared: Arc<Shared>,
+    options: Options,
+}
+
+pub(super) struct Shared {
+    pub gpu: Option<Gpu>,
+    pub contract: Contract,
+    engine: Box<dyn Engine>,
+    /// The word in which experts report a bad routing table.
+    status: Option<Buffer>,
+}
+
+/// The two halves of a gated layer, by name, since libraries disagree about their order.
+#[derive(Clone, Copy, Debug)]
+pub struct Gated<T> {
+    /// The half that is multiplied as it is.
+    pub up: T,
+    /// The half that goes through the activation.
+    pub gate: T,
+}
+
+/// Which half of a stacked `[2N, K]` matrix comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StackOrder {
+    /// `[up; gate]`, as in TensorRT-LLM.
+    UpGate,
+    /// `[gate; up]`, as in BitNet and vLLM.
+    GateUp,
+}
+
+impl Linear {
+    /// Packs the weights and copies them to the device.
+    ///
+    /// # Errors
+    /// FP8 and sparse weights need Hopper or the CPU, and weights that are not quantised need the CPU.
+    pub fn new(device: &Device, weights: &Weights) -> Result<Self> {
+        Self::from_parts(device, from_ref(weights), None, false)
+    }
+
+    /// `up * silu(gate)` in one kernel. Set [`Activation::ReluSquared`] for BitNet's MLP.
+    pub fn gated(device: &Device, weights: Gated<&Weights>) -> Result<Self> {
+        Self::from_parts(device, from_ref(weights.up), Some(from_ref(weights.gate)), false)
+    }
+
+    /// As [`Self::gated`], from one `[2N, K]` matrix.
+    pub fn gated_stacked(device: &Device, weights: &Weights, order: StackOrder) -> Result<Self> {
+        let rows = weights.n();
+        ensure!(
+            rows.is_multiple_of(2),
+            "a stack of up and gate needs an even number of rows, but has {rows}"
+        );
+        let (first, second) = (&weights.slice_n(0..rows / 2)?, &weights.slice_n(rows / 2..rows)?);
+        match order {
+            StackOrder::UpGate => Self::gated(device, Gated { up: first, gate: second }),
+            StackOrder::GateUp => Self::gated(device, Gated { up: second, gate: first }),
+        }
+    }
+
+    /// FP8 or sparse experts that run in one launch. Each call says where their tokens are; see [`Input`](crate::Input).
+    pub fn experts(device: &Device, experts: &Experts) -> Result<Self> {
+        Self::from_parts(device, experts.as_slice(), None, true)
+    }
+
+    /// Experts that are each a gated pair.
+    pub fn gated_experts(device: &Device, experts: Gated<&Experts>) -> Result<Self> {
+        Self::from_parts(device, experts.up.as_slice(), Some(experts.gate.as_slice()), true)
+    }
+
+    /// `up` is not empty, and its matrices match one another.
+    pub(crate) fn from_parts(
+        device: &Device,
+        up: &[Weights],
+        gate: Option<&[Weights]>,
+        routed: bool,
+    ) -> Result<Self> {
+        if let Some(gate) = gate {
+            ensure!(up.len() == gate.len(), "up has {} experts, but gate has {}", up.len(), gate.len());
+            up.iter().zip(gate).try_for_each(|(up, gate)| up.check_gate(gate))?;
+        }
+        let (first, gpu) = (&up[0], device.gpu());
+        let activation = if gate.is_some() { Activation::Silu } else { Activation::Identity };
+        let options = Options {
+            epilogue: Epilogue { activation, ..Epilogue::default() },
+            accumulation: Accumulation::default(),
+            activations: first.activations(),
+            dependent: true,
+            choice: None,
+        };
+        let shared = Shared {
+            gpu: gpu.cloned(),
+            contract: Contract::of(first, gate.is_some(), routed.then_some(up.len())),
+            engine: device.processor.engine(up, gate, routed)?,
+            status: routed.then(|| Buffer::zeroed(gpu, size_of::<u32>())).transpose()?,
+        };
+        Ok(Self { shared: Arc::new(shared), options })
+    }
+
+    /// Sets the function of the output, or of the gate. It starts as the identity, or SiLU in a gated layer.
+    #[must_use]
+    pub fn activation(mut self, activation: Activation) -> Self {
+        self.options.epilogue.activation = activation;
+        self
+    }
+
+    /// Sets the factor of the product. It starts as 1.
+    #[must_use]
+    pub fn alpha(mut self, alpha: f32) -> Self {
+        self.options.epilogue.alpha = alpha;
+        self
+    }
+
+    /// Sets the factor of c, which each call must then give. It starts as 0. Gated layers take no c.
+    #[must_use]
+    pub fn beta(mut self, beta: f32) -> Self {
+        self.options.epilogue.beta = beta;
+        self
+    }
+
+    /// Sets the factor of the result, which brings an e4m3 output into range. It starts as 1.
+    #[must_use]
+    pub fn out_scale(mut self, out_scale: f32) -> Self {
+        self.options.epilogue.out_scale = out_scale;
+        self
+    }
+
+    /// Sets how FP8 products are added. It starts as [`Accumulation::Promoted`]. Other formats always use f32 or i32.
+    #[must_use]
+    pub fn accumulation(mut self, accumulation: Accumulation) -> Self {
+        self.options.accumulation = accumulation;
+        self
+    }
+
+    /// Sets how an FP8 or sparse layer quantises 16-bit x. It starts as the weights say.
+    #[must_use]
+    pub fn activation_scaling(mut self, scaling: ActivationScaling) -> Self {
+        self.options.activations = Some(scaling);
+        self
+    }
+
+    /// Sets whether, on Hopper, the layer starts to load its weights while the kernel before it ends. It starts on.
+    #[must_use]
+    pub fn dependent_launch(mut self, dependent: bool) -> Self {
+        self.options.dependent = dependent;
+        self
+    }
+
+    /// Makes every launch run this way. A launch is refused unless this is one of its [`Self::choices`].
+    #[doc(hidden)]
+    #[must_use]
+    pub fn force(mut self, choice: Choice) -> Self {
+        self.options.choice = Some(choice);
+        self
+    }
+
+    /// Every way that a GPU can run a launch, the most promising first.
+    #[doc(hidden)]
+    pub fn choices(&self, launch: &Launch) -> Result<Vec<Choice>> {
+        Ok(self.task_and_choices(launch)?.map(|(_, choices)| choices).unwrap_or_default())
+    }
+
+    /// Those, and the launch as the planner sees it. `None` on the CPU, and with no tokens.
+    #[doc(hidden)]
+    pub fn task_and_choices(&self, launch: &Launch) -> Result<Option<(Task, Vec<Choice>)>> {
+        self.check_settings(launch.m)?;
+        let call = self.shared.contract.reduce(launch, self.options, 0, 0)?;
+        call.map_or(Ok(None), |call| self.shared.engine.choices(&call))
+    }
+
+    /// 1 for a plain layer.
+    pub(crate) fn expert_count(&self) -> usize {
+        self.shared.contract.experts.unwrap_or(1)
+    }
+
+    /// Output channels.
+    pub fn n(&self) -> usize {
+        self.shared.contract.n
+    }
+
+    /// Input channels.
+    pub fn k(&self) -> usize {
+        self.shared.contract.k
+    }
+
+    /// The GPU memory that the weights, scales and bias take; 0 on the CPU.
+    pub fn device_bytes(&self) -> usize {
+        self.shared.engine.device_bytes()
+    }
+
+    /// Which kernel runs `m` aligned bf16 tokens, and how, for people to read.
+    pub fn describe(&self, m: usize) -> Result<String> {
+        self.check_settings(m)?;
+        self.shared.engine.describe(m.max(1), &self.options)
+    }
+
+    /// Loads every kernel that up to `max_m` tokens need, so that no launch has to. Change settings before this.
+    pub fn prepare(&self, max_m: usize) -> Result<()> {
+        self.check_settings(max_m)?;
+        self.shared.engine.prepare(max_m.max(1), &self.options)
+    }
+
+    /// The workspace that is enough for any launch of up to `max_m` tokens. Change settings before this.
+    pub fn workspace_bytes(&self, max_m: usize) -> Result<usize> {
+        self.check_settings(max_m)?;
+        Ok(if max_m == 0 { 0 } else { self.shared.engine.workspace_bytes(max_m, &self.options) })
+    }
+
+    fn check_settings(&self, m: usize) -> Result<()> {
+        check_tokens(m)?;
+        self.shared.contract.check_options(&self.options)
+    }
+
+    /// Queues the layer on the caller's stream and memory. See the [`launch`](crate::launch) module.
+    ///
+    /// After [`Self::prepare`], on a GPU, it never allocates, copies or waits. Types, strides, alignment, overlaps
+    /// and the workspace's size are checked, and nothing is written if they are refused.
+    ///
+    /// # Safety
+    /// - The stream is live, and it and every address belong to this layer's device.
+    /// - Each address has the memory that its shape and stride imply, which stays valid until the work ends.
+    /// - On the CPU, x's scales do not lie between y's rows, and no other thread uses the gaps in x or y.
+    /// - No other stream or thread writes the inputs, or uses y or the workspace, until the work ends.
+    /// - The layer, or a clone of it, outlives any graph that captures the launch.
+    pub unsafe fn launch(&self, launch: &Launch) -> Result<()> {
+        let workspace_bytes = self.workspace_bytes(launch.m)?;
+        let status = self.routing_status().unwrap_or(0);
+        match self.shared.contract.reduce(launch, self.options, workspace_bytes, status)? {
+            // SAFETY: the caller's promise.
+            Some(call) => unsafe { self.shared.engine.launch(&call) },
+            None => Ok(()),
+        }
+    }
+
+    /// For experts, the device address of a u32 that a launch sets to 1 if its routing table decreased or passed the
+    /// buffers. Such a launch stays within bounds, but its output means nothing.
+    pub fn routing_status(&self) -> Option<u64> {
+        self.shared.status.as_ref().map(Buffer::address)
+    }
+
+    /// Whether a call that has finished set [`Self::routing_status`], which this clears. Wait for the stream first.
+    pub fn take_routing_fault(&self) -> Result<bool> {
+        self.shared.status.as_ref().map_or(Ok(false), Buffer::take_flag)
+    }
+}
+
+impl fmt::Debug for Linear {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut layer = f.debug_struct("Linear");
+        layer.field("weights", &self.shared.contract).field("options", &self.options).finish_non_exhaustive()
+    }
+}
