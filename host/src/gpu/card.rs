@@ -157,11 +157,12 @@ pub(super) trait Card: Send + Sync {
     fn facts(&self) -> &CardFacts;
     /// Makes a context current in which [`Self::launch`] can use this stream.
     fn enter(&self, stream: RawStream) -> Result<Entered>;
-    /// Notes the work that was queued since [`Self::enter`], and gives the thread its context back.
-    fn leave(&self, stream: RawStream, entered: &Entered) -> Result<()>;
+    /// Notes the work that has been queued on a stream that is still entered.
+    fn note(&self, stream: RawStream) -> Result<()>;
+    fn pop_context(&self);
 
     fn allocate(&self, bytes: usize) -> Result<u64>;
-    /// First waits for all the work that [`Self::leave`] has noted.
+    /// First waits for all the work that [`Self::note`] has noted.
     fn free(&self, address: u64);
     fn free_bytes(&self) -> Result<Option<usize>>;
     /// Only the emulator has a use for this.

@@ -138,9 +138,11 @@ impl Card for EmulatedCard {
         Ok(Entered { pushed: false, sm_count: self.facts.sm_count })
     }
 
-    fn leave(&self, _: RawStream, _: &Entered) -> Result<()> {
+    fn note(&self, _: RawStream) -> Result<()> {
         Ok(())
     }
+
+    fn pop_context(&self) {}
 
     fn allocate(&self, bytes: usize) -> Result<u64> {
         Ok(self.card.allocate(bytes as u64)?)

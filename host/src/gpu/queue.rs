@@ -1,6 +1,6 @@
 //! Launching kernels on a stream.
 
-use super::card::{Entered, Kernel, LaunchConfig, RawStream};
+use super::card::{Card, Entered, Kernel, LaunchConfig, RawStream};
 use super::handle::Gpu;
 use crate::error::Result;
 
@@ -41,21 +41,30 @@ impl Gpu {
         dependent: bool,
         work: impl FnOnce(&Queue) -> Result<T>,
     ) -> Result<T> {
-        /// Gives the thread its context back if `work` panics.
-        struct Unwinding<'a>(&'a Gpu, RawStream, &'a Entered);
-        impl Drop for Unwinding<'_> {
+        let dependent = dependent && self.target().dependent_launch;
+        self.entered(stream, |sm_count| {
+            let result = work(&Queue { gpu: self, sm_count, stream, dependent });
+            // A call that failed may have queued a part of its work.
+            let noted = self.card.note(stream);
+            result.and_then(|value| noted.map(|()| value))
+        })
+    }
+
+    /// Keeps a context of the card current on this thread while `work` runs.
+    pub fn bound<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.entered(RawStream::DEFAULT, |_| work())
+    }
+
+    fn entered<T>(&self, stream: RawStream, work: impl FnOnce(u32) -> Result<T>) -> Result<T> {
+        struct Restore<'a>(&'a dyn Card);
+        impl Drop for Restore<'_> {
             fn drop(&mut self) {
-                let _ = self.0.card.leave(self.1, self.2);
+                self.0.pop_context();
             }
         }
-
-        let entered = self.card.enter(stream)?;
-        let unwinding = Unwinding(self, stream, &entered);
-        let dependent = dependent && self.target().dependent_launch;
-        let result = work(&Queue { gpu: self, sm_count: entered.sm_count, stream, dependent });
-        std::mem::forget(unwinding);
-        let left = self.card.leave(stream, &entered);
-        result.and_then(|value| left.map(|()| value))
+        let Entered { pushed, sm_count } = self.card.enter(stream)?;
+        let _restore = pushed.then(|| Restore(&*self.card));
+        work(sm_count)
     }
 
     /// Queues one kernel. It does not allocate, copy or wait.

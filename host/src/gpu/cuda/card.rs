@@ -73,12 +73,12 @@ impl Card for CudaCard {
         Ok(Entered { pushed, sm_count: share.unwrap_or(self.facts.sm_count) })
     }
 
-    fn leave(&self, stream: RawStream, entered: &Entered) -> Result<()> {
-        let noted = self.in_flight.note(&self.context, stream);
-        if entered.pushed {
-            self.context.pop();
-        }
-        noted
+    fn note(&self, stream: RawStream) -> Result<()> {
+        self.in_flight.note(&self.context, stream)
+    }
+
+    fn pop_context(&self) {
+        self.context.pop();
     }
 
     fn allocate(&self, bytes: usize) -> Result<u64> {
