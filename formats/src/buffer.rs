@@ -72,11 +72,6 @@ pub fn try_concat<'a, T: Copy + 'a>(parts: impl Iterator<Item = &'a [T]> + Clone
     Ok(buffer)
 }
 
-/// `length` zeros.
-pub(crate) fn zeroed<T: Pod + Send>(length: usize) -> Vec<T> {
-    try_zeroed(length).unwrap_or_else(|error| panic!("{error}"))
-}
-
 /// A copy of `values`.
 pub(crate) fn copied<T: Pod + Send + Sync>(values: &[T]) -> Vec<T> {
     try_copied(values).unwrap_or_else(|error| panic!("{error}"))

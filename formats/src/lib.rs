@@ -1,9 +1,14 @@
 //! Number types, logical weights, quantisers, packers, checkpoint readers and references for lowbit.
 //! Nothing here needs CUDA.
 
+// A new format must stop the build wherever it has to be handled.
+#![warn(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
+
 #[doc(hidden)]
 pub mod buffer;
 pub mod cases;
+// It matches on other crates' open-ended lists of types and errors.
+#[allow(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 pub mod checkpoint;
 pub mod cpu;
 mod error;

@@ -12,10 +12,10 @@ use crate::{Error, Result, buffer, threads};
 /// fills from its lowest bit. A signed value `v` has the code `v + 2^(bits - 1)`.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Codes {
-    bits: u32,
-    rows: usize,
-    columns: usize,
-    bytes: Vec<u8>,
+    pub(crate) bits: u32,
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+    pub(crate) bytes: Vec<u8>,
 }
 
 impl Codes {
@@ -140,7 +140,8 @@ pub(crate) fn unpack(bits: u32, packed: &[u8], codes: &mut [u8]) {
             ((halves | halves << 6) & 0x0303_0303).to_le_bytes()
         }),
         4 => spread(packed, codes, |byte| ((u16::from(byte) | u16::from(byte) << 4) & 0x0f0f).to_le_bytes()),
-        _ => codes.copy_from_slice(packed),
+        8 => codes.copy_from_slice(packed),
+        other => unreachable!("there are no {other}-bit codes"),
     }
 }
 
@@ -149,7 +150,8 @@ fn squeeze_row(bits: u32, codes: &[u8], packed: &mut [u8]) {
     match bits {
         2 => squeeze::<4>(codes, packed),
         4 => squeeze::<2>(codes, packed),
-        _ => packed.copy_from_slice(codes),
+        8 => packed.copy_from_slice(codes),
+        other => unreachable!("there are no {other}-bit codes"),
     }
 }
 

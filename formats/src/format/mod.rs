@@ -1,7 +1,8 @@
 //! What the rest of the crate asks of a weight format, and the parts from which formats are built.
 //!
 //! A format is a folder beside this one, whose type implements [`WeightFormat`] and has a line in the list in
-//! [`crate::weights`]. No method has a default, so the compiler names whatever a new format has left out.
+//! [`crate::weights`], and a definition of its own in [`crate::reference`]. No method here has a default, so the
+//! compiler names whatever a new format has left out.
 
 mod codes;
 mod groups;
@@ -45,12 +46,9 @@ pub(crate) struct Description<'a> {
     pub activations: Option<ActivationScaling>,
 }
 
-/// Turns stored weights into numbers.
+/// Turns stored weights into numbers for the CPU back end.
 pub(crate) trait Decode {
-    /// The real value of one weight.
-    fn value(&self, row: usize, column: usize) -> f64;
-
-    /// For the CPU back end: writes the first K of `out`, which is padded to whole vectors. `scratch` is K bytes.
+    /// Writes the first K of `out`, which is padded to whole vectors. `scratch` is K bytes.
     ///
     /// Mark it `#[inline(always)]`, with all that it calls, so that it is compiled with the caller's wider vectors.
     fn decode_row(&self, row: usize, scratch: &mut [u8], out: &mut [f32]);

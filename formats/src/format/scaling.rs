@@ -25,7 +25,7 @@ impl ActivationScaling {
             Self::Static(scale) if !(scale.is_normal() && scale > 0.0) => {
                 Err(Error::Invalid(format!("the input scale is {scale}, but must be finite and above zero")))
             }
-            _ => Ok(self),
+            Self::Tensor | Self::Token | Self::Block | Self::Static(_) => Ok(self),
         }
     }
 }

@@ -1,13 +1,9 @@
-//! FP8 weights as numbers.
+//! FP8 weights, decoded for the CPU back end.
 
 use super::{Fp8Scales, Fp8Weights};
 use crate::format::{Decode, FP8_BLOCK};
 
 impl Decode for Fp8Weights {
-    fn value(&self, row: usize, column: usize) -> f64 {
-        f64::from(self.row(row)[column].to_f32()) * f64::from(self.scale(row, column / FP8_BLOCK))
-    }
-
     #[inline(always)]
     fn decode_row(&self, row: usize, _: &mut [u8], out: &mut [f32]) {
         for (out, value) in out.iter_mut().zip(self.row(row)) {

@@ -1,15 +1,9 @@
-//! int4 and int8 weights as numbers.
+//! int4 and int8 weights, decoded for the CPU back end.
 
 use super::IntWeights;
 use crate::format::{Decode, Groups};
 
 impl Decode for IntWeights {
-    fn value(&self, row: usize, column: usize) -> f64 {
-        let at = row * self.group_count() + self.groups.of(column);
-        let steps = f64::from(self.codes.get(row, column)) - f64::from(self.zero_point(at));
-        steps * f64::from(self.scales[at]) + f64::from(self.zero(at))
-    }
-
     #[inline(always)]
     fn decode_row(&self, row: usize, scratch: &mut [u8], out: &mut [f32]) {
         let codes = if self.bits() == 8 {

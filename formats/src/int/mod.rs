@@ -6,6 +6,7 @@ pub(crate) mod quantize;
 mod reshape;
 
 use lowbit_kernels::catalog::formats;
+use lowbit_kernels::layout::Format;
 
 use crate::error::{check_length, finite_vector};
 use crate::format::{ActivationScaling, Codes, Description, Groups, Pack, WeightFormat};
@@ -36,7 +37,7 @@ pub struct IntWeights {
 impl IntWeights {
     /// Symmetric weights, whose zero point is `2^(bits - 1)`. f16 and bf16 scales lose nothing as f32.
     pub fn new(codes: Codes, groups: Groups, scales: Vec<f32>) -> Result<Self> {
-        if codes.bits() == 2 {
+        if format_with(codes.bits()).is_none() {
             return Err(Error::Invalid(
                 "weight-only codes have 4 or 8 bits; 2 bits are for ternary layers".into(),
             ));
@@ -135,9 +136,16 @@ impl IntWeights {
     }
 }
 
+/// The name and the format of weights whose codes have this many bits.
+fn format_with(bits: u32) -> Option<(&'static str, Format)> {
+    [("int4", formats::INT4), ("int8", formats::INT8)]
+        .into_iter()
+        .find(|(_, format)| format.coding.bits == bits)
+}
+
 impl WeightFormat for IntWeights {
     fn describe(&self) -> Description<'_> {
-        let (name, format) = if self.bits() == 4 { ("int4", formats::INT4) } else { ("int8", formats::INT8) };
+        let (name, format) = format_with(self.bits()).expect("checked when made");
         Description {
             name,
             format,

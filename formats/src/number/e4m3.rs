@@ -11,7 +11,7 @@ use std::fmt;
 /// ```
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(transparent)]
-pub struct E4m3(u8);
+pub struct E4m3(pub(crate) u8);
 
 const SIGN: u8 = 0x80;
 const MIN_NORMAL: f32 = 1.0 / 64.0;

@@ -6,11 +6,11 @@ use rayon::prelude::*;
 use crate::{DType, E4m3, Element, Error, Result, threads};
 
 #[derive(Debug, Clone, Copy)]
-struct Layout {
-    dtype: DType,
-    shape: [usize; 2],
+pub(crate) struct Layout {
+    pub dtype: DType,
+    pub shape: [usize; 2],
     /// In elements.
-    stride: usize,
+    pub stride: usize,
 }
 
 impl Layout {
@@ -42,8 +42,8 @@ impl Layout {
 /// A row-major matrix to read.
 #[derive(Clone, Copy)]
 pub struct Matrix<'a> {
-    layout: Layout,
-    bytes: &'a [u8],
+    pub(crate) layout: Layout,
+    pub(crate) bytes: &'a [u8],
 }
 
 impl<'a> Matrix<'a> {

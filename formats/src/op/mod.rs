@@ -162,7 +162,7 @@ impl<'a> Operation<'a> {
         }
         match self.x_scales {
             XScales::None => Ok(()),
-            _ if Some(dtype) != ready => {
+            XScales::Tensor(_) | XScales::Token(_) | XScales::Block(_) if Some(dtype) != ready => {
                 Err(Error::Invalid(format!("x is {dtype}, which takes no scales; leave them out")))
             }
             XScales::Tensor(_) => Ok(()),

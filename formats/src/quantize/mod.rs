@@ -10,7 +10,6 @@ use std::str::FromStr;
 
 use rayon::prelude::*;
 
-use crate::format::Decode;
 pub use crate::fp8::quantize::{Granularity, fp8};
 pub use crate::int::quantize::{int4, int4_symmetric, int8};
 pub use crate::sparse::quantize::sparse_fp8;
@@ -101,10 +100,14 @@ pub fn relative_error(original: &PlainWeights, quantized: &Weights) -> f64 {
         return f64::NAN;
     }
     let row = |row| {
-        quantized.dequantize_row(row).iter().enumerate().fold([0.0; 2], |[error, norm], (column, value)| {
-            let exact = original.value(row, column);
-            [error + (value - exact).powi(2), norm + exact * exact]
-        })
+        let exact = original.row_values(row).into_iter().map(f64::from);
+        quantized
+            .dequantize_row(row)
+            .into_iter()
+            .zip(exact)
+            .fold([0.0; 2], |[error, norm], (value, exact)| {
+                [error + (value - exact).powi(2), norm + exact * exact]
+            })
     };
     let [mut error, mut norm] = [0.0; 2];
     for start in (0..quantized.n()).step_by(ROWS_AT_ONCE) {

@@ -3,12 +3,14 @@
 use std::fmt;
 
 use super::estimate::Estimate;
+use super::numbers::{elements_of, half_step, stored_as};
 use crate::op::{Matrix, check_matrix};
 use crate::{DType, Element};
 
 /// What a reference computed: each element's value, and how far from it a correct result can be.
 ///
-/// Rows that belong to no expert, and tokens that hold NaN or infinity, are not checked.
+/// Rows that belong to no expert are not checked. A token that holds NaN or infinity must give NaN in a ternary
+/// layer, and is not checked in any other.
 #[derive(Debug, Clone)]
 pub struct Expected {
     shape: [usize; 2],
@@ -76,9 +78,10 @@ impl Expected {
         Self { zeros_allowed: true, ..self }
     }
 
-    /// Whether there are elements to check, and all of them round to zero.
+    /// Whether there are numbers to check, and all of them round to zero.
     pub fn is_all_zero(&self) -> bool {
-        !self.elements.is_empty() && self.elements.iter().all(|element| self.round(element.value) == 0.0)
+        let mut numbers = self.elements.iter().filter(|element| !element.value.is_nan()).peekable();
+        numbers.peek().is_some() && numbers.all(|element| self.as_output(element.value) == 0.0)
     }
 
     /// An element before rounding, or `None` if it is not checked.
@@ -109,7 +112,7 @@ impl Expected {
             Comparison { elements: self.elements.len(), x_norm, weight_norm, ..Comparison::default() };
         let mut tally = Tally { comparison, ..Tally::default() };
         for (&row, elements) in self.rows.iter().zip(self.elements.chunks(self.columns.len())) {
-            let values = actual.row(row);
+            let values = elements_of(actual, row);
             for (&column, element) in self.columns.iter().zip(elements) {
                 tally.add(self, [row, column], element, values[column].into());
             }
@@ -117,8 +120,8 @@ impl Expected {
         tally.verdict(self)
     }
 
-    fn round(&self, value: f64) -> f64 {
-        self.dtype.round(value as f32).into()
+    fn as_output(&self, value: f64) -> f64 {
+        stored_as(self.dtype, value as f32)
     }
 }
 
@@ -139,9 +142,9 @@ struct Tally {
 impl Tally {
     fn add(&mut self, expected: &Expected, place: [usize; 2], element: &Estimate, actual: f64) {
         let Estimate { value, bound, typical } = *element;
-        let rounded = expected.round(value);
+        let rounded = expected.as_output(value);
         // Rounding keeps order, so a result within the bound rounds to between these.
-        let (low, high) = (expected.round(value - bound), expected.round(value + bound));
+        let (low, high) = (expected.as_output(value - bound), expected.as_output(value + bound));
         let same = actual == rounded || (actual.is_nan() && rounded.is_nan());
         if !(same || (low..=high).contains(&actual)) {
             if self.wrong == 0 {
@@ -205,17 +208,4 @@ impl fmt::Display for Comparison {
             self.relative_limit
         )
     }
-}
-
-/// The most that rounding a value of this size to a type can move it, short of saturating.
-pub(super) fn half_step(value: f64, dtype: DType) -> f64 {
-    let (mantissa_bits, least_exponent) = match dtype {
-        DType::F16 => (10, -14),
-        DType::Bf16 => (7, -126),
-        DType::F32 => (23, -126),
-        DType::E4m3 => (3, -6),
-        DType::I8 | DType::U8 | DType::I32 => return 0.5,
-    };
-    let power = f64::from_bits(value.to_bits() & f64::INFINITY.to_bits());
-    power.max(2f64.powi(least_exponent)) / f64::from(2 << mantissa_bits)
 }

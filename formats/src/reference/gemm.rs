@@ -5,6 +5,7 @@ use std::ops::{Add, Mul};
 
 use super::Expected;
 use super::estimate::Estimate;
+use super::numbers::elements_of;
 use crate::limits::{check_shape, check_tokens};
 use crate::op::{Matrix, check_matrix};
 use crate::{DType, Result};
@@ -96,13 +97,13 @@ impl<'a, A: Accumulator> Gemm<'a, A> {
             |row: &[f32]| row.iter().fold(0.0, |largest, &value| f64::from(value.abs()).max(largest));
 
         let mut expected = Expected::new([m, n], output, (0..n).collect());
-        let b: Vec<Vec<f32>> = (0..n).map(|row| self.b.row(row)).collect();
+        let b: Vec<Vec<f32>> = (0..n).map(|row| elements_of(self.b, row)).collect();
         b.iter().for_each(|b| expected.note_inputs(0.0, largest(b)));
         for row in 0..m {
-            let (a, c) = (self.a.row(row), self.addend.map(|(beta, c)| (beta, c.row(row))));
+            let (a, c) = (elements_of(self.a, row), self.addend.map(|(beta, c)| (beta, elements_of(c, row))));
             let element = |column: usize| {
                 let addend = c.as_ref().map_or(0.0, |(beta, c)| beta * f64::from(c[column]));
-                self.dot(&a, &b[column]).scaled(self.alpha).plus([addend, 0.0], self.exact)
+                self.inner_product(&a, &b[column]).scaled(self.alpha).plus([addend, 0.0], self.exact)
             };
             expected.push_row(row, (0..n).map(element));
             expected.note_inputs(largest(&a), 0.0);
@@ -110,7 +111,7 @@ impl<'a, A: Accumulator> Gemm<'a, A> {
         Ok(expected)
     }
 
-    fn dot(&self, a: &[f32], b: &[f32]) -> Estimate {
+    fn inner_product(&self, a: &[f32], b: &[f32]) -> Estimate {
         let (mut sum, mut sizes, mut squares) = (A::default(), 0.0, 0.0);
         for (&a, &b) in a.iter().zip(b) {
             let product = A::from_element(a) * A::from_element(b);

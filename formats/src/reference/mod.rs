@@ -1,6 +1,7 @@
 //! Slow, plain references, with a bound on the error that a correct kernel can have.
 //!
-//! They read logical weights, and share no arithmetic with the packers, the kernels or the CPU back end.
+//! They read the stored fields of weights and matrices, and call nothing that a packer, quantiser, kernel or the CPU
+//! back end computes with, so that no fault can cancel out. `tests/independence.rs` holds them to that.
 //!
 //! ```
 //! use lowbit_formats::op::{Matrix, Operation};
@@ -15,19 +16,23 @@
 //! ```
 
 mod compare;
+mod definitions;
 mod estimate;
 mod gemm;
-mod operands;
+mod numbers;
+mod scaled;
 mod sums;
+mod tokens;
 
 pub use compare::{Comparison, Expected, Mismatch};
 pub use gemm::{Accumulator, Gemm};
 use rayon::prelude::*;
 
+use self::definitions::{Product, definition};
 use self::estimate::Estimate;
-use self::operands::{Token, WeightRow};
+use self::tokens::{Outcome, Token};
 use crate::op::Operation;
-use crate::{DType, Result, Weights};
+use crate::{DType, Result, Weights, threads};
 
 /// The expected output of an operation, in the type `output`, with bounds for random real data.
 pub fn run(operation: &Operation, output: DType) -> Result<Expected> {
@@ -64,20 +69,35 @@ impl<'a> Reference<'a> {
     /// Computes the expected output.
     pub fn run(self) -> Result<Expected> {
         let operation = self.operation;
-        let experts = operation.validate(self.output)?;
+        operation.validate(self.output)?;
         let shape = [operation.x.shape()[0], operation.weights[0].n()];
-        let channels = spread(0..shape[1], self.most[1]);
+        let channels = sampled(0..shape[1], self.most[1]);
         let mut expected = Expected::new(shape, self.output, channels.clone());
-        let tensor_scale = operands::tensor_scale(operation);
-        for (expert, rows) in experts.into_iter().enumerate().filter(|(_, rows)| !rows.is_empty()) {
-            let token = |row| Token::new(operation, row, tensor_scale);
-            let tokens: Vec<Token> = spread(rows, self.most[0]).into_par_iter().map(token).collect();
-            let columns: Vec<_> =
-                channels.par_iter().map(|&channel| self.column(expert, channel, &tokens)).collect();
+        let shared_scale = tokens::shared_scale(operation);
+        for expert in 0..operation.weights.len() {
+            let rows = sampled(tokens::rows_of_expert(operation, expert), self.most[0]);
+            if rows.is_empty() {
+                continue;
+            }
+            let (tokens, columns): (Vec<_>, Vec<_>) = threads::run(|| {
+                let tokens: Vec<_> =
+                    rows.par_iter().map(|&row| Token::new(operation, row, shared_scale)).collect();
+                let columns = channels
+                    .par_iter()
+                    .map(|&channel| self.output_column(expert, channel, &tokens))
+                    .collect();
+                (tokens, columns)
+            });
             for (at, token) in tokens.iter().enumerate() {
-                if token.finite {
-                    expected.push_row(token.row, columns.iter().map(|column| column.1[at]));
-                    expected.note_inputs(token.largest, 0.0);
+                match token.outcome {
+                    Outcome::Computed => {
+                        expected.push_row(token.row, columns.iter().map(|column| column.1[at]));
+                        expected.note_inputs(token.x.largest(), 0.0);
+                    }
+                    Outcome::AllNan => {
+                        expected.push_row(token.row, columns.iter().map(|_| Estimate::exactly(f64::NAN)));
+                    }
+                    Outcome::Undefined => {}
                 }
             }
             columns.iter().for_each(|column| expected.note_inputs(0.0, column.0));
@@ -86,10 +106,10 @@ impl<'a> Reference<'a> {
     }
 
     /// One channel's largest weight, and its output for each token.
-    fn column(&self, expert: usize, channel: usize, tokens: &[Token]) -> (f64, Vec<Estimate>) {
+    fn output_column(&self, expert: usize, channel: usize, tokens: &[Token]) -> (f64, Vec<Estimate>) {
         let epilogue = self.operation.epilogue;
-        let (largest, up) = self.linear(&self.operation.weights[expert], channel, tokens);
-        let gate = self.operation.gate.map(|gates| self.linear(&gates[expert], channel, tokens));
+        let (largest, up) = self.before_activation(&self.operation.weights[expert], channel, tokens);
+        let gate = self.operation.gate.map(|gates| self.before_activation(&gates[expert], channel, tokens));
         let output = |(at, up): (usize, Estimate)| {
             let value = match &gate {
                 Some((_, gate)) => up.times(gate[at].activated(epilogue.activation)),
@@ -102,26 +122,34 @@ impl<'a> Reference<'a> {
     }
 
     /// `alpha * sum + beta * c + bias`.
-    fn linear(&self, weights: &Weights, channel: usize, tokens: &[Token]) -> (f64, Vec<Estimate>) {
+    fn before_activation(&self, weights: &Weights, channel: usize, tokens: &[Token]) -> (f64, Vec<Estimate>) {
         let Operation { epilogue, accumulation, x, .. } = *self.operation;
-        let row = WeightRow::new(weights, channel, x.dtype());
+        let definition = definition(weights);
+        let (product, w) = (definition.product(), definition.channel_weights(channel));
+        let roundings = match product {
+            Product::WeightOnly { .. } if !self.exact => {
+                sums::roundings(&w, |column| definition.addend(channel, column), x.dtype())
+            }
+            Product::WeightOnly { .. } | Product::Unrounded | Product::Int8 | Product::E4m3(_) => Vec::new(),
+        };
         let bias = weights.bias().map_or(0.0, |bias| bias[channel].into());
         let output = |token: &Token| {
-            let sum = match weights {
-                _ if self.exact => Estimate::exactly(sums::plain(token, &row)),
-                Weights::Ternary(_) => sums::ternary(token, &row),
-                Weights::Fp8(_) | Weights::Sparse(_) => sums::fp8(token, &row, accumulation),
-                Weights::Int(_) | Weights::Plain(_) => sums::weight_only(token, &row),
+            let sum = match product {
+                _ if self.exact => Estimate::exactly(sums::exact_sum(&token.x, &w)),
+                Product::Unrounded => sums::f32_sum(&token.x, &w, std::iter::repeat([0.0; 2])),
+                Product::WeightOnly { .. } => sums::f32_sum(&token.x, &w, roundings.iter().copied()),
+                Product::Int8 => sums::integer_sum(&token.x, &w),
+                Product::E4m3(_) => sums::truncated_sum(&token.x, &w, accumulation),
             };
-            let c = token.c.get(channel).map_or(0.0, |&c| f64::from(epilogue.beta) * f64::from(c));
+            let c = token.c.as_ref().map_or(0.0, |c| f64::from(epilogue.beta) * f64::from(c[channel]));
             sum.scaled(epilogue.alpha.into()).plus([c, bias], self.exact)
         };
-        (row.largest(), tokens.iter().map(output).collect())
+        (w.largest(), tokens.iter().map(output).collect())
     }
 }
 
 /// All of a range, or `most` of it: its ends, and one index from each equal part, at no fixed place in a tile.
-fn spread(range: std::ops::Range<usize>, most: usize) -> Vec<usize> {
+fn sampled(range: std::ops::Range<usize>, most: usize) -> Vec<usize> {
     let (length, most) = (range.len(), most.max(2));
     if length <= most {
         return range.collect();

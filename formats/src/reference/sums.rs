@@ -1,7 +1,9 @@
 //! Dot products, with the error that each kind of hardware sum can add.
 
-use super::estimate::Estimate;
-use super::operands::{Token, WeightRow};
+use super::estimate::{Estimate, F32_ERROR};
+use super::numbers::{half_step, stored_as};
+use super::scaled::Scaled;
+use crate::DType;
 use crate::op::Accumulation;
 
 /// Hopper aligns FP8 products and their sum to the largest of them, and truncates to 13 further bits.
@@ -11,25 +13,36 @@ const E4M3_MIN_NORMAL: f64 = 1.0 / 64.0;
 /// Products in one FP8 instruction, after which the sum itself is truncated.
 const FP8_INSTRUCTION_K: f64 = 32.0;
 
-fn dot(x: &[f64], w: &[f64]) -> f64 {
+fn inner_product(x: &[f64], w: &[f64]) -> f64 {
     x.iter().zip(w).map(|(x, w)| x * w).sum()
 }
 
 /// The scales apply once, after the whole integer sum, so that a sum of zero stays exactly zero.
-pub(super) fn ternary(token: &Token, row: &WeightRow) -> Estimate {
-    Estimate::exactly(dot(&token.x.values, &row.w.values) * token.x.scales[0] * row.w.scales[0])
+pub(super) fn integer_sum(x: &Scaled, w: &Scaled) -> Estimate {
+    Estimate::exactly(inner_product(&x.values, &w.values) * x.scales[0] * w.scales[0])
 }
 
 /// For data on which f64 makes no error.
-pub(super) fn plain(token: &Token, row: &WeightRow) -> f64 {
-    let blocks = token.x.blocks().zip(row.w.blocks());
-    blocks.map(|((x, x_scale), (w, w_scale))| dot(x, w) * x_scale * w_scale).sum()
+pub(super) fn exact_sum(x: &Scaled, w: &Scaled) -> f64 {
+    let blocks = x.by_block().zip(w.by_block());
+    blocks.map(|((x, x_scale), (w, w_scale))| inner_product(x, w) * x_scale * w_scale).sum()
 }
 
-/// Each weight may be rounded to x's type, and the products are added in f32.
-pub(super) fn weight_only(token: &Token, row: &WeightRow) -> Estimate {
+/// What rounding each weight to x's type adds to it, and the most that it could.
+pub(super) fn roundings(w: &Scaled, addend: impl Fn(usize) -> f64, x: DType) -> Vec<[f64; 2]> {
+    let rounding = |(column, &value): (usize, &f64)| {
+        let rounded = stored_as(x, value as f32);
+        // The weight is formed in f32 first, where the addend may cancel most of the product.
+        let forming = F32_ERROR * ((value - addend(column)).abs() + value.abs());
+        [if rounded.is_finite() { rounded - value } else { 0.0 }, half_step(value, x) + forming]
+    };
+    w.values.iter().enumerate().map(rounding).collect()
+}
+
+/// Each weight may have its rounding, and the products are added in f32. Both rows have scales of 1.
+pub(super) fn f32_sum(x: &Scaled, w: &Scaled, roundings: impl Iterator<Item = [f64; 2]>) -> Estimate {
     let [mut sum, mut sizes, mut squares, mut drift, mut worst, mut variance] = [0.0; 6];
-    for ((x, w), [moved, most]) in token.x.values.iter().zip(&row.w.values).zip(&row.rounding) {
+    for ((x, w), [moved, most]) in x.values.iter().zip(&w.values).zip(roundings) {
         let (product, error) = (x * w, x * most);
         sum += product;
         sizes += product.abs();
@@ -38,7 +51,7 @@ pub(super) fn weight_only(token: &Token, row: &WeightRow) -> Estimate {
         worst += error.abs();
         variance += error * error;
     }
-    Estimate::exactly(sum).summed_in_f32(row.w.values.len(), sizes, squares).with_error(
+    Estimate::exactly(sum).summed_in_f32(w.values.len(), sizes, squares).with_error(
         worst,
         drift.abs(),
         variance.sqrt(),
@@ -47,11 +60,11 @@ pub(super) fn weight_only(token: &Token, row: &WeightRow) -> Estimate {
 
 /// Each product loses less than a last place, towards zero. So the losses of positive and negative products
 /// cancel, except for the excess of one sign.
-pub(super) fn fp8(token: &Token, row: &WeightRow, accumulation: Accumulation) -> Estimate {
+pub(super) fn truncated_sum(x: &Scaled, w: &Scaled, accumulation: Accumulation) -> Estimate {
     let (mut run, mut losses) = (Run::default(), Losses::default());
     let [mut sum, mut sizes, mut squares, mut unscaled] = [0.0; 4];
     let mut last_scale = 0.0;
-    for ((x, x_scale), (w, w_scale)) in token.x.blocks().zip(row.w.blocks()) {
+    for ((x, x_scale), (w, w_scale)) in x.by_block().zip(w.by_block()) {
         let scale = x_scale * w_scale;
         if accumulation == Accumulation::Promoted || scale != last_scale {
             losses.add(std::mem::take(&mut run), last_scale);
@@ -67,7 +80,7 @@ pub(super) fn fp8(token: &Token, row: &WeightRow, accumulation: Accumulation) ->
     }
     losses.add(run, last_scale);
     Estimate::exactly(sum)
-        .summed_in_f32(row.w.values.len(), sizes, squares)
+        .summed_in_f32(w.values.len(), sizes, squares)
         .with_error(losses.worst, losses.excess.abs() + losses.of_sums, losses.variance.sqrt())
         // The product of two tiny scales may vanish in f32.
         .widened(unscaled * f64::from(f32::MIN_POSITIVE))

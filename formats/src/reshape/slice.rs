@@ -30,8 +30,7 @@ impl Weights {
         self.slice(0..self.n(), columns)
     }
 
-    /// As `clone`, but a lack of memory is an error.
-    #[doc(hidden)]
+    /// As `clone`, but a lack of memory is [`Error::OutOfMemory`].
     pub fn try_clone(&self) -> Result<Self> {
         self.slice(0..self.n(), 0..self.k())
     }

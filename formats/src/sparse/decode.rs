@@ -1,13 +1,9 @@
-//! Sparse weights as numbers.
+//! Sparse weights, decoded for the CPU back end.
 
 use super::SparseWeights;
 use crate::format::Decode;
 
 impl Decode for SparseWeights {
-    fn value(&self, row: usize, column: usize) -> f64 {
-        f64::from(self.get(row, column).to_f32()) * f64::from(self.scales[row])
-    }
-
     #[inline(always)]
     fn decode_row(&self, row: usize, positions: &mut [u8], out: &mut [f32]) {
         self.positions.unpack_row(row, positions);

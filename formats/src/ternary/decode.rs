@@ -1,13 +1,9 @@
-//! Ternary weights as numbers.
+//! Ternary weights, decoded for the CPU back end.
 
 use super::{TernaryWeights, ZERO_CODE};
 use crate::format::Decode;
 
 impl Decode for TernaryWeights {
-    fn value(&self, row: usize, column: usize) -> f64 {
-        (f64::from(self.codes.get(row, column)) - f64::from(ZERO_CODE)) * f64::from(self.scales[row])
-    }
-
     #[inline(always)]
     fn decode_row(&self, row: usize, codes: &mut [u8], out: &mut [f32]) {
         self.codes.unpack_row(row, codes);

@@ -1,4 +1,4 @@
-//! The list of formats, and the only code that tells them apart.
+//! The list of formats, and the only code outside the references that tells them apart.
 
 use crate::Result;
 use crate::error::finite_vector;
@@ -28,12 +28,6 @@ macro_rules! formats {
             /// Sets the bias, `[N]`.
             pub fn with_bias(self, bias: Vec<f32>) -> Result<Self> {
                 match self { $(Self::$variant(weights) => weights.with_bias(bias).map(Self::$variant),)* }
-            }
-
-            /// The K real values that a row stands for, without `act_scale`. Panics if there is no such row.
-            pub fn dequantize_row(&self, row: usize) -> Vec<f64> {
-                let columns = 0..self.shape()[1];
-                match self { $(Self::$variant(weights) => columns.map(|column| weights.value(row, column)).collect(),)* }
             }
 
             #[inline]

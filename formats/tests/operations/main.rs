@@ -1,10 +1,13 @@
 //! The number types, weights, quantisers, packers, references and CPU back end, through their public interface.
 
+mod copies;
 mod cpu;
 mod e4m3;
+mod not_finite;
 mod pack;
 mod quantize;
 mod reference;
+mod symmetric;
 mod weights;
 
 use lowbit_formats::cases::{Case, Data, Op, Spec};

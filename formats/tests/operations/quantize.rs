@@ -53,23 +53,6 @@ fn the_int4_search_beats_covering_the_whole_range() {
 }
 
 #[test]
-fn symmetric_int4_has_no_zero_points_and_uses_all_16_codes() {
-    let steps: Vec<f32> = (-8..8).map(|step| step as f32 / 4.0).collect();
-    let exact = quantize::int4_symmetric(&plain([1, 16], &steps), Groups::PerChannel).unwrap();
-    assert_eq!((exact.scales(), exact.zero_points()), (&[0.25][..], None));
-    assert_eq!(relative_error(&plain([1, 16], &steps), &exact.into()), 0.0);
-
-    let original = plain([64, 300], &bell(64 * 300, 0.02));
-    let interleaved = Groups::Indexed { count: 3, index: (0..300).map(|column| column % 3).collect() };
-    for groups in [Groups::PerChannel, Groups::Size(128), interleaved] {
-        let weights = quantize::int4_symmetric(&original, groups.clone()).unwrap();
-        assert_eq!((weights.groups(), weights.zero_points()), (&groups, None));
-        // 16 steps over about three deviations each way, and an error of a step over sqrt(12).
-        assert!(relative_error(&original, &weights.into()) < 0.115);
-    }
-}
-
-#[test]
 fn scales_are_exact_in_both_16_bit_types() {
     for deviation in [1e-4, 0.02, 30.0] {
         let original = plain([8, 100], &bell(800, deviation));

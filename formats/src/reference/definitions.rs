@@ -1,0 +1,151 @@
+//! What each format's stored fields mean.
+
+use super::numbers::e4m3_value;
+use super::scaled::{BLOCK, Scaled};
+use crate::{
+    ActivationScaling, Codes, E4m3, Fp8Scales, Fp8Weights, Groups, IntWeights, PlainValues, PlainWeights,
+    SparseWeights, TernaryWeights, Weights,
+};
+
+/// How a format's weights meet x.
+#[derive(Clone, Copy)]
+pub(super) enum Product<'a> {
+    /// As they are, in f32.
+    Unrounded,
+    /// Each weight may be rounded to x's type. x is first multiplied by any factors.
+    WeightOnly { act_scale: Option<&'a [f32]> },
+    /// x becomes int8, and the sum is exact.
+    Int8,
+    /// x becomes e4m3, and a tensor core may truncate the sum.
+    E4m3(ActivationScaling),
+}
+
+pub(super) trait Definition {
+    fn product(&self) -> Product<'_>;
+
+    /// One output channel's weights.
+    fn channel_weights(&self, row: usize) -> Scaled;
+
+    /// The part of a weight that is added to it after its scale.
+    fn addend(&self, _row: usize, _column: usize) -> f64 {
+        0.0
+    }
+}
+
+pub(super) fn definition(weights: &Weights) -> &dyn Definition {
+    match weights {
+        Weights::Plain(weights) => weights,
+        Weights::Int(weights) => weights,
+        Weights::Ternary(weights) => weights,
+        Weights::Fp8(weights) => weights,
+        Weights::Sparse(weights) => weights,
+    }
+}
+
+impl Weights {
+    /// The K real values that a row stands for, without `act_scale`. Panics if there is no such row.
+    pub fn dequantize_row(&self, row: usize) -> Vec<f64> {
+        definition(self).channel_weights(row).into_real()
+    }
+}
+
+impl Definition for PlainWeights {
+    fn product(&self) -> Product<'_> {
+        Product::Unrounded
+    }
+
+    fn channel_weights(&self, row: usize) -> Scaled {
+        let k = self.shape[1];
+        let weight = |at: usize| match &self.values {
+            PlainValues::F16(values) => values[at].into(),
+            PlainValues::Bf16(values) => values[at].into(),
+            PlainValues::F32(values) => values[at].into(),
+        };
+        Scaled::new((row * k..(row + 1) * k).map(weight), |_| 1.0)
+    }
+}
+
+impl Definition for IntWeights {
+    fn product(&self) -> Product<'_> {
+        Product::WeightOnly { act_scale: self.act_scale.as_deref() }
+    }
+
+    fn channel_weights(&self, row: usize) -> Scaled {
+        let middle = 1 << (self.codes.bits - 1);
+        let weight = |(column, code): (usize, u8)| {
+            let at = place_of_group(&self.groups, self.codes.columns, row, column);
+            let zero_point = self.zero_points.as_ref().map_or(middle, |points| points[at]);
+            (f64::from(code) - f64::from(zero_point)) * f64::from(self.scales[at]) + self.addend(row, column)
+        };
+        Scaled::new(codes_in(&self.codes, row).enumerate().map(weight), |_| 1.0)
+    }
+
+    fn addend(&self, row: usize, column: usize) -> f64 {
+        let at = || place_of_group(&self.groups, self.codes.columns, row, column);
+        self.zeros.as_ref().map_or(0.0, |zeros| zeros[at()].into())
+    }
+}
+
+impl Definition for TernaryWeights {
+    fn product(&self) -> Product<'_> {
+        Product::Int8
+    }
+
+    fn channel_weights(&self, row: usize) -> Scaled {
+        Scaled::new(codes_in(&self.codes, row).map(|code| f64::from(code) - 2.0), |_| self.scales[row].into())
+    }
+}
+
+impl Definition for Fp8Weights {
+    fn product(&self) -> Product<'_> {
+        Product::E4m3(self.activations)
+    }
+
+    fn channel_weights(&self, row: usize) -> Scaled {
+        let k = self.shape[1];
+        Scaled::new(self.values[row * k..][..k].iter().map(real), |block| match &self.scales {
+            Fp8Scales::Tensor(scale) => (*scale).into(),
+            Fp8Scales::Channel(scales) => scales[row].into(),
+            Fp8Scales::Block(scales) => scales[row * k.div_ceil(BLOCK) + block].into(),
+        })
+    }
+}
+
+impl Definition for SparseWeights {
+    fn product(&self) -> Product<'_> {
+        Product::E4m3(self.activations)
+    }
+
+    fn channel_weights(&self, row: usize) -> Scaled {
+        let k = self.shape[1];
+        let pairs = &self.values.as_chunks().0[row * k.div_ceil(4)..];
+        let fours = codes_in(&self.positions, row).zip(pairs).flat_map(|(places, [first, second])| {
+            let mut four = [0.0; 4];
+            four[usize::from(places % 4)] = real(first);
+            four[usize::from(places / 4)] = real(second);
+            four
+        });
+        Scaled::new(fours.take(k), |_| self.scales[row].into())
+    }
+}
+
+fn real(value: &E4m3) -> f64 {
+    e4m3_value(value.0).into()
+}
+
+/// A row's codes. Each row starts on a byte, and a byte fills from its lowest bit.
+fn codes_in(codes: &Codes, row: usize) -> impl Iterator<Item = u8> {
+    let bits = codes.bits as usize;
+    let bytes = &codes.bytes[row * (codes.bytes.len() / codes.rows)..];
+    (0..codes.columns)
+        .map(move |column| bytes[column * bits / 8] << (8 - bits - column * bits % 8) >> (8 - bits))
+}
+
+/// Where a weight's group is in an `[N, groups]` table.
+fn place_of_group(groups: &Groups, k: usize, row: usize, column: usize) -> usize {
+    match groups {
+        Groups::PerChannel => row,
+        Groups::Size(size) => row * k.div_ceil(*size) + column / size,
+        Groups::Indexed { count, index } => row * count + index[column] as usize,
+    }
+}
