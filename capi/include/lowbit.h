@@ -71,7 +71,7 @@ typedef enum {
   LOWBIT_STATUS_UNSUPPORTED = 2,
   // There is no such GPU, or no driver.
   LOWBIT_STATUS_NO_GPU = 3,
-  // Device memory ran out. The device is still usable.
+  // Host or device memory ran out. The device is still usable.
   LOWBIT_STATUS_OUT_OF_MEMORY = 4,
   // The driver is unusable, or a call into it failed.
   LOWBIT_STATUS_CUDA = 5,

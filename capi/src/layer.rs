@@ -134,7 +134,7 @@ pub unsafe extern "C" fn lowbit_layer_experts(
     let stack = |name, handles: *const *const LowbitWeights| -> Result<Experts> {
         // SAFETY: the crate's rule.
         let experts =
-            unsafe { array(name, handles, count)?.iter().map(|&at| Ok(borrow(name, at)?.0.clone())) };
+            unsafe { array(name, handles, count)?.iter().map(|&at| Ok(borrow(name, at)?.0.try_clone()?)) };
         Ok(Experts::new(experts.collect::<Result<_>>()?)?)
     };
     // SAFETY: the crate's rule.

@@ -2,6 +2,8 @@
 
 use std::ffi::{CStr, c_char};
 
+use bytemuck::Pod;
+use lowbit::formats::buffer;
 use lowbit::{Error, Result};
 
 use crate::status::{LowbitStatus, guard};
@@ -34,10 +36,20 @@ pub unsafe fn array<'a, T>(name: &str, pointer: *const T, length: usize) -> Resu
     Ok(unsafe { std::slice::from_raw_parts(pointer, length) })
 }
 
-/// A copy of an array that may be null.
-pub unsafe fn optional<T: Clone>(name: &str, pointer: *const T, length: usize) -> Result<Option<Vec<T>>> {
+/// A copy of an array.
+pub unsafe fn copied<T: Pod + Send + Sync>(name: &str, pointer: *const T, length: usize) -> Result<Vec<T>> {
     // SAFETY: the crate's rule.
-    (!pointer.is_null()).then(|| Ok(unsafe { array(name, pointer, length) }?.to_vec())).transpose()
+    Ok(buffer::try_copied(unsafe { array(name, pointer, length) }?)?)
+}
+
+/// A copy of an array that may be null.
+pub unsafe fn optional<T: Pod + Send + Sync>(
+    name: &str,
+    pointer: *const T,
+    length: usize,
+) -> Result<Option<Vec<T>>> {
+    // SAFETY: the crate's rule.
+    (!pointer.is_null()).then(|| unsafe { copied(name, pointer, length) }).transpose()
 }
 
 pub unsafe fn text<'a>(name: &str, pointer: *const c_char) -> Result<&'a str> {

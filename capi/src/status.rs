@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use lowbit::{Error, Result};
+use lowbit::{CheckpointErrorKind, Error, Result};
 
 /// How a call ended. `lowbit_last_error` has the message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,7 +18,7 @@ pub enum LowbitStatus {
     Unsupported = 2,
     /// There is no such GPU, or no driver.
     NoGpu = 3,
-    /// Device memory ran out. The device is still usable.
+    /// Host or device memory ran out. The device is still usable.
     OutOfMemory = 4,
     /// The driver is unusable, or a call into it failed.
     Cuda = 5,
@@ -58,6 +58,10 @@ pub fn guard(work: impl FnOnce() -> Result<()>) -> LowbitStatus {
 
 fn status_of(error: &Error) -> LowbitStatus {
     match error {
+        Error::Format(lowbit::formats::Error::OutOfMemory { .. }) => LowbitStatus::OutOfMemory,
+        Error::Checkpoint(error) if error.kind() == CheckpointErrorKind::OutOfMemory => {
+            LowbitStatus::OutOfMemory
+        }
         Error::Invalid(_) | Error::Format(_) => LowbitStatus::Invalid,
         Error::Unsupported(_) => LowbitStatus::Unsupported,
         Error::NoGpu(_) => LowbitStatus::NoGpu,

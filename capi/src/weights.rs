@@ -6,13 +6,13 @@ use lowbit::formats::limits::check_shape;
 use lowbit::formats::{
     Codes, FP8_BLOCK, Fp8Scales, Fp8Weights, Groups, IntWeights, SparseWeights, TernaryWeights,
 };
-use lowbit::{Checkpoint, Error, PlainWeights, Result, Weights, bf16, f16};
+use lowbit::{Checkpoint, E4m3, Element, Error, PlainWeights, Result, Weights, bf16, f16};
 
 use crate::operand::{
     LOWBIT_DTYPE_BF16, LOWBIT_DTYPE_F16, LOWBIT_DTYPE_F32, LOWBIT_SCALING_BLOCK, LOWBIT_SCALING_ROW,
     LOWBIT_SCALING_TENSOR,
 };
-use crate::pointer::{array, borrow, create, destroy, optional, text};
+use crate::pointer::{array, borrow, copied, create, destroy, optional, text};
 use crate::status::{LowbitStatus, unknown};
 
 /// `[N, K]` weights with their scales and bias, in host memory. Each constructor copies what it is given.
@@ -49,8 +49,8 @@ pub struct LowbitIntWeights {
 unsafe fn codes(bits: u32, [n, k]: [usize; 2], bytes: *const u8) -> Result<Codes> {
     check_shape(n, k)?;
     // SAFETY: the crate's rule.
-    let bytes = unsafe { array("codes", bytes, n * (k * bits as usize).div_ceil(8)) }?;
-    Ok(Codes::from_bytes(bits, [n, k], bytes.to_vec())?)
+    let bytes = unsafe { copied("codes", bytes, n * (k * bits as usize).div_ceil(8)) }?;
+    Ok(Codes::from_bytes(bits, [n, k], bytes)?)
 }
 
 unsafe fn with_bias(weights: impl Into<Weights>, bias: *const f32) -> Result<LowbitWeights> {
@@ -81,8 +81,7 @@ pub unsafe extern "C" fn lowbit_weights_int(
             let count = runs.count(k);
             let index = optional("group_index", source.group_index, k)?;
             let groups = index.map_or(runs, |index| Groups::Indexed { count, index });
-            let mut weights =
-                IntWeights::new(codes, groups, array("scales", source.scales, n * count)?.to_vec())?;
+            let mut weights = IntWeights::new(codes, groups, copied("scales", source.scales, n * count)?)?;
             if let Some(zero_points) = optional("zero_points", source.zero_points, n * count)? {
                 weights = weights.with_zero_points(zero_points)?;
             }
@@ -112,7 +111,7 @@ pub unsafe extern "C" fn lowbit_weights_ternary(
     unsafe {
         create(out, || {
             let codes = self::codes(2, [n, k], codes)?;
-            with_bias(TernaryWeights::per_channel(codes, array("scales", scales, n)?.to_vec())?, bias)
+            with_bias(TernaryWeights::per_channel(codes, copied("scales", scales, n)?)?, bias)
         })
     }
 }
@@ -136,14 +135,14 @@ pub unsafe extern "C" fn lowbit_weights_fp8(
             check_shape(n, k)?;
             let scales = match scaling {
                 LOWBIT_SCALING_TENSOR => Fp8Scales::Tensor(*borrow("scales", scales)?),
-                LOWBIT_SCALING_ROW => Fp8Scales::Channel(array("scales", scales, n)?.to_vec()),
+                LOWBIT_SCALING_ROW => Fp8Scales::Channel(copied("scales", scales, n)?),
                 LOWBIT_SCALING_BLOCK => {
                     let grid = array("scales", scales, n.div_ceil(FP8_BLOCK) * k.div_ceil(FP8_BLOCK))?;
                     Fp8Scales::from_blocks([n, k], [FP8_BLOCK; 2], grid)?
                 }
                 other => return Err(unknown("LOWBIT_SCALING", other)),
             };
-            let values = bytemuck::cast_slice(array("values", values, n * k)?).to_vec();
+            let values = copied("values", values.cast::<E4m3>(), n * k)?;
             let dense = Fp8Weights::new([n, k], values, scales)?;
             if sparse { with_bias(SparseWeights::from_dense(&dense)?, bias) } else { with_bias(dense, bias) }
         })
@@ -179,12 +178,12 @@ pub unsafe extern "C" fn lowbit_weights_quantize(
     }
 }
 
-unsafe fn plain<T: Clone>([n, k]: [usize; 2], values: *const c_void) -> Result<PlainWeights>
+unsafe fn plain<T: Element>([n, k]: [usize; 2], values: *const c_void) -> Result<PlainWeights>
 where
     Vec<T>: Into<lowbit::formats::PlainValues>,
 {
     // SAFETY: the crate's rule.
-    Ok(PlainWeights::new([n, k], unsafe { array("values", values.cast::<T>(), n * k) }?.to_vec())?)
+    Ok(PlainWeights::new([n, k], unsafe { copied("values", values.cast::<T>(), n * k) }?)?)
 }
 
 /// Reads the layer `name` of a Hugging Face model folder or a `.safetensors` file.

@@ -59,3 +59,9 @@ fn bad_calls_give_codes_and_messages() {
     let printed = run("cc", "-std=c99", "tests/bad_calls.c");
     assert!(printed.contains("bitlinear_int8xint2 did not run: M, N and K are 1, 7 and 32"), "{printed}");
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_lack_of_host_memory_gives_a_code() {
+    assert_eq!(run("cc", "-std=c99", "tests/no_memory.c"), "");
+}

@@ -124,7 +124,7 @@ class Linear(torch.nn.Module):
         widen = x.dtype == torch.float32 and out is None
         x = x.bfloat16() if x.dtype == torch.float32 else x
         if out is None:
-            dtype = x.dtype if x.element_size() == 2 else torch.bfloat16
+            dtype = torch.float16 if x.dtype == torch.float16 else torch.bfloat16
             out = torch.empty((*x.shape[:-1], self.out_features), dtype=dtype, device=self.device)
         launch = self._operands(x, out, x_scales, c, prefix_sums, counts)
         library().lowbit_layer_launch(self._handle, ctypes.byref(launch))
