@@ -8,7 +8,7 @@ use lowbit_formats::{DType, Element};
 use super::failure::Failure;
 use super::guarded::{Guarded, POISON, Placement};
 use crate::device::Device;
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result};
 use crate::gpu::RawStream;
 use crate::launch::{Launch, Routing, ScalesAt};
 use crate::linear::Linear;
@@ -86,14 +86,6 @@ impl<'a> Staged<'a> {
             y: Guarded::new(device, case.spec.y, case.output_shape(), placement, &[])?,
             workspace: Guarded::new(device, DType::U8, [1, workspace_bytes], Placement::default(), &[])?,
         })
-    }
-
-    /// Refuses a layer of another shape than the case's.
-    pub(super) fn check_fits(&self, layer: &Linear) -> Result<()> {
-        let ours = (self.case.output_shape()[1], self.case.x.as_matrix().shape()[1], self.case.weights.len());
-        let theirs = (layer.n(), layer.k(), layer.expert_count());
-        ensure!(ours == theirs, "the case's N, K and experts are {ours:?}, but the layer's are {theirs:?}");
-        Ok(())
     }
 
     /// The launch of these operands.

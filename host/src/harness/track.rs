@@ -1,12 +1,10 @@
 //! Times the ways to run a layer, with weights that come from memory and not from a cache.
 
-use std::time::Duration;
-
-use super::staged::Staged;
 use crate::backend::Choice;
 use crate::device::{Device, DeviceKind};
 use crate::error::{Error, Result};
 use crate::gpu::{Gpu, Timer};
+use crate::launch::Launch;
 use crate::linear::Linear;
 
 /// How many copies of weights of this size timed launches should rotate through, so that none come from a cache.
@@ -45,21 +43,20 @@ impl Track {
         &self.copies[0]
     }
 
-    /// How many launches of this choice fill about `sample_us`. They take each copy equally often.
-    pub fn launches_in(&self, sample_us: f64, staged: &Staged, choice: Choice) -> Result<usize> {
-        const MOST_LAUNCHES: usize = 1024;
-        let once = Timer { launches: self.copies.len(), samples: 1, rest: Duration::ZERO };
-        let wanted = (sample_us / self.time(staged, choice, once)?) as usize;
-        Ok(wanted.clamp(1, MOST_LAUNCHES).next_multiple_of(self.copies.len()))
+    /// How many launches it takes to use each copy once.
+    pub fn lap(&self) -> usize {
+        self.copies.len()
     }
 
-    /// Microseconds a launch.
-    pub fn time(&self, staged: &Staged, choice: Choice, timer: Timer) -> Result<f64> {
-        staged.check_fits(self.layer())?;
+    /// Microseconds a launch. The launch's own stream is not used.
+    ///
+    /// # Safety
+    /// The operands suit the layer, as [`Linear::launch`] requires, and no other work uses them.
+    pub unsafe fn time(&self, launch: &Launch, choice: Choice, timer: Timer) -> Result<f64> {
         let layers: Vec<Linear> = self.copies.iter().map(|layer| layer.clone().force(choice)).collect();
-        // SAFETY: `staged` holds the operands of each copy, and the timer uses one stream and waits for it.
+        // SAFETY: the caller's promise, and the timer uses one stream and waits for it.
         let timing = unsafe {
-            timer.time(&self.gpu, |index, stream| layers[index % layers.len()].launch(&staged.launch(stream)))
+            timer.time(&self.gpu, |index, stream| layers[index % layers.len()].launch(&Launch { stream, ..*launch }))
         };
         Ok(timing?.median_us)
     }

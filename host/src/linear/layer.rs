@@ -192,11 +192,6 @@ impl Linear {
         call.map_or(Ok(None), |call| self.shared.engine.choices(&call))
     }
 
-    /// 1 for a plain layer.
-    pub(crate) fn expert_count(&self) -> usize {
-        self.shared.contract.experts.unwrap_or(1)
-    }
-
     /// Output channels.
     pub fn n(&self) -> usize {
         self.shared.contract.n

@@ -9,9 +9,10 @@ use super::outcome::{TuneError, Tuned};
 use crate::backend::{Choice, Entry};
 use crate::device::{Device, DeviceKind};
 use crate::error::{Error, Result};
-use crate::gpu::Timer;
+use crate::gpu::{RawStream, Timer};
 use crate::harness::{Failure, Placement, Staged, Track};
 
+const MOST_LAUNCHES: usize = 1024;
 /// The tokens, of each expert, and the channels that the reference checks.
 const CHECKED: [usize; 2] = [32, 128];
 /// A rival must take less than this share of the untuned time. A smaller gain may be noise.
@@ -55,7 +56,8 @@ const EMULATOR: Effort = Effort {
 };
 
 /// Quick heats for every candidate, and then a careful final for the best, whose results are checked.
-pub fn race(device: &Device, track: &Track, case: &Case) -> Result<(Tuned, Entry), TuneError> {
+/// The track's layer is the case's.
+pub(super) fn race(device: &Device, track: &Track, case: &Case) -> Result<(Tuned, Entry), TuneError> {
     let effort = if device.kind() == DeviceKind::Emulator { EMULATOR } else { CARD };
     let (layer, m) = (track.layer(), case.output_shape()[0]);
     let stage = || Staged::new(device, case, Placement::default(), layer.workspace_bytes(m)?);
@@ -67,9 +69,13 @@ pub fn race(device: &Device, track: &Track, case: &Case) -> Result<(Tuned, Entry
     let candidates = shortlist(&ranked, effort.favourites, effort.candidates);
     let untuned = candidates[0];
 
-    let launches = track.launches_in(effort.sample_us, &staged, untuned)?;
+    // SAFETY: each `Staged` holds operands of its own for this case, whose weights are the track's.
+    let time = |staged: &Staged, choice, timer| unsafe { track.time(&staged.launch(RawStream::DEFAULT), choice, timer) };
+    let once = Timer { launches: track.lap(), samples: 1, rest: Duration::ZERO };
+    let wanted = (effort.sample_us / time(&staged, untuned, once)?) as usize;
+    let launches = wanted.clamp(1, MOST_LAUNCHES).next_multiple_of(track.lap());
     let heat = Timer { launches, samples: effort.heat_samples, rest: Duration::ZERO };
-    let run_heat = |&choice| Ok((track.time(&staged, choice, heat)?, choice));
+    let run_heat = |&choice| Ok((time(&staged, choice, heat)?, choice));
     let mut heats = candidates[1..].iter().map(run_heat).collect::<Result<Vec<_>>>()?;
     heats.sort_by(|a, b| a.0.total_cmp(&b.0));
     drop(staged);
@@ -78,7 +84,7 @@ pub fn race(device: &Device, track: &Track, case: &Case) -> Result<(Tuned, Entry
     let run_final = |choice: Choice| {
         // Fresh poison, so that another choice's output cannot pass for this one's.
         let staged = stage()?;
-        let time = track.time(&staged, choice, Timer { launches, samples: effort.final_samples, rest: effort.rest })?;
+        let time = time(&staged, choice, Timer { launches, samples: effort.final_samples, rest: effort.rest })?;
         match staged.check(&expected) {
             Ok(_) => Ok((time, choice)),
             Err(Failure::Error(error)) => Err(TuneError::Layer(error)),
