@@ -1,1 +1,111 @@
-fn main(){}
+//! `cargo xtask fit`. `docs/tuning.md` explains the cost model and its fit.
+
+mod measure;
+mod models;
+mod replay;
+mod search;
+mod timings;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use clap::{Parser, Subcommand};
+use lowbit::Device;
+use lowbit::backend::Tiled;
+use lowbit::backend::hopper::Hopper;
+use lowbit::backend::mma::Mma;
+
+use crate::replay::{Race, Regret};
+
+/// Refits each back end's costs to the timings in fit/timings, and rewrites its fitted.rs.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask fit", args_conflicts_with_subcommands = true)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// Steps of the search
+    #[arg(long, default_value_t = 200)]
+    steps: usize,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Prints the regret of the committed costs, and changes nothing
+    Report {
+        /// How many of the worst products to list
+        #[arg(long, default_value_t = 0)]
+        worst: usize,
+    },
+    /// Times real models' layers on GPU 0. LOWBIT_FORCE_SM80=1 times the mma kernels on any card
+    Measure {
+        /// The file to write, such as fit/timings/hopper.jsonl.xz
+        output: PathBuf,
+        /// Only the models whose names contain one of these
+        #[arg(long, value_delimiter = ',')]
+        models: Vec<String>,
+    },
+}
+
+fn checkout() -> &'static Path {
+    Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
+}
+
+/// The back end's folder, and the name of its timings.
+fn name<B: Tiled>() -> String {
+    format!("{:?}", B::SKELETON).to_lowercase()
+}
+
+fn races<B: Tiled>() -> Result<Vec<Race<B>>> {
+    timings::read(&checkout().join(format!("fit/timings/{}.jsonl.xz", name::<B>())))?.iter().map(Race::of).collect()
+}
+
+fn report<B: Tiled>(costs: &B, races: &[Race<B>], worst: usize) {
+    for (held_out, models) in [(false, "in the fit"), (true, "held out")] {
+        let regret = Regret::of(costs, races, held_out);
+        println!("{}, {models}: {regret}", name::<B>());
+        regret.each.iter().take(worst).for_each(|(regret, name)| println!("  {:5.1}%  {name}", 100.0 * regret));
+    }
+}
+
+fn refit<B: Tiled<Plan: Sync>>(steps: usize) -> Result<()> {
+    let races = races::<B>()?;
+    println!("Before:");
+    report(&B::FITTED, &races, 0);
+    let mut costs = search::fit(B::FITTED, &Vec::from_iter(races.iter().filter(|race| !race.held_out)), steps);
+
+    let table = format!("{:?}", B::SKELETON);
+    let mut source =
+        format!("//! Written by `cargo xtask fit`.\n\nuse super::cost::{table};\n\npub const FITTED: {table} = {table} {{\n");
+    for (name, value) in costs.named() {
+        *value = format!("{value:.2e}").parse()?;
+        ensure!(value.is_normal(), "the search took {name} to {value}");
+        source += &format!("    {name}: {value:?},\n");
+    }
+    println!("After:");
+    report(&costs, &races, 0);
+    timings::replace(&checkout().join(format!("host/src/backend/{}/fitted.rs", name::<B>())), (source + "};\n").as_bytes())
+}
+
+fn measure(output: &Path, models: &[String]) -> Result<()> {
+    let device = Device::cuda(0)?;
+    let mut layers = models::layers();
+    layers.retain(|layer| models.is_empty() || models.iter().any(|part| layer.model.name.contains(part)));
+    layers.retain(|layer| device.supports_fp8() || !layer.form.is_fp8());
+    ensure!(!layers.is_empty(), "this card runs no layer of a model with such a name");
+    // Found out now, and not after the timing.
+    tempfile::tempfile_in(std::path::absolute(output)?.with_file_name(""))?;
+    timings::write(output, &measure::measure(&device, &layers)?)
+}
+
+fn main() -> Result<()> {
+    let Arguments { command, steps } = Arguments::parse();
+    match command {
+        Some(Command::Measure { output, models }) => measure(&output, &models),
+        Some(Command::Report { worst }) => {
+            report(&Hopper::FITTED, &races()?, worst);
+            report(&Mma::FITTED, &races()?, worst);
+            Ok(())
+        }
+        None => refit::<Hopper>(steps).and_then(|()| refit::<Mma>(steps)),
+    }
+}

@@ -1,0 +1,152 @@
+//! Times the likely ways to run each layer, on a GPU.
+
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use lowbit::backend::Choice;
+use lowbit::gpu::Timer;
+use lowbit::harness::{Track, layer_for};
+use lowbit::launch::{Launch, Routing, ScalesAt};
+use lowbit::tune::shortlist;
+use lowbit::{ActivationScaling, Device, Tensor, bf16};
+use lowbit_formats::cases::Case;
+use lowbit_kernels::catalog::PRODUCTS;
+use lowbit_kernels::layout::Quantizer;
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+use crate::models::Layer;
+use crate::timings::{StoredTask, Timed};
+
+/// The cost model's favourites that are timed, and the most with those that are there for being different.
+const CANDIDATES: [usize; 2] = [56, 72];
+/// The least time that a sample should take, which hides the start of a graph.
+const SAMPLE_US: f64 = 250.0;
+/// Where a lap of the weights' copies takes longer than this, x and y keep them out of L2 anyway.
+const LONGEST_LAP_US: f64 = 800.0;
+/// Choices within this factor of the fastest are timed again, with care.
+const CONTENDER: f64 = 1.12;
+/// The most of those.
+const MOST_CONTENDERS: usize = 14;
+/// x repeats after this many numbers, which is a prime so that no two rows are alike.
+const X_PERIOD: usize = 1_000_003;
+
+pub fn measure(device: &Device, layers: &[Layer]) -> Result<Vec<Timed>> {
+    // The driver compiles side by side only what it is given at once.
+    let gpu = device.gpu().context("the CPU has no kernels")?;
+    let products = PRODUCTS.iter().filter(|product| product.skeleton.target() == gpu.target());
+    gpu.load(&Vec::from_iter(products.map(|product| product.name)))?;
+
+    let rng = &mut SmallRng::seed_from_u64(0);
+    let numbers: Vec<bf16> = (0..X_PERIOD).map(|_| bf16::from_f32((0..4).map(|_| rng.random_range(-1.0..1.0f32)).sum())).collect();
+    let most_elements = layers.iter().map(|layer| most_rows(layer) * layer.spec.shape[2]).max().unwrap_or(0);
+    let numbers = numbers.repeat(most_elements.div_ceil(X_PERIOD));
+    std::thread::scope(|scope| {
+        // The next layer's weights are made while this one is timed.
+        let (sender, cases) = mpsc::sync_channel(1);
+        scope.spawn(move || layers.iter().try_for_each(|layer| sender.send(case_of(layer)).ok()));
+        let mut timings = Vec::new();
+        for (layer, case) in layers.iter().zip(cases) {
+            let (started, name) = (Instant::now(), format!("{}, {}, {:?}", layer.model.name, layer.name, layer.form));
+            timings.extend(time_layer(device, layer, &case?, &numbers).with_context(|| name.clone())?);
+            eprintln!("{name}: {:.1} s", started.elapsed().as_secs_f64());
+        }
+        Ok(timings)
+    })
+}
+
+fn rows(layer: &Layer, tokens: usize) -> usize {
+    tokens * layer.experts.map_or(1, |(_, top_k)| top_k)
+}
+
+fn most_rows(layer: &Layer) -> usize {
+    layer.tokens.iter().map(|&tokens| rows(layer, tokens)).max().unwrap_or(0)
+}
+
+/// Only the weights and settings are wanted of it. Its experts are all alike, which no kernel can tell.
+fn case_of(layer: &Layer) -> Result<Case> {
+    let mut case = Case::generate(&layer.spec)?;
+    if let Some((count, _)) = layer.experts {
+        case.weights = vec![case.weights[0].clone(); count];
+        case.gate = case.gate.map(|gate| vec![gate[0].clone(); count]);
+        case.routing = vec![0; count + 1];
+    }
+    Ok(case)
+}
+
+fn time_layer(device: &Device, layer: &Layer, case: &Case, numbers: &[bf16]) -> Result<Vec<Timed>> {
+    let (track, [_, n, k], most) = (Track::new(device, || layer_for(device, case))?, layer.spec.shape, most_rows(layer));
+    let x = device.upload(&numbers[..most * k], [most, k])?;
+    let y = device.zeros::<bf16>([most, n])?;
+    let bytes = track.layer().workspace_bytes(most)?;
+    let workspace = device.zeros::<u8>([bytes])?;
+    let mut launch = Launch::new(0, x.operand(), y.operand(), device.stream().raw()).workspace(workspace.address(), bytes);
+
+    let (int8, fp8);
+    match case.weights[0].format().x.quantizer().filter(|_| layer.ready_x) {
+        Some(Quantizer::Int8) => {
+            int8 = x.quantize_int8()?;
+            (launch.x, launch.x_scales) = (int8.values().operand(), ScalesAt::Token(int8.scales().address()));
+        }
+        Some(Quantizer::E4m3) => {
+            fp8 = x.quantize_fp8(layer.spec.x_scaling)?;
+            let at = if layer.spec.x_scaling == ActivationScaling::Block { ScalesAt::Block } else { ScalesAt::Token };
+            (launch.x, launch.x_scales) = (fp8.values().operand(), at(fp8.scales().address()));
+        }
+        None => {}
+    }
+    device.stream().synchronize()?;
+
+    let mut timings = Vec::new();
+    for &tokens in &layer.tokens {
+        let sums = layer.experts.map(|(count, top_k)| route(device, tokens, count, top_k)).transpose()?;
+        launch.m = rows(layer, tokens);
+        launch.routing = sums.as_ref().map(|sums| Routing::PrefixSums(sums.address()));
+        let (task, ranked) = track.layer().task_and_choices(&launch)?.context("the CPU has no choices")?;
+        // SAFETY: each tensor has room for the most rows, and outlives the timing.
+        let time = |choice, timer| Ok(unsafe { track.time(&launch, choice, timer) }?);
+        timings.push(Timed {
+            card: device.gpu().map(|gpu| gpu.facts().name.clone()).unwrap_or_default(),
+            model: layer.model.name.into(),
+            layer: layer.name.into(),
+            form: format!("{:?}", layer.form),
+            task: StoredTask::of(&task),
+            times: race(&shortlist(&ranked, CANDIDATES[0], CANDIDATES[1]), track.lap(), time)?,
+        });
+    }
+    Ok(timings)
+}
+
+/// The prefix sums for tokens that each go to `top_k` experts at random.
+fn route(device: &Device, tokens: usize, experts: usize, top_k: usize) -> Result<Tensor<i32>> {
+    let (rng, mut sums) = (&mut SmallRng::seed_from_u64(tokens as u64), vec![0; experts + 1]);
+    for _ in 0..tokens {
+        rand::seq::index::sample(rng, experts, top_k).iter().for_each(|expert| sums[expert + 1] += 1);
+    }
+    (1..=experts).for_each(|expert| sums[expert] += sums[expert - 1]);
+    Ok(device.upload(&sums, [experts + 1])?)
+}
+
+/// One sample of each choice, and then the median of three for those that might be the fastest.
+fn race(choices: &[Choice], lap: usize, time: impl Fn(Choice, Timer) -> Result<f64>) -> Result<Vec<(String, f32)>> {
+    let favourite = *choices.first().context("no kernel fits")?;
+    let once = Timer { launches: lap.min(4), samples: 1, rest: Duration::ZERO };
+    let estimate_us = time(favourite, once)?;
+    let mut launches = (SAMPLE_US / estimate_us).ceil() as usize;
+    if lap as f64 * estimate_us <= LONGEST_LAP_US {
+        launches = launches.next_multiple_of(lap);
+    }
+    // Two at least, so that a launch starts beside another.
+    let heat = Timer { launches: launches.max(2), ..once };
+    let mut times = choices.iter().map(|&choice| Ok((time(choice, heat)?, choice))).collect::<Result<Vec<_>>>()?;
+    times.sort_by(|a, b| a.0.total_cmp(&b.0));
+
+    let bound = CONTENDER * times[0].0;
+    // As long as the work, since a card slows down under sustained load.
+    let rest = Duration::from_secs_f64(heat.launches as f64 * estimate_us * 1e-6);
+    for (us, choice) in times.iter_mut().take(MOST_CONTENDERS).filter(|(us, _)| *us <= bound) {
+        *us = time(*choice, Timer { samples: 3, rest, ..heat })?;
+    }
+    Ok(times.into_iter().map(|(us, choice)| (choice.to_string(), (us * 100.0).round() as f32 / 100.0)).collect())
+}

@@ -1,0 +1,136 @@
+//! The layers that are timed: real models' shapes, in the forms that their checkpoints have.
+
+use lowbit::{Accumulation, ActivationScaling, DType};
+use lowbit_formats::cases::{Data, Op, Spec};
+use lowbit_formats::quantize::Granularity;
+
+pub struct Model {
+    pub name: &'static str,
+    /// Whether the fit never sees it, so that it shows how the planner does on models that nobody has timed.
+    pub held_out: bool,
+    hidden: usize,
+    inner: usize,
+    kind: Kind,
+}
+
+enum Kind {
+    /// The widths of the queries, and of the keys.
+    Dense { queries: usize, keys: usize },
+    /// Only the experts are timed.
+    Experts { count: usize, top_k: usize },
+}
+
+const fn dense(name: &'static str, held_out: bool, [hidden, inner, queries, keys]: [usize; 4]) -> Model {
+    Model { name, held_out, hidden, inner, kind: Kind::Dense { queries, keys } }
+}
+
+const fn experts(name: &'static str, held_out: bool, [hidden, inner, count, top_k]: [usize; 4]) -> Model {
+    Model { name, held_out, hidden, inner, kind: Kind::Experts { count, top_k } }
+}
+
+pub const MODELS: [Model; 13] = [
+    dense("Llama-3.2-1B", false, [2048, 8192, 2048, 512]),
+    dense("Phi-3-mini", false, [3072, 8192, 3072, 3072]),
+    dense("Qwen3-4B", false, [2560, 9728, 4096, 1024]),
+    dense("Llama-3.1-8B", false, [4096, 14336, 4096, 1024]),
+    dense("Gemma-3-27B", false, [5376, 21504, 4096, 2048]),
+    dense("Llama-3.1-70B, one rank of 2", false, [8192, 14336, 4096, 512]),
+    experts("Qwen3-30B-A3B", false, [2048, 768, 128, 8]),
+    experts("Mixtral-8x7B", false, [4096, 14336, 8, 2]),
+    experts("DeepSeek-V3, one rank of 8", false, [7168, 256, 256, 8]),
+    dense("Gemma-3-1B", true, [1152, 6912, 1024, 256]),
+    dense("Qwen2.5-7B", true, [3584, 18944, 3584, 512]),
+    dense("Qwen3-32B", true, [5120, 25600, 8192, 1024]),
+    experts("OLMoE-1B-7B", true, [2048, 1024, 64, 8]),
+];
+
+/// Batches at, between and just past the tiles' widths. Each layer takes every other one.
+const TOKENS: [usize; 24] =
+    [1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 80, 100, 128, 160, 200, 256, 384, 520, 768, 1024, 1500, 2048, 3072, 4096];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    Int4,
+    Fp8,
+    /// f16 scales and zero points, as AWQ has.
+    Int4Awq,
+    Fp8Block,
+    Ternary,
+    Int4Groups32,
+    Fp8Fast,
+    Int8,
+    Sparse,
+}
+
+/// In this order, any few neighbours are unlike one another.
+const FORMS: [Form; 9] = {
+    use Form::*;
+    [Int4, Fp8, Int4Awq, Fp8Block, Ternary, Int4Groups32, Fp8Fast, Int8, Sparse]
+};
+
+/// The forms in which each dense layer is timed. They rotate from layer to layer.
+const FORMS_OF_A_LAYER: usize = 5;
+
+/// One layer in one form.
+pub struct Layer {
+    pub model: &'static Model,
+    pub name: &'static str,
+    pub form: Form,
+    /// One token's case, with one expert.
+    pub spec: Spec,
+    /// The count of experts, and how many each token goes to.
+    pub experts: Option<(usize, usize)>,
+    pub tokens: Vec<usize>,
+    /// Whether a layer that takes bytes gets them ready, and not as bf16.
+    pub ready_x: bool,
+}
+
+impl Form {
+    pub fn is_fp8(self) -> bool {
+        self.spec([1, 1]).op == Op::Fp8 || self == Self::Sparse
+    }
+
+    fn spec(self, [n, k]: [usize; 2]) -> Spec {
+        let of = |op| Spec::new(op, [1, n, k], Data::Real, 1);
+        let mut spec = match self {
+            Self::Int4 | Self::Int4Awq | Self::Int4Groups32 => of(Op::Int4),
+            Self::Int8 => of(Op::Int8),
+            Self::Ternary => of(Op::Ternary),
+            Self::Fp8 | Self::Fp8Fast | Self::Fp8Block => of(Op::Fp8),
+            Self::Sparse => of(Op::Sparse),
+        };
+        match self {
+            Self::Int4Awq => (spec.scale_type, spec.zero_points) = (DType::F16, true),
+            Self::Int4Groups32 => spec.group_size = Some(32),
+            Self::Fp8Fast => spec.accumulation = Accumulation::Fast,
+            Self::Fp8Block => (spec.weight_scales, spec.x_scaling) = (Granularity::Block, ActivationScaling::Block),
+            Self::Int4 | Self::Int8 | Self::Ternary | Self::Fp8 | Self::Sparse => {}
+        }
+        spec
+    }
+}
+
+pub fn layers() -> Vec<Layer> {
+    let mut layers = Vec::new();
+    let mut rotation = FORMS.into_iter().cycle();
+    for model in &MODELS {
+        let Model { hidden, inner, .. } = *model;
+        let mut shapes = vec![("gate and up", [inner, hidden], true), ("down", [hidden, inner], false)];
+        if let Kind::Dense { queries, keys } = model.kind {
+            shapes.extend([("qkv", [queries + 2 * keys, hidden], false), ("o", [hidden, queries], false)]);
+        }
+        for (name, shape, gated) in shapes {
+            let (forms, experts): (Vec<Form>, _) = match model.kind {
+                Kind::Dense { .. } => (rotation.by_ref().take(FORMS_OF_A_LAYER).collect(), None),
+                Kind::Experts { count, top_k } => (vec![Form::Fp8, Form::Fp8Block], Some((count, top_k))),
+            };
+            for form in forms {
+                let (mut spec, index) = (form.spec(shape), layers.len());
+                spec.gated = gated;
+                let tokens = TOKENS.into_iter().skip(index % 2).step_by(2).collect();
+                layers.push(Layer { model, name, form, spec, experts, tokens, ready_x: index / 2 % 2 == 1 });
+            }
+        }
+    }
+    layers
+}
