@@ -10,6 +10,7 @@ mod support;
 mod contract;
 mod experts;
 mod faults;
+mod neighbours;
 mod quantizers;
 mod sparse;
 mod ternary;

@@ -3,9 +3,9 @@
 use anyhow::{Context, Result, ensure};
 use lowbit::Device;
 use lowbit_formats::cases::Data;
-use lowbit_kernels::catalog::{Method, PRODUCTS, Product};
+use lowbit_kernels::catalog::{Method, PRODUCTS, Product, Skeleton};
 use lowbit_kernels::layout::TILE_ROWS;
-use lowbit_kernels::params::MOST_TURN_TOKENS;
+use lowbit_kernels::params::TileClass;
 
 use crate::support::{ALIGNED, MISALIGNED, Rig, Trial, base_seed};
 use crate::variants::{case_for, setting};
@@ -16,7 +16,7 @@ tests!([emulator, cuda] together: [every_output_arrives]);
 const STEPS: [u32; 3] = [2, 4, 14];
 
 fn every_output_arrives(rig: &Rig) {
-    let wide = PRODUCTS.iter().filter(|product| product.hopper && product.tokens > MOST_TURN_TOKENS);
+    let wide = PRODUCTS.iter().filter(|product| product.skeleton == Skeleton::Hopper && TileClass::of(product.tokens).is_wide());
     let mut runs = Vec::new();
     for (index, product) in (0..).zip(wide) {
         for turn in rig.effort(0..1, 0..6) {
@@ -34,11 +34,11 @@ fn every_output_arrives(rig: &Rig) {
 fn check(device: &Device, product: &Product, turn: u32, compares: bool) -> Result<()> {
     let sm_count = device.gpu().context("the CPU has no kernels")?.facts().sm_count;
     let (steps, sharing) = (STEPS[turn as usize % 3], 1 + turn % 2);
-    // A scale that needs the `wide` kernel is one of several in its row.
-    let steps = if product.method == Method::Wide { steps.max(4) } else { steps };
+    // A scale that needs the precise kernel is one of several in its row.
+    let steps = if product.method == Method::Precise { steps.max(4) } else { steps };
     let placement = if turn % 5 == 4 { MISALIGNED } else { ALIGNED };
     let n = 2 * (2 * sm_count + sharing) * TILE_ROWS - 16;
-    let shape = [product.tokens - turn % 7, n, steps * product.codes.step_k()].map(|size| size as usize);
+    let shape = [product.tokens - turn % 7, n, steps * product.format.step_k()].map(|size| size as usize);
     let trial =
         Trial::new(device, case_for(product, shape, Data::Exact, base_seed() + u64::from(turn), false)?)?;
 

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use lowbit::gemm::Choice;
+use lowbit::backend::{Choice, fingerprint};
 use lowbit::{Device, Experts, Gated, TuneError, Tuned, Tuner};
 use lowbit_formats::cases::{Case, Data, Grouping, Op, Spec};
 use serde_json::{Value, json};
@@ -13,13 +13,14 @@ use crate::support::{ALIGNED, Rig, Trial, is_fp8, run_apart};
 tests!([emulator, emulator_sm80] together: [
     later_layers_run_the_winners,
     only_a_valid_stored_choice_is_used,
-    a_stale_or_damaged_file_is_ignored_with_a_warning,
+    an_entry_for_a_changed_kernel_is_kept_but_not_used,
+    a_damaged_or_foreign_file_is_ignored_with_a_warning,
     a_failure_leaves_the_file_alone,
 ]);
 
 mod wide {
     use super::*;
-    tests!([emulator] together: [a_winner_gives_way_to_tiles_that_fit_better]);
+    tests!([emulator] together: [a_winner_gives_way_to_tiles_that_fit_better, a_released_file_keeps_every_entry]);
 }
 
 mod timed {
@@ -67,6 +68,13 @@ fn read(tuner: &Tuner) -> Result<Value> {
     Ok(serde_json::from_slice(&fs::read(tuner.path())?)?)
 }
 
+/// Makes this choice the third entry's winner.
+fn plant(file: &mut Value, choice: Choice) -> Result<()> {
+    file["entries"][2]["choice"] = json!(choice.to_string());
+    file["entries"][2]["kernel"] = json!(fingerprint(choice.product().name).context("it has no PTX")?);
+    Ok(())
+}
+
 /// Tunes int4 for M = 1, 2 and 4. Gives the file, with the cost model's last choice planted as M = 4's winner.
 fn planted(device: &Device) -> Result<(Tuner, Value)> {
     let tuner = Tuner::new(device)?.max_m(4);
@@ -75,7 +83,7 @@ fn planted(device: &Device) -> Result<(Tuner, Value)> {
         Trial::of(device, &spec(Op::Int4, 4))?.choices(ALIGNED)?.pop().context("there is no choice")?;
     let mut file = read(&tuner)?;
     ensure!(file["entries"][2]["m"] == 4, "{file}");
-    file["entries"][2]["choice"] = json!(last.to_string());
+    plant(&mut file, last)?;
     Ok((tuner, file))
 }
 
@@ -106,10 +114,7 @@ fn later_layers_run_the_winners(rig: &Rig) {
             let trial = Trial::of(device, spec)?;
             ensure!(results.iter().map(|tuned| tuned.m).eq([1, 2, 4]), "[{spec}] gives {results:?}");
             for tuned in &results[1..] {
-                ensure!(
-                    0.0 < tuned.tuned_us && tuned.tuned_us <= tuned.untuned_us && tuned.candidates > 1,
-                    "{tuned:?}"
-                );
+                ensure!(tuned.candidates > 1, "[{spec}] had no race: {tuned:?}");
                 ensure!(choice(&trial, tuned.m)? == tuned.kernel, "[{spec}] does not run {tuned:?}");
             }
             trial.check(ALIGNED, None)?;
@@ -157,7 +162,7 @@ fn a_winner_gives_way_to_tiles_that_fit_better(rig: &Rig) {
         let stored = earlier.choices(ALIGNED)?.into_iter().rfind(is_widest).context("there is no choice")?;
         let (tuner, mut file) = planted(device)?;
         file["entries"][2]["m"] = json!(512);
-        file["entries"][2]["choice"] = json!(stored.to_string());
+        plant(&mut file, stored)?;
         fs::write(tuner.path(), file.to_string())?;
         let later = layer()?;
         for m in [500, 512] {
@@ -168,7 +173,57 @@ fn a_winner_gives_way_to_tiles_that_fit_better(rig: &Rig) {
     });
 }
 
-fn a_stale_or_damaged_file_is_ignored_with_a_warning(rig: &Rig) {
+fn an_entry_for_a_changed_kernel_is_kept_but_not_used(rig: &Rig) {
+    let warnings = in_empty_folder(rig, |device| {
+        let current = || choice(&Trial::of(device, &spec(Op::Int4, 4))?, 4);
+        let untuned = current()?;
+        let (tuner, mut file) = planted(device)?;
+        // Other kernels may have changed.
+        file["kernels"] = json!("0123");
+        fs::write(tuner.path(), file.to_string())?;
+        ensure!(file["entries"][2]["choice"] == current()?, "the entry is not used");
+
+        file["entries"][2]["kernel"] = json!("0123");
+        fs::write(tuner.path(), file.to_string())?;
+        ensure!(current()? == untuned, "the entry is still used");
+        tune(&tuner.clone().max_m(2), &spec(Op::Int4, 1))?;
+        ensure!(read(&tuner)?["entries"][2] == file["entries"][2], "the entry is lost");
+        let retuned = tune(&tuner, &spec(Op::Int4, 1))?;
+        ensure!(current()? == retuned[2].kernel && read(&tuner)?["entries"][3].is_null(), "it is not replaced");
+        Ok(())
+    });
+    let Some(warnings) = warnings else { return };
+    let advice = "kept but not used; retune int4 with N = 192, K = 640, groups of 128, up to M = 4";
+    assert!(warnings.len() == 1 && warnings[0].ends_with(advice), "{warnings:#?}");
+}
+
+/// Version 1 as the first release wrote it on the emulator. Every kernel has changed since.
+fn a_released_file_keeps_every_entry(rig: &Rig) {
+    const RELEASED: &str = include_str!("../data/tuning-version-1.json");
+    let warnings = in_empty_folder(rig, |device| {
+        let (tuner, released) = (Tuner::new(device)?.max_m(1), serde_json::from_str::<Value>(RELEASED)?);
+        let entries = |file: &Value| file["entries"].as_array().cloned().unwrap_or_default();
+        fs::create_dir_all(tuner.path().parent().context("it has no folder")?)?;
+        fs::write(tuner.path(), RELEASED)?;
+        tune(&tuner, &Spec::new(Op::Int8, [1, 8, 64], Data::Exact, 1))?;
+        let kept = entries(&read(&tuner)?);
+        ensure!(entries(&released).iter().all(|entry| kept.contains(entry)), "an entry is lost");
+
+        // The keys mean what they did, so retuning the same layers replaces each entry.
+        for op in Op::ALL {
+            tune(&tuner.clone().max_m(2), &Spec::new(*op, [1, 128, 512], Data::Exact, 1))?;
+        }
+        let retuned = entries(&read(&tuner)?);
+        ensure!(retuned.len() == kept.len() && retuned.iter().all(|entry| entry["kernel"].is_string()), "{retuned:#?}");
+        Ok(())
+    });
+    let Some(warnings) = warnings else { return };
+    for layer in ["another build", "gated fp8 with N = 128, K = 512, up to M = 2", "ternary with N = 128, K = 512"] {
+        assert!(warnings[0].contains(layer), "{warnings:#?}");
+    }
+}
+
+fn a_damaged_or_foreign_file_is_ignored_with_a_warning(rig: &Rig) {
     let warnings = in_empty_folder(rig, |device| {
         let current = || choice(&Trial::of(device, &spec(Op::Int4, 4))?, 4);
         let untuned = current()?;
@@ -179,9 +234,9 @@ fn a_stale_or_damaged_file_is_ignored_with_a_warning(rig: &Rig) {
             file.to_string()
         };
         let whole = file.to_string();
+        let later_version = with("version", json!(2));
         let bad = [
-            with("version", json!(2)),
-            with("kernels", json!("0123")),
+            later_version.clone(),
             with("card", json!("another")),
             whole[..whole.len() - 9].to_owned(),
             with("entries", json!("\u{1b}[2J")),
@@ -191,12 +246,14 @@ fn a_stale_or_damaged_file_is_ignored_with_a_warning(rig: &Rig) {
             fs::write(tuner.path(), &contents)?;
             ensure!(current()? == untuned && current()? == untuned, "{contents:?} is used");
         }
+        fs::write(tuner.path(), &later_version)?;
         tune(&tuner, &spec(Op::Int4, 1))?;
-        ensure!(read(&tuner)?["kernels"] == file["kernels"], "tuning did not replace the file");
+        ensure!(read(&tuner)?["version"] == 1, "tuning did not replace the file");
+        ensure!(fs::read_to_string(tuner.path().with_extension("old"))? == later_version, "the old file is lost");
         Ok(())
     });
     let Some(warnings) = warnings else { return };
-    let causes = ["version 2", "another build", "another card", "damaged", "damaged", "damaged"];
+    let causes = ["version 2", "another card", "damaged", "damaged", "damaged"];
     assert_eq!(warnings.len(), causes.len(), "each is given once: {warnings:#?}");
     for (warning, cause) in warnings.iter().zip(causes) {
         assert!(

@@ -1,29 +1,22 @@
 //! Every kernel that ships, under each kind of split that it has.
 
-use std::collections::BTreeSet;
-
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use lowbit::gemm::Choice;
 use lowbit::{Accumulation, ActivationScaling, DType, Device};
 use lowbit_formats::cases::{Case, Data, Op, Spec};
 use lowbit_formats::quantize::Granularity;
-use lowbit_kernels::catalog::{Method, OTHERS, PRODUCTS, Product};
-use lowbit_kernels::layout::{Codes, STEP_X_BYTES, TILE_ROWS};
-use lowbit_kernels::params::Number;
+use lowbit_kernels::catalog::{Job, Method, OTHERS, Other, PRODUCTS, Product, Skeleton};
+use lowbit_kernels::layout::{Quantizer, STEP_X_BYTES, TILE_ROWS};
+use lowbit_kernels::params::{Number, TileClass, can_share_x, resident_quantizer};
 
-use crate::support::{ALIGNED, IntParts, MISALIGNED, Rig, Trial, base_seed, cover, edit_ints};
+use crate::support::{ALIGNED, IntParts, MISALIGNED, Rig, Trial, base_seed, cover, edit_ints, pairs};
 
 /// `I/N` runs only the I-th of N shares of the kernels, counting from 0.
 const SHARD_VARIABLE: &str = "LOWBIT_TEST_SHARD";
 
 mod products {
     use super::*;
-    tests!([emulator, emulator_sm80, cuda, cuda_sm80] together: [int4, int8, ternary, preparers]);
-}
-
-mod fp8_products {
-    use super::*;
-    tests!([emulator, cuda] together: [fp8, sparse]);
+    tests!([emulator, emulator_sm80, cuda, cuda_sm80] together: [on_16_bit_x, on_8_bit_x, prologues]);
 }
 
 mod sanitize {
@@ -59,11 +52,13 @@ impl Split {
         }
     }
 
-    fn is_due(self, product: &Product) -> bool {
-        match self {
-            Self::Turns | Self::Persistent => true,
-            Self::Slices | Self::Sharing => product.hopper,
-            Self::Quantizes => product.hopper && product.x == Number::Byte,
+    fn is_due(self, &Product { skeleton, format, method, tokens, .. }: &Product) -> bool {
+        match (skeleton, self) {
+            (_, Self::Persistent) | (Skeleton::Mma, Self::Turns) | (Skeleton::Hopper, Self::Slices) => true,
+            (Skeleton::Mma, Self::Slices | Self::Sharing | Self::Quantizes) => false,
+            (Skeleton::Hopper, Self::Turns) => !TileClass::of(tokens).is_wide(),
+            (Skeleton::Hopper, Self::Sharing) => can_share_x(tokens),
+            (Skeleton::Hopper, Self::Quantizes) => resident_quantizer(format, method, tokens).is_some(),
         }
     }
 }
@@ -85,17 +80,16 @@ enum Depth {
 
 /// An exact case that this kernel can run. Its seed picks the other options.
 pub fn case_for(product: &Product, shape: [usize; 3], data: Data, seed: u64, half_x: bool) -> Result<Case> {
-    let op = match product.codes {
-        Codes::Int4 => Op::Int4,
-        Codes::Int8 => Op::Int8,
-        Codes::Ternary => Op::Ternary,
-        Codes::Fp8 if seed.is_multiple_of(3) => Op::Swiglu,
-        Codes::Fp8 => Op::Fp8,
-        Codes::SparseFp8 => Op::Sparse,
+    let makes_the_format = |op: &Op| {
+        Case::generate(&Spec::new(*op, [1, 8, 8], Data::Exact, 0)).is_ok_and(|case| case.weights[0].format() == product.format)
+    };
+    let op = match Op::ALL.iter().copied().find(makes_the_format).context("no operation has this kernel's format")? {
+        Op::Fp8 if seed.is_multiple_of(3) => Op::Swiglu,
+        op => op,
     };
     let mut spec = Spec::varied(op, shape, data, seed);
     (spec.grouping, spec.accumulation) = (None, Accumulation::Promoted);
-    if product.x != Number::Byte {
+    if product.format.x.quantizer().is_none() {
         spec.x = if product.x == Number::F16 { DType::F16 } else { DType::Bf16 };
         (spec.y, spec.scale_type) = (spec.x, spec.x);
     } else if half_x {
@@ -110,7 +104,7 @@ pub fn case_for(product: &Product, shape: [usize; 3], data: Data, seed: u64, hal
         Method::Summed => {
             (spec.group_size, spec.zeros, spec.act_order) = (spec.group_size.map(|_| 128), false, false)
         }
-        Method::Wide => spec.group_size = spec.group_size.or(Some(128)),
+        Method::Precise => spec.group_size = spec.group_size.or(Some(128)),
         Method::Fast => spec.accumulation = Accumulation::Fast,
         Method::BlockScaled | Method::Swapped => {
             (spec.weight_scales, spec.x_scaling) = (Granularity::Block, ActivationScaling::Block)
@@ -121,7 +115,7 @@ pub fn case_for(product: &Product, shape: [usize; 3], data: Data, seed: u64, hal
     }
 
     let mut case = Case::generate(&spec)?;
-    if product.method == Method::Wide {
+    if product.method == Method::Precise {
         // One scale that no 16-bit type holds calls for this kernel. Its weights are zero, so sums stay exact.
         edit_ints(&mut case, |row, IntParts { codes, scales, zero_points, top }| {
             if row == 37 {
@@ -156,7 +150,7 @@ fn offered<'a>(
 /// Runs the splits of a small layer, with a tail on each axis, and gives the choices that ran.
 fn check_small(device: &Device, product: &Product, seed: u64, depth: Depth) -> Result<Vec<Choice>> {
     let tokens = product.tokens as usize;
-    let step_k = product.codes.step_k() as usize;
+    let step_k = product.format.step_k() as usize;
     let (shape, data) = match depth {
         Depth::Brief => ([tokens - 3, 200, 8 * step_k - 16], &[Data::Exact][..]),
         Depth::Full => ([tokens - 3, 328, 34 * step_k - 16], &[Data::Exact, Data::Real][..]),
@@ -186,13 +180,13 @@ fn check_small(device: &Device, product: &Product, seed: u64, depth: Depth) -> R
 /// Runs more tiles than two for each SM, of which two have more bytes than any ring holds.
 fn check_persistent(device: &Device, product: &Product, seed: u64, depth: Depth) -> Result<Vec<Choice>> {
     let facts = device.gpu().context("the CPU has no kernels")?.facts();
-    let step_bytes = product.codes.step_bytes() + product.tokens * STEP_X_BYTES;
+    let step_bytes = product.format.step_bytes() + product.tokens * STEP_X_BYTES;
     // The sm_80 kernels have a few stages, and a block for each tile.
-    let (tiles, steps) = match product.hopper {
-        true => (2 * facts.sm_count + 1, facts.shared_bytes_per_block / step_bytes / 2 + 1),
-        false => (8, 11),
+    let (tiles, steps) = match product.skeleton {
+        Skeleton::Hopper => (2 * facts.sm_count + 1, facts.shared_bytes_per_block / step_bytes / 2 + 1),
+        Skeleton::Mma => (8, 11),
     };
-    let k = steps * product.codes.step_k() + 16;
+    let k = steps * product.format.step_k() + 16;
     for (block_tiles, token_tiles) in [(1, 3), (2, 3), (1, 1), (2, 1)] {
         let row_tiles = (block_tiles * tiles.div_ceil(token_tiles)).next_multiple_of(2);
         let shape =
@@ -213,72 +207,62 @@ fn check_persistent(device: &Device, product: &Product, seed: u64, depth: Depth)
     bail!("this kernel is never offered with K whole")
 }
 
-/// Gives the splits that ran.
-fn check_kernel(device: &Device, name: &str, depth: Depth) -> Result<Vec<Split>> {
+/// Fails unless the splits that ran are exactly those that this kernel has.
+fn check_kernel(device: &Device, name: &str, depth: Depth) -> Result<()> {
     let index = PRODUCTS.iter().position(|product| product.name == name).context("no such kernel")?;
     let (product, seed) = (&PRODUCTS[index], base_seed() + 4 * index as u64);
-    let mut ran = check_small(device, product, seed, depth)?;
-    ran.extend(check_persistent(device, product, seed + 2, depth)?);
-    Ok(Split::ALL.into_iter().filter(|split| ran.iter().any(|choice| split.describes(choice))).collect())
+    let mut choices = check_small(device, product, seed, depth)?;
+    choices.extend(check_persistent(device, product, seed + 2, depth)?);
+    let ran = Split::ALL.into_iter().filter(|split| choices.iter().any(|choice| split.describes(choice)));
+    let due = Split::ALL.into_iter().filter(|split| split.is_due(product));
+    let (ran, due) = (Vec::from_iter(ran), Vec::from_iter(due));
+    ensure!(ran == due, "the splits that ran are {ran:?}, but it has {due:?}");
+    Ok(())
 }
 
 fn products(rig: &Rig) -> impl Iterator<Item = &'static Product> + use<> {
-    let hopper = rig.target().has_fp8();
-    PRODUCTS.iter().filter(move |product| product.hopper == hopper)
+    let target = rig.target().kernels();
+    PRODUCTS.iter().filter(move |product| product.skeleton.target() == target)
 }
 
-fn check_family(rig: &Rig, codes: Codes) {
-    let family: Vec<&Product> = products(rig).filter(|product| product.codes == codes).collect();
-    let (names, depth) =
-        (Vec::from_iter(family.iter().map(|product| product.name)), rig.effort(Depth::Brief, Depth::Full));
-    let ran: BTreeSet<Split> =
-        rig.each(&names, |device, name| check_kernel(device, name, depth)).concat().into_iter().collect();
-    let due: BTreeSet<Split> = Split::ALL.into_iter().filter(|split| split.is_due(family[0])).collect();
-    assert_eq!(ran, due, "the splits that ran, and those that should have");
+/// The catalogue is cut in two only so that the halves can run side by side.
+fn check_products(rig: &Rig, takes_bytes: bool) {
+    let half = products(rig).filter(|product| product.format.x.quantizer().is_some() == takes_bytes);
+    let depth = rig.effort(Depth::Brief, Depth::Full);
+    rig.each(&Vec::from_iter(half.map(|product| product.name)), |device, name| check_kernel(device, name, depth));
 }
 
-// One for each kind of codes. A new kind stops `case_for` from compiling, and needs a test here too.
-fn int4(rig: &Rig) {
-    check_family(rig, Codes::Int4);
+fn on_16_bit_x(rig: &Rig) {
+    check_products(rig, false);
 }
 
-fn int8(rig: &Rig) {
-    check_family(rig, Codes::Int8);
+fn on_8_bit_x(rig: &Rig) {
+    check_products(rig, true);
 }
 
-fn ternary(rig: &Rig) {
-    check_family(rig, Codes::Ternary);
+/// The operation and scalings that cannot be right unless this kernel is. Those that no layer runs have tests beside
+/// their callers.
+fn cases_of(other: &Other) -> Option<(Op, &'static [ActivationScaling])> {
+    use ActivationScaling::{Block, CappedToken, Static, Tensor, Token};
+    match other.job {
+        Job::Prologue(None) => Some((Op::Int4, &[Token])),
+        Job::Prologue(Some(Quantizer::Int8)) => Some((Op::Ternary, &[Token])),
+        Job::Prologue(Some(Quantizer::E4m3)) => Some((Op::Fp8, &[Token, Block, Static(0.0625), CappedToken(1.75)])),
+        Job::TensorScale => Some((Op::Fp8, &[Tensor])),
+        Job::Bitnet | Job::ReadLimit | Job::Probe => None,
+    }
 }
 
-fn fp8(rig: &Rig) {
-    check_family(rig, Codes::Fp8);
+fn prologue_names(rig: &Rig) -> Vec<&'static str> {
+    let is_wanted = |other: &&Other| other.target == rig.target().kernels() && cases_of(other).is_some();
+    OTHERS.iter().filter(is_wanted).map(|other| other.name).collect()
 }
 
-fn sparse(rig: &Rig) {
-    check_family(rig, Codes::SparseFp8);
-}
-
-/// The kernels that get x ready, which are all but those that no layer runs. Those have tests beside their callers.
-fn preparer_names(rig: &Rig) -> Vec<&'static str> {
-    let elsewhere =
-        |name: &str| ["probe_", "bitnet", "read_limit"].iter().any(|start| name.starts_with(start));
-    let wanted = |name: &&str| !elsewhere(name) && name.ends_with("_sm80") != rig.target().has_fp8();
-    OTHERS.iter().copied().filter(wanted).collect()
-}
-
-/// Runs cases that cannot be right unless this kernel is.
-fn check_preparer(device: &Device, name: &str) -> Result<()> {
-    use ActivationScaling::{Block, Static, Tensor, Token};
-    let (op, scalings): (Op, &[ActivationScaling]) = match name.trim_end_matches("_sm80") {
-        "gather_x" => (Op::Int4, &[Token]),
-        "quantize_int8" => (Op::Ternary, &[Token]),
-        "quantize_e4m3" => (Op::Fp8, &[Token, Block, Static(0.0625)]),
-        "tensor_scale" => (Op::Fp8, &[Tensor]),
-        _ => bail!("no case reaches this kernel; add one"),
-    };
-    for &scaling in scalings {
-        // Too many tokens for a product to quantise them itself.
-        let mut spec = Spec::new(op, [37, 24, 600], Data::Exact, base_seed());
+fn check_prologue(device: &Device, name: &str) -> Result<()> {
+    let (op, scalings) = OTHERS.iter().find(|other| other.name == name).and_then(cases_of).context("no such kernel")?;
+    // Too many tokens for a product to quantise them itself, in one stretch. Then a few, in several stretches.
+    for (scaling, shape) in pairs(scalings, &[[37, 24, 600], [2, 24, 4200]]) {
+        let mut spec = Spec::new(op, shape, Data::Exact, base_seed());
         (spec.x_scaling, spec.act_order, spec.act_scale) = (scaling, true, true);
         let trial = Trial::of(device, &spec)?;
         trial.check(ALIGNED, None)?;
@@ -287,8 +271,8 @@ fn check_preparer(device: &Device, name: &str) -> Result<()> {
     Ok(())
 }
 
-fn preparers(rig: &Rig) {
-    rig.each(&preparer_names(rig), |device, name| check_preparer(device, name));
+fn prologues(rig: &Rig) {
+    rig.each(&prologue_names(rig), |device, name| check_prologue(device, name));
 }
 
 /// Few and small launches, one at a time, for compute-sanitizer.
@@ -298,11 +282,11 @@ fn every_kernel_briefly(rig: &Rig) {
         || shard.split_once('/').and_then(|(index, count)| index.parse().ok().zip(count.parse().ok()));
     let (index, count): (usize, usize) =
         parse().filter(|(index, count)| index < count).expect("LOWBIT_TEST_SHARD is I/N, with I below N");
-    let preparers = preparer_names(rig);
-    let names = products(rig).map(|product| product.name).chain(preparers.iter().copied());
-    let check = |device: &Device, name: &&str| match preparers.contains(name) {
-        true => check_preparer(device, name),
-        false => check_kernel(device, name, Depth::Brief).map(drop),
+    let prologues = prologue_names(rig);
+    let names = products(rig).map(|product| product.name).chain(prologues.iter().copied());
+    let check = |device: &Device, name: &&str| match prologues.contains(name) {
+        true => check_prologue(device, name),
+        false => check_kernel(device, name, Depth::Brief),
     };
     rig.each_in_turn(&Vec::from_iter(names.skip(index).step_by(count)), check);
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use lowbit::gpu::{Gpu, LaunchConfig, TensorMapSpec};
+use lowbit::gpu::{Gpu, Kernel, LaunchConfig, TensorMapSpec};
 use lowbit_kernels::conformance::ProbeParams;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -79,7 +79,7 @@ impl Case {
         }
         let stream = gpu.stream()?;
         // SAFETY: each probe takes `ProbeParams`, and its buffers outlive the wait.
-        unsafe { gpu.launch(gpu.kernel(self.entry)?, &self.config, &params, stream.raw())? };
+        unsafe { gpu.launch(probe(gpu, self.entry)?, &self.config, &params, stream.raw())? };
         stream.synchronize()?;
         let mut result = vec![0; self.wants.len()];
         output.read(0, bytemuck::cast_slice_mut(&mut result))?;
@@ -106,6 +106,13 @@ impl Case {
         }
         Some(report)
     }
+}
+
+/// The library embeds no probe, so this test does.
+fn probe(gpu: &Gpu, entry: &'static str) -> lowbit::Result<Kernel> {
+    static PROBES: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/probes.rs"));
+    let (_, ptx) = PROBES.iter().find(|(name, _)| *name == entry).expect("run `cargo xtask build-ptx`");
+    gpu.kernel_from(entry, ptx)
 }
 
 pub fn random() -> StdRng {

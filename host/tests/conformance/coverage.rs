@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
+use lowbit_kernels::catalog::{Job, OTHERS};
+
 /// The lines of code in a folder of the kernels' source.
 fn code(folder: &str) -> Vec<String> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../kernels-gpu/src").join(folder);
@@ -60,6 +62,6 @@ fn every_arch_function_has_a_probe() {
 #[test]
 fn every_probe_has_a_case() {
     let launched: BTreeSet<&str> = crate::cases().map(|case| case.entry).collect();
-    let probes = lowbit_kernels::catalog::OTHERS.iter().copied().filter(|name| name.starts_with("probe_"));
+    let probes = OTHERS.iter().filter(|other| other.job == Job::Probe).map(|other| other.name);
     assert_eq!(launched, probes.collect());
 }

@@ -2,6 +2,7 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::collections::BTreeSet;
 
 use lowbit::formats::cases::{Case, Data, Op, Spec};
 use lowbit::gpu::{Gpu, LaunchConfig};
@@ -31,14 +32,14 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-fn case(op: Op, m: usize) -> Case {
+pub fn case(op: Op, m: usize) -> Case {
     Case::generate(&Spec::new(op, [m, 200, 512], Data::Real, 1)).unwrap()
 }
 
 /// The name of any embedded kernel.
 fn an_entry() -> String {
     let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("ptx");
-    let name = |file: std::fs::DirEntry| Some(file.file_name().to_str()?.strip_suffix(".ptx")?.to_owned());
+    let name = |file: std::fs::DirEntry| Some(file.file_name().to_str()?.strip_suffix(".ptx.xz")?.to_owned());
     folder.read_dir().unwrap().flatten().filter_map(name).min().unwrap()
 }
 
@@ -47,7 +48,7 @@ fn a_launch_reaches_the_driver_whole() {
     with_driver("none", || {
         let gpu = Gpu::cuda(0).unwrap();
         let [kernel, _] = [(); 2].map(|()| gpu.kernel(&an_entry()).unwrap());
-        assert_eq!(mock::calls(c"cuModuleLoad"), 1);
+        assert_eq!(mock::calls(c"cuLibraryLoad"), 1);
         for (cluster, dependent, resident) in [(1, false, 132), (1, true, 132), (4, false, 32), (2, true, 64)]
         {
             let config =
@@ -83,8 +84,10 @@ fn after_prepare_a_launch_only_launches() {
                 let (case, bytes) = (case(op, m), layer.workspace_bytes(300).unwrap());
                 let staged = Staged::new(&device, &case, Placement { offset, gap: 0 }, bytes).unwrap();
                 let launch = staged.launch(RawStream::from_ptr(0x5000 as _));
-                let forbidden =
-                    || [c"cuMem", c"cuModule", c"cuStream", c"cuEvent", c"cuOccupancy"].map(mock::calls);
+                let forbidden = || {
+                    let makes = [c"cuMem", c"cuLibrary", c"cuModule", c"cuStreamCreate", c"cuEventCreate", c"cuOccupancy"];
+                    (makes.map(mock::calls), [c"cuStreamSynchronize", c"cuEventSynchronize"].map(mock::calls))
+                };
                 let before = (forbidden(), mock::calls(c"cuLaunch"), ALLOCATIONS.get());
                 // SAFETY: the mock runs nothing.
                 unsafe { layer.launch(&launch) }.unwrap();
@@ -102,9 +105,35 @@ fn one_call_compiles_only_its_own_kernel() {
         let device = Device::best().unwrap();
         let layer = layer_for(&device, &case(Op::Int4, 1)).unwrap();
         // The small kernel that copies x, with which planning asks how many clusters fit.
-        assert_eq!(mock::calls(c"cuModuleLoad"), 1);
+        assert_eq!(mock::calls(c"cuLibraryLoad"), 1);
         layer.forward(&device.zeros::<lowbit::bf16>([1, 512]).unwrap()).unwrap();
-        assert_eq!(mock::calls(c"cuModuleLoad"), 2);
+        assert_eq!(mock::calls(c"cuLibraryLoad"), 2);
+    });
+}
+
+#[test]
+fn prepare_compiles_the_planners_choices_and_no_other_product() {
+    with_driver("none", || {
+        let layer = layer_for(&Device::best().unwrap(), &case(Op::Ternary, 1)).unwrap();
+        layer.prepare(4096).unwrap();
+        let kernel = |m| layer.describe(m).unwrap().split(' ').next().unwrap().to_owned();
+        let chosen: BTreeSet<String> = (1..=4096).map(kernel).collect();
+        assert!(!chosen.contains("ternary_256"), "so small a layer is spread over more SMs: {chosen:?}");
+        // The two prologues come on top.
+        assert_eq!(mock::calls(c"cuLibraryLoad"), chosen.len() + 2, "{chosen:?}");
+    });
+}
+
+#[test]
+fn a_device_asks_about_its_card_once() {
+    with_driver("none", || {
+        let device = Device::best().unwrap();
+        let questions = |op| {
+            layer_for(&device.clone(), &case(op, 1)).unwrap();
+            mock::calls(c"cuOccupancy") + mock::calls(c"cuDeviceGet")
+        };
+        let first = questions(Op::Int4);
+        assert_eq!([Op::Int4, Op::Fp8].map(questions), [first; 2]);
     });
 }
 

@@ -4,6 +4,7 @@
 mod compiled;
 mod layers;
 mod mock;
+mod neighbours;
 
 use std::time::Duration;
 

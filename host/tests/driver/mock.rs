@@ -9,6 +9,10 @@ use libloading::Library;
 use crate::compiled::FOLDER;
 
 const FAULT: &str = "MOCK_CUDA";
+/// The mock's green context, its stream, and its SMs.
+pub const GREEN_CONTEXT: usize = 0x9e;
+pub const GREEN_STREAM: usize = 0x6000;
+pub const GREEN_SMS: usize = 24;
 
 /// Runs `test` against a driver with this fault; "none" is a sound H100.
 pub fn with_driver(fault: &str, test: impl FnOnce()) {
@@ -49,6 +53,11 @@ pub fn last_launch() -> [usize; 7] {
     let mut launch = [0; 7];
     function::<extern "C" fn(&mut [usize; 7])>("mock_last_launch")(&mut launch);
     launch
+}
+
+/// Acts as if another thread were capturing in global mode, or stops that.
+pub fn capture_globally(capturing: bool) {
+    function::<extern "C" fn(bool)>("mock_capture_globally")(capturing);
 }
 
 pub fn push_context(context: usize) {

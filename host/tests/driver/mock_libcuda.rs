@@ -6,20 +6,32 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 const MEMORY_BYTES: usize = 64 << 20;
 const PRIMARY_CONTEXT: usize = 0xc0;
+/// A green context, and its one stream besides the default.
+const GREEN_CONTEXT: usize = 0x9e;
+const GREEN_STREAM: usize = 0x6000;
+const GREEN_SMS: u32 = 24;
 const INVALID_VALUE: i32 = 1;
+const RELAXED: i32 = 2;
 
 static MEMORY: Mutex<BTreeMap<usize, Vec<u8>>> = Mutex::new(BTreeMap::new());
 static CALLS: Mutex<BTreeMap<&str, usize>> = Mutex::new(BTreeMap::new());
 static LAST_LAUNCH: Mutex<[usize; 7]> = Mutex::new([0; 7]);
 static NEXT_HANDLE: AtomicUsize = AtomicUsize::new(0x1000);
+/// Whether some other thread is capturing in global mode.
+static CAPTURING_GLOBALLY: AtomicBool = AtomicBool::new(false);
+/// For each stream, the launches queued and those waited for. A launch ends only once it is waited for.
+static STREAMS: Mutex<BTreeMap<usize, [usize; 2]>> = Mutex::new(BTreeMap::new());
+/// For each event, its stream and the launches before it.
+static EVENTS: Mutex<BTreeMap<usize, [usize; 2]>> = Mutex::new(BTreeMap::new());
 
 thread_local! {
     static CONTEXTS: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
     static CAPTURING: Cell<bool> = const { Cell::new(false) };
+    static CAPTURE_MODE: Cell<i32> = const { Cell::new(0) };
 }
 
 fn fault(name: &str) -> bool {
@@ -28,6 +40,31 @@ fn fault(name: &str) -> bool {
 
 fn current_context() -> usize {
     CONTEXTS.with_borrow(|stack| stack.last().copied().unwrap_or(0))
+}
+
+fn count(name: &'static str) {
+    *CALLS.lock().unwrap().entry(name).or_default() += 1;
+}
+
+/// Whether a call that may wait is forbidden now, which ruins the capture.
+fn ruins_a_capture() -> bool {
+    let ruins = (CAPTURING.get() || CAPTURING_GLOBALLY.load(SeqCst)) && CAPTURE_MODE.get() != RELAXED;
+    if ruins {
+        count("ruined capture");
+    }
+    ruins
+}
+
+fn is_green(stream: usize) -> bool {
+    stream == GREEN_STREAM || stream == 0 && current_context() == GREEN_CONTEXT
+}
+
+/// Ends a stream's launches up to this one.
+fn finish(stream: usize, launches: usize) -> i32 {
+    if let Some([queued, ended]) = STREAMS.lock().unwrap().get_mut(&stream) {
+        *ended = launches.min(*queued).max(*ended);
+    }
+    0
 }
 
 fn free_bytes() -> usize {
@@ -54,7 +91,7 @@ macro_rules! functions {
     (refuse with $code:literal if $refused:expr; $($name:ident($($arg:tt: $type:ty),*) $body:block)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($arg: $type),*) -> i32 {
-            *CALLS.lock().unwrap().entry(stringify!($name)).or_default() += 1;
+            count(stringify!($name));
             if $refused { $code } else { $body }
         }
     )*};
@@ -88,13 +125,15 @@ functions! {
 functions! {
     refuse with 0 if false;
     cuCtxGetCurrent(context: *mut usize) { put(context, current_context()) }
+    cuCtxGetDevice(device: *mut i32) { put(device, 0) }
+    cuThreadExchangeStreamCaptureMode(mode: *mut i32) { put(mode, CAPTURE_MODE.replace(*mode)) }
     cuCtxPushCurrent_v2(context: usize) { CONTEXTS.with_borrow_mut(|stack| stack.push(context)); 0 }
     cuCtxPopCurrent_v2(context: *mut usize) { CONTEXTS.with_borrow_mut(Vec::pop).map_or(201, |top| put(context, top)) }
 }
 
-// What needs our context, and is not allowed during a capture.
+// What needs our context, and is not allowed during a capture unless the thread is in relaxed mode.
 functions! {
-    refuse with 201 if current_context() != PRIMARY_CONTEXT || CAPTURING.get();
+    refuse with 201 if current_context() != PRIMARY_CONTEXT || ruins_a_capture();
     cuMemAlloc_v2(address: *mut usize, bytes: usize) {
         if bytes == 0 { return INVALID_VALUE }
         if bytes.saturating_add(256) > free_bytes() { return 2 }
@@ -103,7 +142,10 @@ functions! {
         MEMORY.lock().unwrap().insert(start, block);
         put(address, start)
     }
-    cuMemFree_v2(address: usize) { MEMORY.lock().unwrap().remove(&address).map_or(INVALID_VALUE, |_| 0) }
+    cuMemFree_v2(address: usize) {
+        if STREAMS.lock().unwrap().values().any(|[queued, ended]| ended < queued) { count("early free") }
+        MEMORY.lock().unwrap().remove(&address).map_or(INVALID_VALUE, |_| 0)
+    }
     cuMemGetInfo_v2(free: *mut usize, total: *mut usize) { put(free, free_bytes()) + put(total, MEMORY_BYTES) }
     cuMemcpyHtoDAsync_v2(to: *mut u8, from: *const u8, bytes: usize, _: usize) {
         if is_mapped(to as usize, bytes) { to.copy_from(from, bytes); 0 } else { INVALID_VALUE }
@@ -114,25 +156,36 @@ functions! {
     cuMemsetD8Async(to: *mut u8, value: u8, bytes: usize, _: usize) {
         if is_mapped(to as usize, bytes) { to.write_bytes(value, bytes); 0 } else { INVALID_VALUE }
     }
-    cuModuleLoadDataEx(module: *mut *const c_char, ptx: *const c_char, _: u32, options: *const [i32; 2], values: *const *mut [u8; 13]) {
-        if *options != [5, 6] { return INVALID_VALUE }
+    cuLibraryLoadData(library: *mut *const c_char, ptx: *const c_char, options: *const [i32; 2], values: *const *mut [u8; 13], count: u32) {
+        if count != 2 || *options != [5, 6] { return INVALID_VALUE }
         if fault("bad-ptx") { return put(*values, *b"ptxas fatal!\0") + 218 }
-        put(module, ptx)
+        put(library, CStr::from_ptr(ptx).to_owned().into_raw())
     }
+    cuLibraryGetModule(module: *mut *const c_char, library: *const c_char) { put(module, library) }
     cuModuleGetFunction(function: *mut usize, ptx: *const c_char, name: *const c_char) {
         let entry = format!(".entry {}(", CStr::from_ptr(name).to_string_lossy());
         if !CStr::from_ptr(ptx).to_string_lossy().contains(&entry) { return 500 }
         // A function is its limit of dynamic shared memory.
         put(function, Box::into_raw(Box::new(48u32 << 10)) as usize)
     }
-    cuStreamSynchronize(_: usize) { 0 }
-    cuEventSynchronize(_: usize) { 0 }
-    cuStreamBeginCapture_v2(_: usize, _: i32) { CAPTURING.set(true); 0 }
-    cuGraphLaunch(_: usize, _: usize) { 0 }
+    cuStreamSynchronize(stream: usize) { finish(stream, usize::MAX) }
+    cuEventSynchronize(event: usize) { let [stream, launches] = EVENTS.lock().unwrap()[&event]; finish(stream, launches) }
+    cuEventQuery(event: usize) {
+        let [stream, launches] = EVENTS.lock().unwrap()[&event];
+        if STREAMS.lock().unwrap()[&stream][1] < launches { 600 } else { 0 }
+    }
 }
 
 functions! {
-    refuse with 201 if current_context() != PRIMARY_CONTEXT;
+    refuse with 201 if ![PRIMARY_CONTEXT, GREEN_CONTEXT].contains(&current_context());
+    cuStreamGetId(stream: usize, id: *mut u64) { put(id, stream as u64) }
+    cuStreamGetGreenCtx(stream: usize, green: *mut usize) { put(green, if is_green(stream) { GREEN_CONTEXT } else { 0 }) }
+    cuGreenCtxGetDevResource(green: usize, resource: *mut [u32; 36], kind: u32) {
+        if (green, kind) == (GREEN_CONTEXT, 1) { put(&mut (*resource)[24], GREEN_SMS) } else { INVALID_VALUE }
+    }
+    cuStreamBeginCapture_v2(_: usize, _: i32) { CAPTURING.set(true); 0 }
+    cuStreamIsCapturing(_: usize, status: *mut i32) { put(status, CAPTURING.get().into()) }
+    cuGraphLaunch(_: usize, stream: usize) { STREAMS.lock().unwrap().entry(stream).or_default()[0] += 1; 0 }
     cuFuncGetAttribute(value: *mut i32, attribute: i32, _: usize) { if attribute == 1 { put(value, 0) } else { INVALID_VALUE } }
     cuFuncSetAttribute(function: *mut i32, attribute: i32, value: i32) {
         match attribute { 8 if value <= 227 << 10 => put(function, value), 9 if value <= 100 => 0, _ => INVALID_VALUE }
@@ -158,6 +211,8 @@ functions! {
         let (cluster, dependent) = (attribute(config, 4).unwrap_or(1), attribute(config, 6).unwrap_or(0));
         let valid = grid * grid_y * grid_z > 0 && grid % cluster == 0 && (1..=1024).contains(&(block * block_y * block_z));
         if !valid || shared > *function || (*params).is_null() || extra != 0 { return INVALID_VALUE }
+        if is_green(stream) && cluster > 2 { return 912 }
+        if !CAPTURING.get() { STREAMS.lock().unwrap().entry(stream).or_default()[0] += 1 }
         let [grid, block, shared, cluster, dependent] = [grid, block, shared, cluster, dependent].map(|value| value as usize);
         *LAST_LAUNCH.lock().unwrap() = [grid, block, shared, cluster, dependent, stream, field::<u64>(*params, 0) as usize];
         0
@@ -166,7 +221,11 @@ functions! {
     cuStreamDestroy_v2(_: usize) { 0 }
     cuEventCreate(event: *mut usize, _: u32) { new_handle(event) }
     cuEventDestroy_v2(_: usize) { 0 }
-    cuEventRecord(_: usize, _: usize) { 0 }
+    cuEventRecord(event: usize, stream: usize) {
+        let launches = STREAMS.lock().unwrap().entry(stream).or_default()[0];
+        EVENTS.lock().unwrap().insert(event, [stream, launches]);
+        0
+    }
     cuEventElapsedTime(milliseconds: *mut f32, start: usize, end: usize) { put(milliseconds, if start < end { 0.5 } else { -0.5 }) }
     cuStreamEndCapture(_: usize, graph: *mut usize) { if CAPTURING.replace(false) { new_handle(graph) } else { 401 } }
     cuGraphInstantiateWithFlags(executable: *mut usize, _: usize, _: u64) { new_handle(executable) }
@@ -184,7 +243,12 @@ unsafe fn attribute(config: *const u8, id: u32) -> Option<u32> {
     (0..count as usize).find(|i| field::<u32>(list, i * 72) == id).map(|i| field(list, i * 72 + 8))
 }
 
-/// How many calls there were to functions whose names start so.
+#[unsafe(no_mangle)]
+extern "C" fn mock_capture_globally(capturing: bool) {
+    CAPTURING_GLOBALLY.store(capturing, SeqCst);
+}
+
+/// How many calls there were to functions whose names start so, or cases of "ruined capture" or "early free".
 #[unsafe(no_mangle)]
 unsafe extern "C" fn mock_calls(prefix: *const c_char) -> usize {
     let prefix = CStr::from_ptr(prefix).to_str().unwrap();

@@ -2,6 +2,7 @@
 //!
 //! Those of 2:4 groups are in `sparse`, and those of empty experts in `experts`.
 
+mod misuse;
 mod ordering;
 mod shapes;
 mod streams;

@@ -7,6 +7,7 @@ use std::sync::{PoisonError, RwLock};
 use anyhow::Result;
 use lowbit::Device;
 use lowbit_formats::cases::Op;
+use lowbit_kernels::target::Target as KernelTarget;
 use rayon::prelude::*;
 
 /// Tests that measure or exhaust memory run alone.
@@ -71,6 +72,11 @@ impl Target {
 
     fn is_gpu(self) -> bool {
         matches!(self, Self::Cuda | Self::CudaSm80)
+    }
+
+    /// The instruction set of its kernels, unless it is the CPU.
+    pub fn kernels(self) -> KernelTarget {
+        if self.has_fp8() { KernelTarget::SM_90A } else { KernelTarget::SM_80 }
     }
 
     pub fn has_fp8(self) -> bool {

@@ -47,7 +47,8 @@ pub(super) fn call_key(request: Request) -> (u32, u64) {
     (request.m.next_power_of_two(), call)
 }
 
-pub(super) fn fingerprint(kernel: &str) -> Option<&'static str> {
+/// The hash of a kernel's PTX.
+pub fn fingerprint(kernel: &str) -> Option<&'static str> {
     FINGERPRINTS.binary_search_by_key(&kernel, |(name, _)| name).ok().map(|index| FINGERPRINTS[index].1)
 }
 

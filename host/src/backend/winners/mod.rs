@@ -4,6 +4,6 @@ mod entry;
 mod file;
 mod stored;
 
-pub use entry::Entry;
+pub use entry::{Entry, fingerprint};
 pub use file::{FOLDER_VARIABLE, TuningFile};
 pub use stored::{Winners, WinnersCache};
