@@ -9,36 +9,26 @@ import pytest
 import lowbit
 from lowbit import _library
 
-# Each struct's size, and each field's bytes.
+SIZES = {
+    "Matrix": 24,
+    "LayerSizes": 24,
+    "Options": 28,
+    "Launch": 136,
+    "Quantize": 88,
+    "IntWeights": 88,
+}
+# Each field's bytes.
 LAYOUTS = {
-    "Matrix": (
-        24,
-        "data:0-8 stride:8-16 dtype:16-20",
-    ),
-    "LayerSizes": (
-        24,
-        "n:0-8 k:8-16 device_bytes:16-24",
-    ),
-    "Options": (
-        28,
-        "alpha:0-4 beta:4-8 out_scale:8-12 activation:12-16 x_scaling:16-20 static_scale:20-24 "
-        "fast_accumulation:24-25 dependent_launch:25-26",
-    ),
-    "Launch": (
-        136,
-        "m:0-8 x:8-32 y:32-56 c:56-80 x_scales:80-88 x_scaling:88-92 prefix_sums:96-104 "
-        "counts:104-112 workspace:112-120 workspace_bytes:120-128 stream:128-136",
-    ),
-    "Quantize": (
-        88,
-        "m:0-8 k:8-16 x:16-40 values:40-64 scales:64-72 scaling:72-76 static_scale:76-80 "
-        "stream:80-88",
-    ),
-    "IntWeights": (
-        88,
-        "n:0-8 k:8-16 bits:16-20 codes:24-32 group_size:32-40 scales:40-48 zero_points:48-56 "
-        "zeros:56-64 group_index:64-72 act_scale:72-80 bias:80-88",
-    ),
+    "Matrix": "data:0-8 stride:8-16 dtype:16-20",
+    "LayerSizes": "n:0-8 k:8-16 device_bytes:16-24",
+    "Options": "alpha:0-4 beta:4-8 out_scale:8-12 activation:12-16 x_scaling:16-20 "
+    "static_scale:20-24 fast_accumulation:24-25 dependent_launch:25-26",
+    "Launch": "m:0-8 x:8-32 y:32-56 c:56-80 x_scales:80-88 x_scaling:88-92 prefix_sums:96-104 "
+    "counts:104-112 workspace:112-120 workspace_bytes:120-128 stream:128-136",
+    "Quantize": "m:0-8 k:8-16 x:16-40 values:40-64 scales:64-72 scaling:72-76 "
+    "static_scale:76-80 stream:80-88",
+    "IntWeights": "n:0-8 k:8-16 bits:16-20 codes:24-32 group_size:32-40 scales:40-48 "
+    "zero_points:48-56 zeros:56-64 group_index:64-72 act_scale:72-80 bias:80-88",
 }
 
 SIGNATURES = {
@@ -67,7 +57,7 @@ def test_a_structs_layout_is_frozen(name):
     struct = getattr(_library, name)
     fields = {field: getattr(struct, field) for field, _ in struct._fields_}
     spans = " ".join(f"{field}:{at.offset}-{at.offset + at.size}" for field, at in fields.items())
-    assert (ctypes.sizeof(struct), spans) == LAYOUTS[name]
+    assert (ctypes.sizeof(struct), spans) == (SIZES[name], LAYOUTS[name])
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
