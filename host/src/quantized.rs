@@ -70,7 +70,7 @@ pub(crate) fn scale_layout(
     [m, k]: [usize; 2],
 ) -> (fn(u64) -> ScalesAt, Vec<usize>) {
     match scaling {
-        ActivationScaling::Token => (ScalesAt::Token, vec![m]),
+        ActivationScaling::Token | ActivationScaling::CappedToken(_) => (ScalesAt::Token, vec![m]),
         ActivationScaling::Block => (ScalesAt::Block, vec![m, k.div_ceil(FP8_BLOCK)]),
         _ => (ScalesAt::Tensor, vec![1]),
     }
@@ -165,10 +165,10 @@ unsafe fn quantize_on(gpu: Option<&Gpu>, launch: &Quantize) -> Result<()> {
 }
 
 pub(crate) fn check_scaling(scaling: ActivationScaling) -> Result<()> {
-    if let ActivationScaling::Static(scale) = scaling {
+    if let ActivationScaling::Static(scale) | ActivationScaling::CappedToken(scale) = scaling {
         ensure!(
             scale.is_normal() && scale > 0.0,
-            "x's static scale is {scale}, but must be finite and above zero"
+            "x's static scale or cap is {scale}, but must be finite and above zero"
         );
     }
     Ok(())

@@ -67,7 +67,7 @@ pub(super) fn x(spec: &Spec, m: usize, draw: &mut Draw) -> Result<(Tensor, Vec<f
     let (k, exact) = (spec.shape[2], spec.data == Data::Exact);
     let (scale_rows, width) = match spec.scaling_and_grouping().0 {
         ActivationScaling::Tensor | ActivationScaling::Static(_) => (1, k),
-        ActivationScaling::Token => (m, k),
+        ActivationScaling::Token | ActivationScaling::CappedToken(_) => (m, k),
         ActivationScaling::Block => (m, FP8_BLOCK),
     };
     let table = [scale_rows, k.div_ceil(width)];

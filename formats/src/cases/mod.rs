@@ -114,7 +114,7 @@ impl Case {
         let x_scales = match self.spec.scaling_and_grouping().0 {
             _ if self.x_scales.is_empty() => XScales::None,
             ActivationScaling::Tensor | ActivationScaling::Static(_) => XScales::Tensor(self.x_scales[0]),
-            ActivationScaling::Token => XScales::Token(&self.x_scales),
+            ActivationScaling::Token | ActivationScaling::CappedToken(_) => XScales::Token(&self.x_scales),
             ActivationScaling::Block => XScales::Block(&self.x_scales),
         };
         let routing = self.spec.grouping.map(|grouping| match grouping {

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::dot::{LANES, Lanes};
 use crate::op::{Matrix, Operation, XScales};
-use crate::quantize::activations::{fp8_code, fp8_scale, int8_code, int8_scale, tensor_scale};
+use crate::quantize::activations::{NO_CAP, fp8_code, fp8_scale, int8_code, int8_scale, tensor_scale};
 use crate::{ActivationScaling, DType, FP8_BLOCK, Result, buffer};
 
 /// Fewer values than this are not worth waking a thread for.
@@ -51,7 +51,7 @@ enum Step<'a> {
     Ready(XScales<'a>),
     Int8,
     Fp8Fixed(f32),
-    Fp8ByToken,
+    Fp8ByToken { cap: f32 },
     Fp8ByBlock,
 }
 
@@ -68,7 +68,8 @@ impl<'a> Preparation<'a> {
                 match description.activations.expect("a format says how it scales e4m3 x") {
                     ActivationScaling::Static(scale) => Step::Fp8Fixed(scale),
                     ActivationScaling::Tensor => Step::Fp8Fixed(tensor_scale(operation.x)),
-                    ActivationScaling::Token => Step::Fp8ByToken,
+                    ActivationScaling::Token => Step::Fp8ByToken { cap: NO_CAP },
+                    ActivationScaling::CappedToken(cap) => Step::Fp8ByToken { cap },
                     ActivationScaling::Block => Step::Fp8ByBlock,
                 }
             }
@@ -112,10 +113,10 @@ impl Step<'_> {
                 return scale;
             }
             Self::Fp8Fixed(scale) => return round_to_fp8(values, scale),
-            Self::Fp8ByToken => return round_to_fp8(values, fp8_scale(values)),
+            Self::Fp8ByToken { cap } => return round_to_fp8(values, fp8_scale(values, cap)),
             Self::Fp8ByBlock => {
                 for block in values.chunks_mut(FP8_BLOCK) {
-                    let scale = round_to_fp8(block, fp8_scale(block));
+                    let scale = round_to_fp8(block, fp8_scale(block, NO_CAP));
                     multiply(block, scale);
                 }
             }

@@ -17,6 +17,9 @@ pub enum ActivationScaling {
     Block,
     /// A scale that was calibrated beforehand: a checkpoint's `input_scale`.
     Static(f32),
+    /// As [`Token`](Self::Token), but `absmax` is at most this cap: fbgemm's `activation_scale_ub`. Larger values
+    /// of x saturate, so that one outlier cannot round the rest of its token to zero.
+    CappedToken(f32),
 }
 
 impl ActivationScaling {
@@ -25,7 +28,10 @@ impl ActivationScaling {
             Self::Static(scale) if !(scale.is_normal() && scale > 0.0) => {
                 Err(Error::Invalid(format!("the input scale is {scale}, but must be finite and above zero")))
             }
-            Self::Tensor | Self::Token | Self::Block | Self::Static(_) => Ok(self),
+            Self::CappedToken(cap) if !(cap.is_normal() && cap > 0.0) => {
+                Err(Error::Invalid(format!("the cap on x is {cap}, but must be finite and above zero")))
+            }
+            Self::Tensor | Self::Token | Self::Block | Self::Static(_) | Self::CappedToken(_) => Ok(self),
         }
     }
 }

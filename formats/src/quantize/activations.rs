@@ -8,6 +8,7 @@ use crate::{ActivationScaling, E4m3, FP8_BLOCK, Result, buffer};
 
 /// The NaN that a GPU's arithmetic gives.
 const NAN: f32 = f32::from_bits(0x7fff_ffff);
+pub(crate) const NO_CAP: f32 = f32::INFINITY;
 
 /// Quantises x for a ternary layer. Returns `[M, K]` values and each token's `s`, which divides.
 /// Panics if there is no memory for them.
@@ -32,11 +33,12 @@ pub fn try_to_int8(x: Matrix) -> Result<(Vec<i8>, Vec<f32>)> {
 /// `[M, ceil(K / 128)]`.
 pub fn to_fp8(x: Matrix, scaling: ActivationScaling) -> Result<(Vec<E4m3>, Vec<f32>)> {
     let [m, k] = x.shape();
-    let (fixed, width) = match scaling.validated()? {
-        ActivationScaling::Static(scale) => (Some(scale), k),
-        ActivationScaling::Tensor => (Some(tensor_scale(x)), k),
-        ActivationScaling::Token => (None, k),
-        ActivationScaling::Block => (None, FP8_BLOCK),
+    let (fixed, width, cap) = match scaling.validated()? {
+        ActivationScaling::Static(scale) => (Some(scale), k, NO_CAP),
+        ActivationScaling::Tensor => (Some(tensor_scale(x)), k, NO_CAP),
+        ActivationScaling::Token => (None, k, NO_CAP),
+        ActivationScaling::CappedToken(cap) => (None, k, cap),
+        ActivationScaling::Block => (None, FP8_BLOCK, NO_CAP),
     };
     let mut values = buffer::try_with_capacity(m * k)?;
     let mut scales = match fixed {
@@ -45,7 +47,7 @@ pub fn to_fp8(x: Matrix, scaling: ActivationScaling) -> Result<(Vec<E4m3>, Vec<f
     };
     for row in rows(x) {
         for part in row.chunks(width) {
-            let scale = fixed.unwrap_or_else(|| fp8_scale(part));
+            let scale = fixed.unwrap_or_else(|| fp8_scale(part, cap));
             values.extend(part.iter().map(|&value| fp8_code(value, scale)));
             scales.extend(fixed.is_none().then_some(scale));
         }
@@ -65,11 +67,11 @@ fn peak(values: &[f32]) -> Option<f32> {
 }
 
 pub(crate) fn tensor_scale(x: Matrix) -> f32 {
-    fp8_scale(&[rows(x).map(|row| absmax(&row)).fold(0.0, f32::max)])
+    fp8_scale(&[rows(x).map(|row| absmax(&row)).fold(0.0, f32::max)], NO_CAP)
 }
 
-pub(crate) fn fp8_scale(values: &[f32]) -> f32 {
-    peak(values).map_or(NAN, |peak| peak.max(1e-4) / E4m3::MAX.to_f32())
+pub(crate) fn fp8_scale(values: &[f32], cap: f32) -> f32 {
+    peak(values).map_or(NAN, |peak| peak.min(cap).max(1e-4) / E4m3::MAX.to_f32())
 }
 
 #[inline]

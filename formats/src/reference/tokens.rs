@@ -104,11 +104,12 @@ fn as_int8(given: &[f32]) -> Scaled {
 }
 
 fn as_e4m3(given: &[f32], scaling: ActivationScaling, shared_scale: f32) -> Scaled {
-    let token_scale = dynamic_scale(magnitude(given));
+    let largest = magnitude(given);
     let scale_of_block = |block: &[f32]| match scaling {
         ActivationScaling::Static(scale) => scale,
         ActivationScaling::Tensor => shared_scale,
-        ActivationScaling::Token => token_scale,
+        ActivationScaling::Token => dynamic_scale(largest),
+        ActivationScaling::CappedToken(cap) => dynamic_scale(if largest > cap { cap } else { largest }),
         ActivationScaling::Block => dynamic_scale(magnitude(block)),
     };
     let scales: Vec<f32> = given.chunks(BLOCK).map(scale_of_block).collect();

@@ -48,13 +48,20 @@ impl Experts {
 fn largest_input_scale(parts: &[Weights]) -> f32 {
     let input_scale = |part: &Weights| match part.activations()? {
         ActivationScaling::Static(scale) => Some(scale),
-        ActivationScaling::Tensor | ActivationScaling::Token | ActivationScaling::Block => None,
+        ActivationScaling::Tensor
+        | ActivationScaling::Token
+        | ActivationScaling::CappedToken(_)
+        | ActivationScaling::Block => None,
     };
     parts.iter().filter_map(input_scale).fold(0.0, f32::max)
 }
 
 fn difference(a: &Weights, b: &Weights) -> Option<String> {
-    let scaling = |weights: &Weights| weights.activations().as_ref().map(std::mem::discriminant);
+    let scaling = |weights: &Weights| match weights.activations() {
+        // The parts' own static scales give way to the largest.
+        Some(ActivationScaling::Static(_)) => Some(ActivationScaling::Static(1.0)),
+        other => other,
+    };
     if a.format_name() != b.format_name() {
         Some(format!("they are {} and {}", a.format_name(), b.format_name()))
     } else if a.k() != b.k() {

@@ -120,6 +120,9 @@ impl Queue<'_> {
             Some(ActivationScaling::Tensor) => (ScaleSource::Stored, 0.0),
             Some(ActivationScaling::Block) => (ScaleSource::Block, 0.0),
             Some(ActivationScaling::Static(scale)) => (ScaleSource::Fixed, scale),
+            Some(ActivationScaling::CappedToken(_)) => {
+                return Err(crate::Error::Unsupported("a cap on x's scale runs only on the CPU".into()));
+            }
             _ => (ScaleSource::Token, 0.0),
         };
         let params = QuantizeParams { from, to, scales, m, source, fixed_scale };
