@@ -58,7 +58,11 @@ fn modules_in(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
     Ok(modules)
 }
 
-fn write_table(to: &Path, modules: &[(String, PathBuf)], value: impl Fn(&Path) -> Result<String>) -> Result<()> {
+fn write_table(
+    to: &Path,
+    modules: &[(String, PathBuf)],
+    value: impl Fn(&Path) -> Result<String>,
+) -> Result<()> {
     let mut table = String::from("&[\n");
     for (entry, path) in modules {
         writeln!(table, "({entry:?}, {}),", value(path)?)?;

@@ -8,9 +8,7 @@ use libloading::Library;
 use lowbit::backend::Backend;
 use lowbit::backend::bitnet::{Bitnet, Task};
 use lowbit::{Device, Error, RawStream, Result};
-use lowbit_kernels::bitnet::{
-    BitnetParams, MAX_K, MAX_PARTS, TILE_COLUMNS, TILE_ROWS, TOKENS,
-};
+use lowbit_kernels::bitnet::{BitnetParams, MAX_K, MAX_PARTS, TILE_COLUMNS, TILE_ROWS, TOKENS};
 
 use crate::device::LowbitDevice;
 use crate::pointer::{array, borrow, checked_address};

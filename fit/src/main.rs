@@ -56,14 +56,21 @@ fn name<B: Tiled>() -> String {
 }
 
 fn races<B: Tiled>() -> Result<Vec<Race<B>>> {
-    timings::read(&checkout().join(format!("fit/timings/{}.jsonl.xz", name::<B>())))?.iter().map(Race::of).collect()
+    timings::read(&checkout().join(format!("fit/timings/{}.jsonl.xz", name::<B>())))?
+        .iter()
+        .map(Race::of)
+        .collect()
 }
 
 fn report<B: Tiled>(costs: &B, races: &[Race<B>], worst: usize) {
     for (held_out, models) in [(false, "in the fit"), (true, "held out")] {
         let regret = Regret::of(costs, races, held_out);
         println!("{}, {models}: {regret}", name::<B>());
-        regret.each.iter().take(worst).for_each(|(regret, name)| println!("  {:5.1}%  {name}", 100.0 * regret));
+        regret
+            .each
+            .iter()
+            .take(worst)
+            .for_each(|(regret, name)| println!("  {:5.1}%  {name}", 100.0 * regret));
     }
 }
 
@@ -71,11 +78,13 @@ fn refit<B: Tiled<Plan: Sync>>(steps: usize) -> Result<()> {
     let races = races::<B>()?;
     println!("Before:");
     report(&B::FITTED, &races, 0);
-    let mut costs = search::fit(B::FITTED, &Vec::from_iter(races.iter().filter(|race| !race.held_out)), steps);
+    let mut costs =
+        search::fit(B::FITTED, &Vec::from_iter(races.iter().filter(|race| !race.held_out)), steps);
 
     let table = format!("{:?}", B::SKELETON);
-    let mut source =
-        format!("//! Written by `cargo xtask fit`.\n\nuse super::cost::{table};\n\npub const FITTED: {table} = {table} {{\n");
+    let mut source = format!(
+        "//! Written by `cargo xtask fit`.\n\nuse super::cost::{table};\n\npub const FITTED: {table} = {table} {{\n"
+    );
     for (name, value) in costs.named() {
         *value = format!("{value:.2e}").parse()?;
         ensure!(value.is_normal(), "the search took {name} to {value}");
@@ -83,7 +92,10 @@ fn refit<B: Tiled<Plan: Sync>>(steps: usize) -> Result<()> {
     }
     println!("After:");
     report(&costs, &races, 0);
-    timings::replace(&checkout().join(format!("host/src/backend/{}/fitted.rs", name::<B>())), (source + "};\n").as_bytes())
+    timings::replace(
+        &checkout().join(format!("host/src/backend/{}/fitted.rs", name::<B>())),
+        (source + "};\n").as_bytes(),
+    )
 }
 
 fn measure(output: &Path, models: &[String]) -> Result<()> {

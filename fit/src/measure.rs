@@ -39,7 +39,8 @@ pub fn measure(device: &Device, layers: &[Layer]) -> Result<Vec<Timed>> {
     gpu.load(&Vec::from_iter(products.map(|product| product.name)))?;
 
     let rng = &mut SmallRng::seed_from_u64(0);
-    let numbers: Vec<bf16> = (0..X_PERIOD).map(|_| bf16::from_f32((0..4).map(|_| rng.random_range(-1.0..1.0f32)).sum())).collect();
+    let numbers: Vec<bf16> =
+        (0..X_PERIOD).map(|_| bf16::from_f32((0..4).map(|_| rng.random_range(-1.0..1.0f32)).sum())).collect();
     let most_elements = layers.iter().map(|layer| most_rows(layer) * layer.spec.shape[2]).max().unwrap_or(0);
     let numbers = numbers.repeat(most_elements.div_ceil(X_PERIOD));
     std::thread::scope(|scope| {
@@ -48,7 +49,8 @@ pub fn measure(device: &Device, layers: &[Layer]) -> Result<Vec<Timed>> {
         scope.spawn(move || layers.iter().try_for_each(|layer| sender.send(case_of(layer)).ok()));
         let mut timings = Vec::new();
         for (layer, case) in layers.iter().zip(cases) {
-            let (started, name) = (Instant::now(), format!("{}, {}, {:?}", layer.model.name, layer.name, layer.form));
+            let (started, name) =
+                (Instant::now(), format!("{}, {}, {:?}", layer.model.name, layer.name, layer.form));
             timings.extend(time_layer(device, layer, &case?, &numbers).with_context(|| name.clone())?);
             eprintln!("{name}: {:.1} s", started.elapsed().as_secs_f64());
         }
@@ -76,12 +78,14 @@ fn case_of(layer: &Layer) -> Result<Case> {
 }
 
 fn time_layer(device: &Device, layer: &Layer, case: &Case, numbers: &[bf16]) -> Result<Vec<Timed>> {
-    let (track, [_, n, k], most) = (Track::new(device, || layer_for(device, case))?, layer.spec.shape, most_rows(layer));
+    let (track, [_, n, k], most) =
+        (Track::new(device, || layer_for(device, case))?, layer.spec.shape, most_rows(layer));
     let x = device.upload(&numbers[..most * k], [most, k])?;
     let y = device.zeros::<bf16>([most, n])?;
     let bytes = track.layer().workspace_bytes(most)?;
     let workspace = device.zeros::<u8>([bytes])?;
-    let mut launch = Launch::new(0, x.operand(), y.operand(), device.stream().raw()).workspace(workspace.address(), bytes);
+    let mut launch =
+        Launch::new(0, x.operand(), y.operand(), device.stream().raw()).workspace(workspace.address(), bytes);
 
     let (int8, fp8);
     match case.weights[0].format().x.quantizer().filter(|_| layer.ready_x) {
@@ -91,7 +95,11 @@ fn time_layer(device: &Device, layer: &Layer, case: &Case, numbers: &[bf16]) -> 
         }
         Some(Quantizer::E4m3) => {
             fp8 = x.quantize_fp8(layer.spec.x_scaling)?;
-            let at = if layer.spec.x_scaling == ActivationScaling::Block { ScalesAt::Block } else { ScalesAt::Token };
+            let at = if layer.spec.x_scaling == ActivationScaling::Block {
+                ScalesAt::Block
+            } else {
+                ScalesAt::Token
+            };
             (launch.x, launch.x_scales) = (fp8.values().operand(), at(fp8.scales().address()));
         }
         None => {}
@@ -129,7 +137,11 @@ fn route(device: &Device, tokens: usize, experts: usize, top_k: usize) -> Result
 }
 
 /// One sample of each choice, and then the median of three for those that might be the fastest.
-fn race(choices: &[Choice], lap: usize, time: impl Fn(Choice, Timer) -> Result<f64>) -> Result<Vec<(String, f32)>> {
+fn race(
+    choices: &[Choice],
+    lap: usize,
+    time: impl Fn(Choice, Timer) -> Result<f64>,
+) -> Result<Vec<(String, f32)>> {
     let favourite = *choices.first().context("no kernel fits")?;
     let once = Timer { launches: lap.min(4), samples: 1, rest: Duration::ZERO };
     let estimate_us = time(favourite, once)?;
@@ -139,7 +151,8 @@ fn race(choices: &[Choice], lap: usize, time: impl Fn(Choice, Timer) -> Result<f
     }
     // Two at least, so that a launch starts beside another.
     let heat = Timer { launches: launches.max(2), ..once };
-    let mut times = choices.iter().map(|&choice| Ok((time(choice, heat)?, choice))).collect::<Result<Vec<_>>>()?;
+    let mut times =
+        choices.iter().map(|&choice| Ok((time(choice, heat)?, choice))).collect::<Result<Vec<_>>>()?;
     times.sort_by(|a, b| a.0.total_cmp(&b.0));
 
     let bound = CONTENDER * times[0].0;
@@ -148,5 +161,8 @@ fn race(choices: &[Choice], lap: usize, time: impl Fn(Choice, Timer) -> Result<f
     for (us, choice) in times.iter_mut().take(MOST_CONTENDERS).filter(|(us, _)| *us <= bound) {
         *us = time(*choice, Timer { samples: 3, rest, ..heat })?;
     }
-    Ok(times.into_iter().map(|(us, choice)| (choice.to_string(), (us * 100.0).round() as f32 / 100.0)).collect())
+    Ok(times
+        .into_iter()
+        .map(|(us, choice)| (choice.to_string(), (us * 100.0).round() as f32 / 100.0))
+        .collect())
 }

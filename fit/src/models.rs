@@ -45,8 +45,10 @@ pub const MODELS: [Model; 13] = [
 ];
 
 /// Batches at, between and just past the tiles' widths. Each layer takes every other one.
-const TOKENS: [usize; 24] =
-    [1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 80, 100, 128, 160, 200, 256, 384, 520, 768, 1024, 1500, 2048, 3072, 4096];
+const TOKENS: [usize; 24] = [
+    1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 80, 100, 128, 160, 200, 256, 384, 520, 768, 1024, 1500, 2048, 3072,
+    4096,
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
@@ -103,7 +105,9 @@ impl Form {
             Self::Int4Awq => (spec.scale_type, spec.zero_points) = (DType::F16, true),
             Self::Int4Groups32 => spec.group_size = Some(32),
             Self::Fp8Fast => spec.accumulation = Accumulation::Fast,
-            Self::Fp8Block => (spec.weight_scales, spec.x_scaling) = (Granularity::Block, ActivationScaling::Block),
+            Self::Fp8Block => {
+                (spec.weight_scales, spec.x_scaling) = (Granularity::Block, ActivationScaling::Block)
+            }
             Self::Int4 | Self::Int8 | Self::Ternary | Self::Fp8 | Self::Sparse => {}
         }
         spec

@@ -29,9 +29,11 @@ impl<B: Tiled> Race<B> {
     pub fn of(timed: &Timed) -> Result<Self> {
         let name = format!("{}, {}, {}, M = {}", timed.model, timed.layer, timed.form, timed.task.m);
         let model = MODELS.iter().find(|model| model.name == timed.model);
-        let held_out = model.with_context(|| format!("{} is not in the list of models", timed.model))?.held_out;
+        let held_out =
+            model.with_context(|| format!("{} is not in the list of models", timed.model))?.held_out;
         let task = timed.task.task(B::SKELETON)?.rounded();
-        let times: HashMap<&str, f64> = timed.times.iter().map(|(text, us)| (&**text, f64::from(*us))).collect();
+        let times: HashMap<&str, f64> =
+            timed.times.iter().map(|(text, us)| (&**text, f64::from(*us))).collect();
         ensure!(times.values().all(|&us| us > 0.0), "{name} has a time that is not above zero");
         let mut runners = Vec::new();
         B::FITTED.for_each_choice(&task, |choice| {

@@ -47,7 +47,8 @@ pub fn fit<B: Tiled<Plan: Sync>>(mut costs: B, races: &[&Race<B>], steps: usize)
 }
 
 fn loss<B: Tiled>(costs: &B, race: &Race<B>, temperature: f64) -> f64 {
-    let predicted: Vec<f64> = race.runners.iter().map(|runner| costs.cost(&race.task, &runner.plan)).collect();
+    let predicted: Vec<f64> =
+        race.runners.iter().map(|runner| costs.cost(&race.task, &runner.plan)).collect();
     let least = predicted.iter().copied().fold(f64::INFINITY, f64::min);
     let (mut chances, mut expected, mut error) = (0.0, 0.0, 0.0);
     for (runner, cost) in race.runners.iter().zip(predicted) {

@@ -75,17 +75,36 @@ impl StoredTask {
     }
 
     pub fn task(&self, skeleton: Skeleton) -> Result<Task> {
-        let Self { clusters, record, experts, gated, row_tiles, steps, m, may_quantize, byte_output, routed, .. } = *self;
+        let Self {
+            clusters,
+            record,
+            experts,
+            gated,
+            row_tiles,
+            steps,
+            m,
+            may_quantize,
+            byte_output,
+            routed,
+            ..
+        } = *self;
         let [shared_bytes_per_block, shared_bytes_per_sm] = self.shared_bytes;
         let product = PRODUCTS.iter().find(|product| {
             product.format.name == self.format
                 && format!("{:?}", product.x) == self.x
                 && format!("{:?}", product.method) == self.method
         });
-        let product =
-            product.with_context(|| format!("no kernel has {} weights, {} x and the method {}", self.format, self.x, self.method))?;
+        let product = product.with_context(|| {
+            format!("no kernel has {} weights, {} x and the method {}", self.format, self.x, self.method)
+        })?;
         Ok(Task {
-            machine: Machine { skeleton, shared_bytes_per_block, shared_bytes_per_sm, racecheck: false, clusters },
+            machine: Machine {
+                skeleton,
+                shared_bytes_per_block,
+                shared_bytes_per_sm,
+                racecheck: false,
+                clusters,
+            },
             shape: Shape { format: product.format, record, experts, gated, row_tiles, steps },
             request: Request { m, x: product.x, method: product.method, may_quantize, byte_output, routed },
         })
@@ -111,7 +130,8 @@ pub fn write(path: &Path, timings: &[Timed]) -> Result<()> {
 /// Writes a whole file, or leaves the old one.
 pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = || -> Result<()> {
-        let mut file = tempfile::NamedTempFile::new_in(std::path::absolute(path)?.parent().context("it is no file")?)?;
+        let mut file =
+            tempfile::NamedTempFile::new_in(std::path::absolute(path)?.parent().context("it is no file")?)?;
         file.write_all(bytes)?;
         file.persist(path)?;
         Ok(())

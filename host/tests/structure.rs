@@ -6,7 +6,18 @@ use std::path::Path;
 
 /// Each of these may import only those after it.
 const ORDER: [&str; 12] = [
-    "tune", "harness", "linear", "quantized", "launch", "device", "tensor", "stream", "backend", "buffer", "gpu", "error",
+    "tune",
+    "harness",
+    "linear",
+    "quantized",
+    "launch",
+    "device",
+    "tensor",
+    "stream",
+    "backend",
+    "buffer",
+    "gpu",
+    "error",
 ];
 
 /// A file, as the path of its module.
@@ -22,7 +33,10 @@ fn read_sources(folder: &Path, module: &[String], sources: &mut BTreeMap<Module,
             read_sources(&path, &own, sources);
         } else {
             let text = fs::read_to_string(path).unwrap();
-            let code = text.lines().take_while(|line| *line != "mod tests {").map(|line| line.split("//").next().unwrap());
+            let code = text
+                .lines()
+                .take_while(|line| *line != "mod tests {")
+                .map(|line| line.split("//").next().unwrap());
             sources.insert(own, Vec::from_iter(code).join("\n"));
         }
     }
@@ -44,7 +58,8 @@ fn imports(sources: &BTreeMap<Module, String>) -> Imports {
             }
             path
         });
-        let children = sources.keys().filter(|child| child.split_last().is_some_and(|(_, parent)| parent == module));
+        let children =
+            sources.keys().filter(|child| child.split_last().is_some_and(|(_, parent)| parent == module));
         named.chain(children.cloned()).filter(|other| other != module).collect()
     };
     sources.iter().map(|(module, code)| (module.clone(), of_file(module, code))).collect()
@@ -59,7 +74,9 @@ fn the_crates_imports() -> Imports {
 /// The files that lie on a circle, or import one that does.
 fn tangled(mut imports: Imports) -> Vec<String> {
     loop {
-        let is_leaf = |(_, theirs): &(&Module, &BTreeSet<Module>)| !theirs.iter().any(|other| imports.contains_key(other));
+        let is_leaf = |(_, theirs): &(&Module, &BTreeSet<Module>)| {
+            !theirs.iter().any(|other| imports.contains_key(other))
+        };
         match imports.iter().find(is_leaf).map(|(module, _)| module.clone()) {
             Some(leaf) => drop(imports.remove(&leaf)),
             None => return imports.keys().map(|module| module.join("::")).collect(),
@@ -74,7 +91,8 @@ fn no_files_import_one_another_in_a_circle() {
 
 #[test]
 fn imports_run_down_the_list() {
-    let rank = |module: &Module| ORDER.iter().position(|name| module.first().is_some_and(|first| first == name));
+    let rank =
+        |module: &Module| ORDER.iter().position(|name| module.first().is_some_and(|first| first == name));
     for (module, imported) in the_crates_imports().into_iter().filter(|(module, _)| !module.is_empty()) {
         assert!(rank(&module).is_some(), "{module:?} has no place in the list");
         for other in imported {
@@ -87,7 +105,8 @@ fn imports_run_down_the_list() {
 fn a_circle_is_found() {
     let with_b = |code: &str| {
         let files = [("", ""), ("a", "use crate::b::B;"), ("b", ""), ("b c", code)];
-        let sources = files.map(|(path, code)| (path.split_whitespace().map(str::to_owned).collect(), code.to_owned()));
+        let sources =
+            files.map(|(path, code)| (path.split_whitespace().map(str::to_owned).collect(), code.to_owned()));
         tangled(imports(&sources.into())).len()
     };
     assert_eq!(["", "use crate::a::A;", "super::f()", "use crate::{A, B};"].map(with_b), [0, 4, 4, 4]);

@@ -120,7 +120,10 @@ fn every_operation_runs_in_a_green_context(rig: &Rig) {
                 cu!(cuStreamSynchronize(null_mut() => Handle));
                 cu!(cuCtxPopCurrent_v2(&mut null_mut() => *mut Handle));
                 launched?;
-                ensure!(seen == [sm_count, sm_count, gpu.facts().sm_count].map(Some), "the streams have {seen:?} SMs");
+                ensure!(
+                    seen == [sm_count, sm_count, gpu.facts().sm_count].map(Some),
+                    "the streams have {seen:?} SMs"
+                );
             }
             first.check(&trial.expected)?;
             Ok(second.check(&trial.expected).map(drop)?)

@@ -16,7 +16,9 @@ tests!([emulator, cuda] together: [every_output_arrives]);
 const STEPS: [u32; 3] = [2, 4, 14];
 
 fn every_output_arrives(rig: &Rig) {
-    let wide = PRODUCTS.iter().filter(|product| product.skeleton == Skeleton::Hopper && TileClass::of(product.tokens).is_wide());
+    let wide = PRODUCTS
+        .iter()
+        .filter(|product| product.skeleton == Skeleton::Hopper && TileClass::of(product.tokens).is_wide());
     let mut runs = Vec::new();
     for (index, product) in (0..).zip(wide) {
         for turn in rig.effort(0..1, 0..6) {

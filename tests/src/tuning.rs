@@ -189,7 +189,10 @@ fn an_entry_for_a_changed_kernel_is_kept_but_not_used(rig: &Rig) {
         tune(&tuner.clone().max_m(2), &spec(Op::Int4, 1))?;
         ensure!(read(&tuner)?["entries"][2] == file["entries"][2], "the entry is lost");
         let retuned = tune(&tuner, &spec(Op::Int4, 1))?;
-        ensure!(current()? == retuned[2].kernel && read(&tuner)?["entries"][3].is_null(), "it is not replaced");
+        ensure!(
+            current()? == retuned[2].kernel && read(&tuner)?["entries"][3].is_null(),
+            "it is not replaced"
+        );
         Ok(())
     });
     let Some(warnings) = warnings else { return };
@@ -214,11 +217,16 @@ fn a_released_file_keeps_every_entry(rig: &Rig) {
             tune(&tuner.clone().max_m(2), &Spec::new(*op, [1, 128, 512], Data::Exact, 1))?;
         }
         let retuned = entries(&read(&tuner)?);
-        ensure!(retuned.len() == kept.len() && retuned.iter().all(|entry| entry["kernel"].is_string()), "{retuned:#?}");
+        ensure!(
+            retuned.len() == kept.len() && retuned.iter().all(|entry| entry["kernel"].is_string()),
+            "{retuned:#?}"
+        );
         Ok(())
     });
     let Some(warnings) = warnings else { return };
-    for layer in ["another build", "gated fp8 with N = 128, K = 512, up to M = 2", "ternary with N = 128, K = 512"] {
+    for layer in
+        ["another build", "gated fp8 with N = 128, K = 512, up to M = 2", "ternary with N = 128, K = 512"]
+    {
         assert!(warnings[0].contains(layer), "{warnings:#?}");
     }
 }
@@ -249,7 +257,10 @@ fn a_damaged_or_foreign_file_is_ignored_with_a_warning(rig: &Rig) {
         fs::write(tuner.path(), &later_version)?;
         tune(&tuner, &spec(Op::Int4, 1))?;
         ensure!(read(&tuner)?["version"] == 1, "tuning did not replace the file");
-        ensure!(fs::read_to_string(tuner.path().with_extension("old"))? == later_version, "the old file is lost");
+        ensure!(
+            fs::read_to_string(tuner.path().with_extension("old"))? == later_version,
+            "the old file is lost"
+        );
         Ok(())
     });
     let Some(warnings) = warnings else { return };

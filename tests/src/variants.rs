@@ -81,9 +81,15 @@ enum Depth {
 /// An exact case that this kernel can run. Its seed picks the other options.
 pub fn case_for(product: &Product, shape: [usize; 3], data: Data, seed: u64, half_x: bool) -> Result<Case> {
     let makes_the_format = |op: &Op| {
-        Case::generate(&Spec::new(*op, [1, 8, 8], Data::Exact, 0)).is_ok_and(|case| case.weights[0].format() == product.format)
+        Case::generate(&Spec::new(*op, [1, 8, 8], Data::Exact, 0))
+            .is_ok_and(|case| case.weights[0].format() == product.format)
     };
-    let op = match Op::ALL.iter().copied().find(makes_the_format).context("no operation has this kernel's format")? {
+    let op = match Op::ALL
+        .iter()
+        .copied()
+        .find(makes_the_format)
+        .context("no operation has this kernel's format")?
+    {
         Op::Fp8 if seed.is_multiple_of(3) => Op::Swiglu,
         op => op,
     };
@@ -229,7 +235,9 @@ fn products(rig: &Rig) -> impl Iterator<Item = &'static Product> + use<> {
 fn check_products(rig: &Rig, takes_bytes: bool) {
     let half = products(rig).filter(|product| product.format.x.quantizer().is_some() == takes_bytes);
     let depth = rig.effort(Depth::Brief, Depth::Full);
-    rig.each(&Vec::from_iter(half.map(|product| product.name)), |device, name| check_kernel(device, name, depth));
+    rig.each(&Vec::from_iter(half.map(|product| product.name)), |device, name| {
+        check_kernel(device, name, depth)
+    });
 }
 
 fn on_16_bit_x(rig: &Rig) {
@@ -247,7 +255,9 @@ fn cases_of(other: &Other) -> Option<(Op, &'static [ActivationScaling])> {
     match other.job {
         Job::Prologue(None) => Some((Op::Int4, &[Token])),
         Job::Prologue(Some(Quantizer::Int8)) => Some((Op::Ternary, &[Token])),
-        Job::Prologue(Some(Quantizer::E4m3)) => Some((Op::Fp8, &[Token, Block, Static(0.0625), CappedToken(1.75)])),
+        Job::Prologue(Some(Quantizer::E4m3)) => {
+            Some((Op::Fp8, &[Token, Block, Static(0.0625), CappedToken(1.75)]))
+        }
         Job::TensorScale => Some((Op::Fp8, &[Tensor])),
         Job::Bitnet | Job::ReadLimit | Job::Probe => None,
     }
@@ -259,7 +269,8 @@ fn prologue_names(rig: &Rig) -> Vec<&'static str> {
 }
 
 fn check_prologue(device: &Device, name: &str) -> Result<()> {
-    let (op, scalings) = OTHERS.iter().find(|other| other.name == name).and_then(cases_of).context("no such kernel")?;
+    let (op, scalings) =
+        OTHERS.iter().find(|other| other.name == name).and_then(cases_of).context("no such kernel")?;
     // Too many tokens for a product to quantise them itself, in one stretch. Then a few, in several stretches.
     for (scaling, shape) in pairs(scalings, &[[37, 24, 600], [2, 24, 4200]]) {
         let mut spec = Spec::new(op, shape, Data::Exact, base_seed());

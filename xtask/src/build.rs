@@ -69,7 +69,11 @@ pub fn run(options: &Options) -> Result<()> {
         check(&output, &folder)?;
     } else {
         output.write(&folder)?;
-        eprintln!("The PTX is in {}, and its plain text and cubins are in {}", folder.display(), cubins.display());
+        eprintln!(
+            "The PTX is in {}, and its plain text and cubins are in {}",
+            folder.display(),
+            cubins.display()
+        );
     }
     ensure!(rejected.is_empty(), "some entries did not assemble\n{}", rejected.join("\n"));
     // The second compiler's PTX is only for testing, so it may be slow.

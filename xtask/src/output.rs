@@ -150,7 +150,12 @@ mod tests {
         let entries = [("sm90-a", "a1", "1\n"), ("sm90-a", "a2", "new\n"), ("sm90-a", "a3", "")];
         assert_eq!(
             output(Some("second"), &entries).unwrap().differences(folder.path()).unwrap(),
-            ["a2.ptx.xz differs", "a3.ptx.xz is missing", "source.sha256 differs", "\"b.ptx.xz\" belongs to no entry"]
+            [
+                "a2.ptx.xz differs",
+                "a3.ptx.xz is missing",
+                "source.sha256 differs",
+                "\"b.ptx.xz\" belongs to no entry"
+            ]
         );
     }
 
@@ -164,7 +169,10 @@ mod tests {
         assert_ne!(otherwise, files::read(&a1).unwrap());
         files::write(&a1, &otherwise).unwrap();
         files::write(&a2, "not xz").unwrap();
-        output(None, &[("sm90-a", "a1", "1\n"), ("sm90-a", "a2", "2\n")]).unwrap().write(folder.path()).unwrap();
+        output(None, &[("sm90-a", "a1", "1\n"), ("sm90-a", "a2", "2\n")])
+            .unwrap()
+            .write(folder.path())
+            .unwrap();
         assert_eq!(files::read(&a1).unwrap(), otherwise);
         assert!(unpack(&a2).unwrap().ends_with("\n2\n"));
     }

@@ -59,7 +59,9 @@ pub trait Backend {
     /// As for [`Self::launch`].
     unsafe fn run(&self, task: &Self::Task, operands: Self::Operands<'_>) -> Result<()> {
         let plan = self.cheapest(task, |_| true).and_then(|choice| self.plan(task, choice));
-        let plan = plan.ok_or_else(|| Error::Invalid("M x N is too large for one launch; use fewer tokens a call".into()))?;
+        let plan = plan.ok_or_else(|| {
+            Error::Invalid("M x N is too large for one launch; use fewer tokens a call".into())
+        })?;
         // SAFETY: the caller's promise.
         unsafe { self.launch(&plan, operands) }
     }

@@ -62,7 +62,8 @@ impl Machine {
     pub(super) fn share(mut self, sm_count: u32) -> Self {
         if sm_count < self.sm_count() {
             for (size, count) in (1..).zip(&mut self.clusters) {
-                *count = if size <= MOST_CLUSTER_BLOCKS_IN_A_SHARE { (sm_count / size).min(*count) } else { 0 };
+                *count =
+                    if size <= MOST_CLUSTER_BLOCKS_IN_A_SHARE { (sm_count / size).min(*count) } else { 0 };
             }
         }
         self

@@ -36,5 +36,5 @@ pub use operand::{Operand, ScalesAt};
 pub(crate) use processor::{Processor, quantize};
 pub(crate) use scaling::XScaling;
 pub use task::{Request, Shape, Task};
-pub(crate) use winners::{Entry, FOLDER_VARIABLE, TuningFile};
 pub use winners::fingerprint;
+pub(crate) use winners::{Entry, FOLDER_VARIABLE, TuningFile};

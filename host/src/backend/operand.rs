@@ -41,12 +41,22 @@ impl Operand {
     /// As a kernel takes it.
     pub(super) fn matrix(self, columns: u32) -> Result<Matrix> {
         let number = number(self.dtype)?;
-        Ok(Matrix { address: self.address, pitch: (self.stride as u64) << number.size_shift(), columns, number })
+        Ok(Matrix {
+            address: self.address,
+            pitch: (self.stride as u64) << number.size_shift(),
+            columns,
+            number,
+        })
     }
 
     pub(crate) fn region(self, [rows, columns]: [usize; 2]) -> Region {
         let bytes = |elements: usize| (elements * self.dtype.size()) as u64;
-        Region { address: self.address, rows: rows as u64, row_bytes: bytes(columns), pitch: bytes(self.stride) }
+        Region {
+            address: self.address,
+            rows: rows as u64,
+            row_bytes: bytes(columns),
+            pitch: bytes(self.stride),
+        }
     }
 }
 
@@ -158,7 +168,8 @@ mod tests {
         for (address, rows) in (0..9).flat_map(|address| (1..4).map(move |rows| (address, rows))) {
             for (row_bytes, gap) in (1..4).flat_map(|bytes| (0..4).map(move |gap| (bytes, gap))) {
                 let region = Region { address, rows, row_bytes, pitch: row_bytes + gap };
-                let bytes = (0..rows).flat_map(|row| region.row(row)).fold(0u64, |mask, byte| mask | 1 << byte);
+                let bytes =
+                    (0..rows).flat_map(|row| region.row(row)).fold(0u64, |mask, byte| mask | 1 << byte);
                 regions.push((region, bytes));
             }
         }

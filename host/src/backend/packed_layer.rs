@@ -43,7 +43,12 @@ struct CallForm {
 }
 
 impl<B: Tiled> PackedLayer<B> {
-    pub fn new(planners: &Planners<B>, up: &[Weights], gate: Option<&[Weights]>, routed: bool) -> Result<Self> {
+    pub fn new(
+        planners: &Planners<B>,
+        up: &[Weights],
+        gate: Option<&[Weights]>,
+        routed: bool,
+    ) -> Result<Self> {
         let (gpu, name) = (planners.gpu(), up[0].format_name());
         let format = pack::format_of(&up[0]).map_err(|_| {
             Error::Unsupported(
@@ -81,11 +86,15 @@ impl<B: Tiled> PackedLayer<B> {
                 let exact_in_x = record.float_bytes == 2 && (form.x == Number::F16 || record.exact_in_bf16);
                 if exact_in_x { Method::Native } else { Method::Precise }
             }
-            (Scaling::ChannelsOrBlocks, _) if form.block_scales || record.float_bytes != 0 => Method::BlockScaled,
+            (Scaling::ChannelsOrBlocks, _) if form.block_scales || record.float_bytes != 0 => {
+                Method::BlockScaled
+            }
             (Scaling::Channels | Scaling::ChannelsOrBlocks, Accumulator::Short) => {
                 if options.accumulation == Accumulation::Fast { Method::Fast } else { Method::Promoted }
             }
-            (Scaling::Channels | Scaling::ChannelsOrBlocks, Accumulator::F32 | Accumulator::I32 { .. }) => Method::Native,
+            (Scaling::Channels | Scaling::ChannelsOrBlocks, Accumulator::F32 | Accumulator::I32 { .. }) => {
+                Method::Native
+            }
         }
     }
 
@@ -150,7 +159,8 @@ impl<B: Tiled> PackedLayer<B> {
             return Ok((from, scales));
         }
 
-        let mut to = Matrix { address: call.workspace, pitch: self.copy_pitch(), columns: weights.packed_k, ..from };
+        let mut to =
+            Matrix { address: call.workspace, pitch: self.copy_pitch(), columns: weights.packed_k, ..from };
         let mut quantizing = None;
         if let Some(quantizer) = quantizer {
             let scaling = XScaling::of(call.options.activations)?;
@@ -225,7 +235,13 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
             kernels.insert(prologue::kernel(&self.gpu, Some(quantizer))?);
             kernels.extend(prologue::scale_kernel(&self.gpu, XScaling::of(options.activations)?)?);
         }
-        kernels.extend(options.choice.map(Choice::product).filter(|product| product.skeleton == B::SKELETON).map(|product| product.name));
+        kernels.extend(
+            options
+                .choice
+                .map(Choice::product)
+                .filter(|product| product.skeleton == B::SKELETON)
+                .map(|product| product.name),
+        );
         for form in self.every_form() {
             for m in token_counts_up_to(max_m as u32) {
                 let choice = self.planner.foresee(self.request(m, form, options)?);

@@ -50,7 +50,12 @@ impl<B: Tiled> Planner<B> {
     }
 
     /// The plan for a call on `sm_count` SMs.
-    pub fn plan(&self, request: Request, sm_count: u32, forced: Option<Choice>) -> Result<(B::Choice, B::Plan)>
+    pub fn plan(
+        &self,
+        request: Request,
+        sm_count: u32,
+        forced: Option<Choice>,
+    ) -> Result<(B::Choice, B::Plan)>
     where
         B::Choice: Into<Choice>,
     {

@@ -3,8 +3,8 @@
 use lowbit_kernels::catalog::Job;
 use lowbit_kernels::layout::Quantizer;
 use lowbit_kernels::params::{
-    COPY_THREADS, Matrix, PROLOGUE_SHARED_BYTES, PrologueParams, QUANTIZE_COLUMNS, QUANTIZE_THREADS, ScaleSource,
-    Scales, VECTOR,
+    COPY_THREADS, Matrix, PROLOGUE_SHARED_BYTES, PrologueParams, QUANTIZE_COLUMNS, QUANTIZE_THREADS,
+    ScaleSource, Scales, VECTOR,
 };
 
 use super::call::QuantizeCall;
@@ -12,8 +12,8 @@ use super::scaling::XScaling;
 use crate::error::{Result, ensure};
 use crate::gpu::{Gpu, Grid, Queue};
 
-/// The threads that an SM holds at once.
-const THREADS_PER_SM: u32 = 2048;
+/// The blocks of these kernels that an SM holds at once.
+const BLOCKS_PER_SM: u32 = 8;
 
 /// `to[m, j] = quantize(from[m, columns[j]] * factors[j])`, where each of the three parts may be left out.
 #[derive(Clone, Copy, Debug)]
@@ -43,7 +43,9 @@ pub fn kernel(gpu: &Gpu, quantizer: Option<Quantizer>) -> Result<&'static str> {
 /// The kernel that has to find the scale before that, if any.
 pub fn scale_kernel(gpu: &Gpu, scaling: XScaling) -> Result<Option<&'static str>> {
     match scaling {
-        XScaling::Tensor => Job::TensorScale.kernel(gpu.target()).map(Some).ok_or_else(|| gpu.no_kernel_for("FP8")),
+        XScaling::Tensor => {
+            Job::TensorScale.kernel(gpu.target()).map(Some).ok_or_else(|| gpu.no_kernel_for("FP8"))
+        }
         XScaling::Token { .. } | XScaling::Block | XScaling::Fixed(_) => Ok(None),
     }
 }
@@ -53,16 +55,23 @@ impl Prologue {
     /// The matrices have `m` rows, and they, the tables and the scales are valid until the work ends.
     pub unsafe fn launch(&self, queue: &Queue) -> Result<()> {
         let is_quantized = self.from.number.size_shift() == 0;
-        ensure!(!is_quantized || self.factors == 0, "this layer scales x's columns, so it takes only f16 or bf16");
+        ensure!(
+            !is_quantized || self.factors == 0,
+            "this layer scales x's columns, so it takes only f16 or bf16"
+        );
         let params = self.params();
         let threads = if self.quantizing.is_some() { QUANTIZE_THREADS } else { COPY_THREADS };
-        let resident_blocks = THREADS_PER_SM / threads * queue.sm_count;
-        let rows_at_once = self.m.min(resident_blocks.div_ceil(params.stretches));
-        let grid =
-            Grid { blocks: rows_at_once * params.stretches, threads, cluster: 1, shared_bytes: PROLOGUE_SHARED_BYTES };
+        let rows_at_once = self.m.min((BLOCKS_PER_SM * queue.sm_count).div_ceil(params.stretches));
+        let grid = Grid {
+            blocks: rows_at_once * params.stretches,
+            threads,
+            cluster: 1,
+            shared_bytes: PROLOGUE_SHARED_BYTES,
+        };
 
         let rows = kernel(queue.gpu, self.quantizing.map(|quantizing| quantizing.quantizer))?;
-        let scale = self.quantizing.map(|quantizing| scale_kernel(queue.gpu, quantizing.scaling)).transpose()?;
+        let scale =
+            self.quantizing.map(|quantizing| scale_kernel(queue.gpu, quantizing.scaling)).transpose()?;
         // SAFETY: the caller's promise, and each grid has whole rows of stretches.
         unsafe {
             if let Some(scale) = scale.flatten() {
@@ -76,7 +85,8 @@ impl Prologue {
 
     fn params(&self) -> PrologueParams {
         let Self { m, from, to, columns, factors, .. } = *self;
-        let mut params = PrologueParams { from, to, columns, factors, m, cap: f32::INFINITY, ..Default::default() };
+        let mut params =
+            PrologueParams { from, to, columns, factors, m, cap: f32::INFINITY, ..Default::default() };
         params.stretch_columns = VECTOR * COPY_THREADS;
         if let Some(Quantizing { scaling, scales, .. }) = self.quantizing {
             params.scales = scales;
@@ -111,7 +121,11 @@ pub unsafe fn quantize(gpu: &Gpu, call: &QuantizeCall) -> Result<()> {
         to: call.values.matrix(k)?,
         columns: 0,
         factors: 0,
-        quantizing: Some(Quantizing { quantizer: call.quantizer, scaling, scales: scaling.at(call.scales).scales(k) }),
+        quantizing: Some(Quantizing {
+            quantizer: call.quantizer,
+            scaling,
+            scales: scaling.at(call.scales).scales(k),
+        }),
     };
     // SAFETY: the caller's promise.
     unsafe { gpu.queue(call.stream, true, |queue| prologue.launch(queue)) }
@@ -133,25 +147,41 @@ mod tests {
 
     fn gathers_scales_and_quantises_in_one_pass(gpu: &Gpu) -> Result<()> {
         let x = Vec::from_iter((0..M * K).map(|i| bf16::from_f32((i * 37 % 1021) as f32 / 16.0 - 30.0)));
-        let columns = Vec::from_iter((0..GATHERED).map(|j| if j % 61 == 7 { ZERO_COLUMN } else { (j * 131 % K) as u32 }));
+        let columns = Vec::from_iter(
+            (0..GATHERED).map(|j| if j % 61 == 7 { ZERO_COLUMN } else { (j * 131 % K) as u32 }),
+        );
         let factors = Vec::from_iter((0..GATHERED).map(|j| 0.25 + (j % 13) as f32 / 7.0));
-        let element = |row: &[bf16], column: u32| row.get(column as usize).map_or(0.0, |value| value.to_f32());
-        let gather_row = |row| columns.iter().zip(&factors).map(move |(&j, factor)| bf16::from_f32(element(row, j) * factor));
+        let element =
+            |row: &[bf16], column: u32| row.get(column as usize).map_or(0.0, |value| value.to_f32());
+        let gather_row = |row| {
+            columns.iter().zip(&factors).map(move |(&j, factor)| bf16::from_f32(element(row, j) * factor))
+        };
         let gathered: Vec<bf16> = x.chunks(K).flat_map(gather_row).collect();
         let gathered = op::Matrix::new(&gathered, [M, GATHERED])?;
-        let (x, columns, factors) = (gpu.upload(&x)?, gpu.upload_immutable(&columns)?, gpu.upload_immutable(&factors)?);
+        let (x, columns, factors) =
+            (gpu.upload(&x)?, gpu.upload_immutable(&columns)?, gpu.upload_immutable(&factors)?);
 
         use ActivationScaling::{Block, Static, Tensor, Token};
         for scaling in [None, Some(Token), Some(Block), Some(Tensor), Some(Static(0.25))] {
             let (quantizer, (codes, scales)): (_, (Vec<u8>, Vec<f32>)) = match scaling {
-                Some(scaling) => (Quantizer::E4m3, to_fp8(gathered, scaling).map(|(q, s)| (bytemuck::cast_vec(q), s))?),
-                None => (Quantizer::Int8, { let (q, s) = to_int8(gathered); (bytemuck::cast_vec(q), s) }),
+                Some(scaling) => {
+                    (Quantizer::E4m3, to_fp8(gathered, scaling).map(|(q, s)| (bytemuck::cast_vec(q), s))?)
+                }
+                None => (Quantizer::Int8, {
+                    let (q, s) = to_int8(gathered);
+                    (bytemuck::cast_vec(q), s)
+                }),
             };
             let (our_codes, our_scales) = (gpu.allocate(codes.len())?, gpu.allocate(4 * scales.len())?);
             let scaling = XScaling::of(scaling)?;
             let prologue = Prologue {
                 m: M as u32,
-                from: Matrix { address: x.address(), pitch: 2 * K as u64, columns: K as u32, number: Number::Bf16 },
+                from: Matrix {
+                    address: x.address(),
+                    pitch: 2 * K as u64,
+                    columns: K as u32,
+                    number: Number::Bf16,
+                },
                 to: Matrix {
                     address: our_codes.address(),
                     pitch: GATHERED as u64,
@@ -160,7 +190,11 @@ mod tests {
                 },
                 columns: columns.address(),
                 factors: factors.address(),
-                quantizing: Some(Quantizing { quantizer, scaling, scales: scaling.at(our_scales.address()).scales(GATHERED as u32) }),
+                quantizing: Some(Quantizing {
+                    quantizer,
+                    scaling,
+                    scales: scaling.at(our_scales.address()).scales(GATHERED as u32),
+                }),
             };
             let stream = gpu.stream()?;
             // SAFETY: the memory has these sizes, and outlives the wait.

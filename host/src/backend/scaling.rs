@@ -10,7 +10,9 @@ use crate::error::{Error, Result, ensure};
 pub enum XScaling {
     Tensor,
     /// A token's largest magnitude counts as at most `cap`.
-    Token { cap: f32 },
+    Token {
+        cap: f32,
+    },
     Block,
     Fixed(f32),
 }

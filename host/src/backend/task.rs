@@ -119,11 +119,14 @@ impl Task {
         match product.method {
             Method::Summed => record.group_shift >= SUMMED_GROUP_SHIFT && !record.has_addends,
             Method::Swapped => {
-                wanted == Method::BlockScaled && record.uniform_scales && self.shape.row_tiles.is_multiple_of(2)
+                wanted == Method::BlockScaled
+                    && record.uniform_scales
+                    && self.shape.row_tiles.is_multiple_of(2)
             }
             // Promotion costs a narrow tile nothing, so it has no fast kernel.
             Method::Promoted => {
-                wanted == Method::Promoted || wanted == Method::Fast && TileClass::of(product.tokens).is_narrow()
+                wanted == Method::Promoted
+                    || wanted == Method::Fast && TileClass::of(product.tokens).is_narrow()
             }
             Method::Native | Method::Precise | Method::Fast | Method::BlockScaled => product.method == wanted,
         }
@@ -166,7 +169,8 @@ impl Task {
 
     /// The bytes of the codes that the call is likely to read.
     pub fn weight_bytes(&self) -> f64 {
-        let steps = f64::from(self.busy_experts()) * f64::from(self.shape.row_tiles) * f64::from(self.shape.steps);
+        let steps =
+            f64::from(self.busy_experts()) * f64::from(self.shape.row_tiles) * f64::from(self.shape.steps);
         steps * f64::from(self.shape.format.step_bytes())
     }
 }

@@ -8,7 +8,9 @@ use std::time::Instant;
 
 use lowbit_emulator::{self as emulator, CardError, Profile};
 
-use super::card::{Card, CardFacts, Entered, Handle, Kernel, LaunchConfig, RawStream, Swizzle, TensorMapSpec};
+use super::card::{
+    Card, CardFacts, Entered, Handle, Kernel, LaunchConfig, RawStream, Swizzle, TensorMapSpec,
+};
 use crate::error::{Error, Result};
 
 /// What a real SM sets aside for each resident block.

@@ -127,8 +127,7 @@ impl<'a> Staged<'a> {
 
         let y = self.y.read("y")?;
         if let Some(routing) = case.operation().routing {
-            let routed =
-                routing.rows(case.weights.len(), case.output_shape()[0]).map_err(Error::from)?;
+            let routed = routing.rows(case.weights.len(), case.output_shape()[0]).map_err(Error::from)?;
             for (row, bytes) in y.chunks(self.y.row_bytes()).enumerate() {
                 if !routed.iter().any(|rows| rows.contains(&row)) && bytes.iter().any(|&byte| byte != POISON)
                 {

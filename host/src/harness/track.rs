@@ -56,7 +56,9 @@ impl Track {
         let layers: Vec<Linear> = self.copies.iter().map(|layer| layer.clone().force(choice)).collect();
         // SAFETY: the caller's promise, and the timer uses one stream and waits for it.
         let timing = unsafe {
-            timer.time(&self.gpu, |index, stream| layers[index % layers.len()].launch(&Launch { stream, ..*launch }))
+            timer.time(&self.gpu, |index, stream| {
+                layers[index % layers.len()].launch(&Launch { stream, ..*launch })
+            })
         };
         Ok(timing?.median_us)
     }

@@ -46,8 +46,7 @@ impl Linear {
         let bytes = self.workspace_bytes(m)?;
         // SAFETY: every tensor has its shape and belongs to x's stream, as does the workspace, and y is borrowed
         // mutably. Freeing any of them, or the weights, waits for the work.
-        x.stream
-            .run(bytes, |workspace| unsafe { self.launch(&launch.workspace(workspace, bytes)) })
+        x.stream.run(bytes, |workspace| unsafe { self.launch(&launch.workspace(workspace, bytes)) })
     }
 
     /// Gives M.

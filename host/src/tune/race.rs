@@ -64,13 +64,17 @@ pub(super) fn race(device: &Device, track: &Track, case: &Case) -> Result<(Tuned
     let staged = stage()?;
     let offered = layer.task_and_choices(&staged.launch(device.stream().raw()))?;
     let Some((task, ranked)) = offered.filter(|(_, ranked)| !ranked.is_empty()) else {
-        return Err(Error::Unsupported(format!("no kernel of this layer fits this card for {m} tokens")).into());
+        return Err(
+            Error::Unsupported(format!("no kernel of this layer fits this card for {m} tokens")).into()
+        );
     };
     let candidates = shortlist(&ranked, effort.favourites, effort.candidates);
     let untuned = candidates[0];
 
     // SAFETY: each `Staged` holds operands of its own for this case, whose weights are the track's.
-    let time = |staged: &Staged, choice, timer| unsafe { track.time(&staged.launch(RawStream::DEFAULT), choice, timer) };
+    let time = |staged: &Staged, choice, timer| unsafe {
+        track.time(&staged.launch(RawStream::DEFAULT), choice, timer)
+    };
     let once = Timer { launches: track.lap(), samples: 1, rest: Duration::ZERO };
     let wanted = (effort.sample_us / time(&staged, untuned, once)?) as usize;
     let launches = wanted.clamp(1, MOST_LAUNCHES).next_multiple_of(track.lap());
@@ -84,7 +88,8 @@ pub(super) fn race(device: &Device, track: &Track, case: &Case) -> Result<(Tuned
     let run_final = |choice: Choice| {
         // Fresh poison, so that another choice's output cannot pass for this one's.
         let staged = stage()?;
-        let time = time(&staged, choice, Timer { launches, samples: effort.final_samples, rest: effort.rest })?;
+        let time =
+            time(&staged, choice, Timer { launches, samples: effort.final_samples, rest: effort.rest })?;
         match staged.check(&expected) {
             Ok(_) => Ok((time, choice)),
             Err(Failure::Error(error)) => Err(TuneError::Layer(error)),
@@ -94,7 +99,13 @@ pub(super) fn race(device: &Device, track: &Track, case: &Case) -> Result<(Tuned
     let untuned = run_final(untuned)?;
     let rivals = heats.iter().take(effort.finalists).map(|&(_, rival)| run_final(rival));
     let (tuned_us, winner) = winner(untuned, rivals.collect::<Result<_, _>>()?);
-    let tuned = Tuned { m, untuned_us: untuned.0, tuned_us, kernel: winner.to_string(), candidates: candidates.len() };
+    let tuned = Tuned {
+        m,
+        untuned_us: untuned.0,
+        tuned_us,
+        kernel: winner.to_string(),
+        candidates: candidates.len(),
+    };
     Ok((tuned, Entry::new(&task, winner)))
 }
 

@@ -113,7 +113,8 @@ impl Tuner {
         }
         let unwritable = |cause| TuneError::File { path: self.path().into(), cause };
         self.file.check_writable().map_err(unwritable)?;
-        let build = || Ok(Linear::from_parts(&self.device, up, gate, routed)?.accumulation(self.accumulation));
+        let build =
+            || Ok(Linear::from_parts(&self.device, up, gate, routed)?.accumulation(self.accumulation));
         let track = Track::new(&self.device, build)?;
         let copy = |matrices: &[Weights]| {
             matrices.iter().map(Weights::try_clone).collect::<Result<Vec<_>, _>>().map_err(Error::from)

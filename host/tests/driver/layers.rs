@@ -85,7 +85,14 @@ fn after_prepare_a_launch_only_launches() {
                 let staged = Staged::new(&device, &case, Placement { offset, gap: 0 }, bytes).unwrap();
                 let launch = staged.launch(RawStream::from_ptr(0x5000 as _));
                 let forbidden = || {
-                    let makes = [c"cuMem", c"cuLibrary", c"cuModule", c"cuStreamCreate", c"cuEventCreate", c"cuOccupancy"];
+                    let makes = [
+                        c"cuMem",
+                        c"cuLibrary",
+                        c"cuModule",
+                        c"cuStreamCreate",
+                        c"cuEventCreate",
+                        c"cuOccupancy",
+                    ];
                     (makes.map(mock::calls), [c"cuStreamSynchronize", c"cuEventSynchronize"].map(mock::calls))
                 };
                 let before = (forbidden(), mock::calls(c"cuLaunch"), ALLOCATIONS.get());

@@ -17,7 +17,11 @@ fn building_and_dropping_leave_another_threads_capture_whole() {
         let y = layer.forward(&device.zeros::<lowbit::bf16>([2, 512]).unwrap()).unwrap();
         y.to_vec().unwrap();
         drop((layer, y));
-        assert_eq!(mock::calls(c"cuMemFree"), mock::calls(c"cuMemAlloc") - 1, "all but the stream's workspace");
+        assert_eq!(
+            mock::calls(c"cuMemFree"),
+            mock::calls(c"cuMemAlloc") - 1,
+            "all but the stream's workspace"
+        );
         assert_eq!(mock::calls(c"ruined capture"), 0);
     });
 }
@@ -29,7 +33,8 @@ fn memory_is_freed_only_after_the_launches_on_every_stream() {
         // More streams than there are events for at first, and then as many new ones, which take those over.
         for (round, events) in [(1, 40), (2, 40)] {
             let layer = layer_for(&device, &case).unwrap();
-            let staged = Staged::new(&device, &case, Placement::default(), layer.workspace_bytes(1).unwrap()).unwrap();
+            let staged =
+                Staged::new(&device, &case, Placement::default(), layer.workspace_bytes(1).unwrap()).unwrap();
             for stream in (0..40).map(|index| RawStream::from_ptr((0x10_0000 * round + 8 * index) as _)) {
                 // SAFETY: the mock runs nothing.
                 unsafe { layer.launch(&staged.launch(stream)) }.unwrap();
@@ -60,7 +65,11 @@ fn a_green_context_gets_plans_for_its_own_sms() {
                 blocks <= mock::GREEN_SMS && cluster <= 2
             };
             let loaded = mock::calls(c"cuLibraryLoad");
-            assert_eq!([0x5000, mock::GREEN_STREAM, 0x5000].map(fits_the_share), [false, true, false], "{shape:?}");
+            assert_eq!(
+                [0x5000, mock::GREEN_STREAM, 0x5000].map(fits_the_share),
+                [false, true, false],
+                "{shape:?}"
+            );
             std::thread::scope(|scope| {
                 scope.spawn(|| {
                     assert!(!fits_the_share(0));

@@ -53,9 +53,13 @@ fn no_output_may_overlap_another_operand(rig: &Rig) {
         try_with("y overlaps x;", &|launch| launch.x.address = y + y_bytes - 1)?;
         try_with("y overlaps x;", &|launch| launch.x.address = y - 6 * 256 + 1)?;
         try_with("y overlaps x's scales", &|launch| launch.x_scales = ScalesAt::Token(y - 20))?;
-        try_with("y overlaps a part of c", &|launch| launch.c = Some(Operand { address: y + 256, ..launch.y }))?;
+        try_with("y overlaps a part of c", &|launch| {
+            launch.c = Some(Operand { address: y + 256, ..launch.y })
+        })?;
         if sound.routing.is_some() {
-            try_with("y overlaps the routing table", &|launch| launch.routing = Some(Routing::PrefixSums(y - 8)))?;
+            try_with("y overlaps the routing table", &|launch| {
+                launch.routing = Some(Routing::PrefixSums(y - 8))
+            })?;
         }
         if device.gpu().is_some() {
             try_with("the workspace overlaps x;", &|launch| launch.x.address = launch.workspace + 16)?;
@@ -100,12 +104,17 @@ fn quantised_x_needs_its_scales(rig: &Rig) {
 
 fn a_quantisers_outputs_may_not_overlap(rig: &Rig) {
     // x is the first 512 bytes, and the values take 256.
-    let cases = [(511, 1024, "the output overlaps x"), (512, 764, "the output overlaps the scales"), (768, 508, "scales overlaps x")];
+    let cases = [
+        (511, 1024, "the output overlaps x"),
+        (512, 764, "the output overlaps the scales"),
+        (768, 508, "scales overlaps x"),
+    ];
     rig.each(&cases, |device, &(values, scales, words)| {
         let memory = Memory::new(device, 2048)?;
         let (x, base) = (memory.operand(DType::Bf16, 64), memory.address());
         let values = Operand { address: base + values, dtype: DType::I8, stride: 64 };
-        let call = Quantize::new([4, 64], x, values, base + scales, ActivationScaling::Token, device.stream().raw());
+        let call =
+            Quantize::new([4, 64], x, values, base + scales, ActivationScaling::Token, device.stream().raw());
         // SAFETY: it is refused before anything is queued.
         refused(unsafe { launch::quantize(device, &call) }, words)
     });
@@ -116,7 +125,11 @@ fn a_choice_made_for_another_launch_is_refused(rig: &Rig) {
     let ours = (Op::Ternary, [3, 64, 256], MISALIGNED);
     let mut others = vec![(Op::Int4, ours.1, ours.2), (ours.0, [60, 64, 256], ours.2)];
     if rig.target().has_fp8() {
-        others.extend([(ours.0, [3, 256, 256], ours.2), (ours.0, [3, 64, 2048], ours.2), (ours.0, ours.1, ALIGNED)]);
+        others.extend([
+            (ours.0, [3, 256, 256], ours.2),
+            (ours.0, [3, 64, 2048], ours.2),
+            (ours.0, ours.1, ALIGNED),
+        ]);
     }
     rig.each(&others, |device, &(op, shape, placement)| {
         let trial = Trial::of(device, &Spec::new(ours.0, ours.1, Data::Exact, 3))?;
@@ -150,7 +163,9 @@ fn a_stream_that_is_being_captured_refuses_the_safe_api(rig: &Rig) {
             refusals.push(x.quantize_int8().map(drop));
             refusals.push(x.to_vec().map(drop));
             refusals.push(device.stream().capture(|_| Ok(())).map(drop));
-            refusals.push(std::thread::scope(|scope| scope.spawn(|| trial.layer.forward(&x).map(drop)).join().unwrap()));
+            refusals.push(std::thread::scope(|scope| {
+                scope.spawn(|| trial.layer.forward(&x).map(drop)).join().unwrap()
+            }));
             // SAFETY: the layer and `staged` outlive the graph, and the replay is waited for.
             unsafe { trial.layer.launch(&staged.launch(stream)) }
         })?;

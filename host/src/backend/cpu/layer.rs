@@ -18,7 +18,8 @@ pub struct CpuLayer {
 
 impl CpuLayer {
     pub fn new(up: &[Weights], gate: Option<&[Weights]>) -> Result<Self> {
-        let copy = |matrices: &[Weights]| matrices.iter().map(Weights::try_clone).collect::<Result<Vec<_>, _>>();
+        let copy =
+            |matrices: &[Weights]| matrices.iter().map(Weights::try_clone).collect::<Result<Vec<_>, _>>();
         Ok(Self { up: copy(up)?, gate: gate.map(copy).transpose()? })
     }
 }
@@ -45,7 +46,10 @@ impl Engine for CpuLayer {
     }
 
     unsafe fn launch(&self, call: &Call) -> Result<()> {
-        ensure!(call.options.choice.is_none(), "the layer is forced to run a GPU's kernel, but is on the CPU");
+        ensure!(
+            call.options.choice.is_none(),
+            "the layer is forced to run a GPU's kernel, but is on the CPU"
+        );
         let [n, k] = self.up[0].shape();
         let task = product::Task {
             weights_scaling: self.up[0].activations(),

@@ -30,7 +30,9 @@ pub unsafe fn borrow<'a>(operand: Operand, shape: [usize; 2]) -> Result<Matrix<'
 pub unsafe fn copy(operand: Operand, [rows, columns]: [usize; 2]) -> Result<Vec<u8>> {
     let size = operand.dtype.size();
     // SAFETY: the caller's promise.
-    let row = |row: usize| unsafe { host_slice(operand.address + (row * operand.stride * size) as u64, columns * size) };
+    let row = |row: usize| unsafe {
+        host_slice(operand.address + (row * operand.stride * size) as u64, columns * size)
+    };
     Ok(try_concat((0..rows).map(row))?)
 }
 

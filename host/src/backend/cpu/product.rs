@@ -93,7 +93,10 @@ impl Backend for Cpu {
             XScaling::Token { .. } => XScales::Token(&scales),
             XScaling::Block => XScales::Block(&scales),
         };
-        Ok(lowbit_formats::cpu::run(&Operation { x: Matrix::new(&values, [m, k])?, x_scales, ..operation }, y)?)
+        Ok(lowbit_formats::cpu::run(
+            &Operation { x: Matrix::new(&values, [m, k])?, x_scales, ..operation },
+            y,
+        )?)
     }
 }
 

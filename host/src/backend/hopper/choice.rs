@@ -33,8 +33,15 @@ pub struct Choice {
 impl Choice {
     pub(super) fn for_each(task: &Task, mut visit: impl FnMut(Self)) {
         for product in task.products() {
-            let whole =
-                Self { product, row_tiles: 1, k_shift: 0, k_blocks: 1, share_shift: 0, occupancy: 1, quantizes: false };
+            let whole = Self {
+                product,
+                row_tiles: 1,
+                k_shift: 0,
+                k_blocks: 1,
+                share_shift: 0,
+                occupancy: 1,
+                quantizes: false,
+            };
             whole.for_each_block(task, &mut |block| {
                 block.for_each_cluster(task, &mut |cluster| cluster.for_each_ring(task, &mut visit));
             });
@@ -58,7 +65,9 @@ impl Choice {
         visit(self);
         if self.k_shift == 0 && can_share_x(self.product.tokens) {
             let has_rows = |shift: &u32| task.shape.row_tiles > self.row_tiles << (shift - 1);
-            (1..=MOST_SHARE_SHIFT).filter(has_rows).for_each(|share_shift| visit(Self { share_shift, ..self }));
+            (1..=MOST_SHARE_SHIFT)
+                .filter(has_rows)
+                .for_each(|share_shift| visit(Self { share_shift, ..self }));
         }
         for k_blocks in 2..=(task.shape.steps / 2).min(MOST_CLUSTER_BLOCKS) {
             visit(Self { k_blocks, ..self });
@@ -95,7 +104,10 @@ impl fmt::Display for Choice {
         let Self { product: Product { name, .. }, row_tiles, k_blocks, occupancy, .. } = self;
         let turns = 1 << self.k_shift;
         let sharing = 1 << self.share_shift;
-        write!(f, "{name} tiles={row_tiles} turns={turns} slices={k_blocks} sharing={sharing} occupancy={occupancy}")?;
+        write!(
+            f,
+            "{name} tiles={row_tiles} turns={turns} slices={k_blocks} sharing={sharing} occupancy={occupancy}"
+        )?;
         f.write_str(if self.quantizes { " quantizes" } else { "" })
     }
 }

@@ -112,7 +112,10 @@ impl Hopper {
             + self.reduction_us(plan, &waves)
             + self.start_us(plan, &waves)
             + self.quantizing_us(task, plan)
-            + when(waves.together > 1, self.crowded_byte_us * task.weight_bytes() * waves.unevenness().powi(2))
+            + when(
+                waves.together > 1,
+                self.crowded_byte_us * task.weight_bytes() * waves.unevenness().powi(2),
+            )
             + when(split.share_shift > 0, self.sharing_us);
         total * (1.0 + when(split.row_tiles > 2 && split.k_blocks > 2, self.short_ring_share))
     }
@@ -120,7 +123,8 @@ impl Hopper {
     fn sm_us(&self, plan: &Plan, waves: &Waves) -> f64 {
         let split = &plan.split;
         let steps = f64::from(plan.slice_steps.next_multiple_of(split.stage_steps));
-        let ring_wraps = waves.rounds * f64::from(plan.slice_steps) > f64::from(split.stages * split.stage_steps);
+        let ring_wraps =
+            waves.rounds * f64::from(plan.slice_steps) > f64::from(split.stages * split.stage_steps);
         let round_cycles = |row_tiles: u32| {
             let sm_row_tiles = waves.together as f64 * f64::from(row_tiles);
             steps * self.step_cycles(plan, sm_row_tiles, ring_wraps) + self.epilogue_cycles(plan)
@@ -172,14 +176,17 @@ impl Hopper {
 
     fn reduction_us(&self, plan: &Plan, waves: &Waves) -> f64 {
         let (split, tokens) = (&plan.split, f64::from(plan.choice.product.tokens));
-        when(split.slots() > 1, self.slot_us * f64::from(split.slots()) + self.round_us * (waves.rounds - 1.0))
-            + when(split.k_blocks > 1, self.slice_token_us * tokens * f64::from(split.row_tiles))
+        when(
+            split.slots() > 1,
+            self.slot_us * f64::from(split.slots()) + self.round_us * (waves.rounds - 1.0),
+        ) + when(split.k_blocks > 1, self.slice_token_us * tokens * f64::from(split.row_tiles))
             + when(split.k_shift > 0, self.turn_token_us * tokens)
     }
 
     fn start_us(&self, plan: &Plan, waves: &Waves) -> f64 {
         let occupancy = plan.choice.occupancy;
-        when(u64::from(occupancy) == waves.together, self.full_start_us) + when(occupancy == 1, self.lone_start_us)
+        when(u64::from(occupancy) == waves.together, self.full_start_us)
+            + when(occupancy == 1, self.lone_start_us)
     }
 
     fn quantizing_us(&self, task: &Task, plan: &Plan) -> f64 {

@@ -37,7 +37,10 @@ impl Plan {
         let mut split = divide(task, choice);
         let room = u64::from(machine.clusters(split.cluster()));
         let threads = choice.budget().threads(split.warpgroups());
-        if room == 0 || !choice.budget().fits_an_sm(choice.occupancy * threads) || !task.sums_fit(split.slots()) {
+        if room == 0
+            || !choice.budget().fits_an_sm(choice.occupancy * threads)
+            || !task.sums_fit(split.slots())
+        {
             return None;
         }
 
@@ -55,11 +58,13 @@ impl Plan {
         split.whole_tiles = whole_tiles(task, choice, tiles, clusters);
         split.streaming = is_streaming(task, tokens, split.band, tiles.div_ceil(clusters)).into();
 
-        let bytes = (machine.shared_bytes_per_sm / choice.occupancy - RESERVED_BYTES).min(machine.shared_bytes_per_block);
+        let bytes = (machine.shared_bytes_per_sm / choice.occupancy - RESERVED_BYTES)
+            .min(machine.shared_bytes_per_block);
         let slice_steps = (task.shape.steps / 2).div_ceil(split.k_blocks) * 2;
         let several_tiles = tiles > clusters;
         let (shared, shared_bytes) = lay_out(task, choice, &mut split, slice_steps, bytes, several_tiles)?;
-        let paced_stages = if several_tiles { split.stages } else { paced_stages(choice, &split, slice_steps) };
+        let paced_stages =
+            if several_tiles { split.stages } else { paced_stages(choice, &split, slice_steps) };
         let grid = Grid { blocks, threads, cluster: split.cluster(), shared_bytes };
         Some(Self { choice, split, shared, grid, slice_steps, paced_stages })
     }
@@ -103,7 +108,8 @@ fn is_streaming(task: &Task, tokens: u32, band: u32, waves: u64) -> bool {
 /// A last wave is cut into single row tiles if there are clusters enough for them all.
 fn whole_tiles(task: &Task, choice: Choice, tiles: u64, clusters: u64) -> u32 {
     let last_wave = tiles % clusters;
-    let may_cut = choice.class().is_wide() && choice.product.method != Method::Swapped && !task.request.routed;
+    let may_cut =
+        choice.class().is_wide() && choice.product.method != Method::Swapped && !task.request.routed;
     let cuts = may_cut && (1..=clusters).contains(&(last_wave * u64::from(choice.row_tiles)));
     u32::try_from(tiles - last_wave).ok().filter(|_| cuts).unwrap_or(u32::MAX)
 }
@@ -148,17 +154,35 @@ mod tests {
                 racecheck: false,
                 clusters: [4, 2, 1, 1, 0, 0, 0, 0],
             },
-            shape: Shape { format: formats::FP8, record: Record::default(), experts: 1, gated: false, row_tiles, steps: 8 },
-            request: Request { m, x: Number::E4m3, method: Method::Promoted, may_quantize: false, byte_output: false, routed: false },
+            shape: Shape {
+                format: formats::FP8,
+                record: Record::default(),
+                experts: 1,
+                gated: false,
+                row_tiles,
+                steps: 8,
+            },
+            request: Request {
+                m,
+                x: Number::E4m3,
+                method: Method::Promoted,
+                may_quantize: false,
+                byte_output: false,
+                routed: false,
+            },
         };
         let mut plans = Vec::new();
-        Choice::for_each(&task, |choice| plans.extend(Plan::new(&task, choice).filter(|_| is_wanted(choice))));
+        Choice::for_each(&task, |choice| {
+            plans.extend(Plan::new(&task, choice).filter(|_| is_wanted(choice)))
+        });
         plans[0]
     }
 
     #[test]
     fn a_last_wave_is_cut_only_if_its_row_tiles_fit_the_card() {
-        let is_plain = |choice: Choice| (choice.product.tokens, choice.row_tiles, choice.k_blocks, choice.share_shift) == (256, 2, 1, 0);
+        let is_plain = |choice: Choice| {
+            (choice.product.tokens, choice.row_tiles, choice.k_blocks, choice.share_shift) == (256, 2, 1, 0)
+        };
         let whole_tiles = |tiles: u32| fp8_plan(2 * tiles, 256, is_plain).split.whole_tiles;
         assert_eq!([2, 8, 9, 10, 11].map(whole_tiles), [u32::MAX, u32::MAX, 8, 8, u32::MAX]);
     }
@@ -166,7 +190,9 @@ mod tests {
     #[test]
     fn only_a_long_slice_beside_another_kernel_is_paced() {
         let stages = |k_blocks: u32, occupancy: u32| {
-            let is_wanted = |choice: Choice| (choice.k_shift, choice.k_blocks, choice.occupancy) == (0, k_blocks, occupancy);
+            let is_wanted = |choice: Choice| {
+                (choice.k_shift, choice.k_blocks, choice.occupancy) == (0, k_blocks, occupancy)
+            };
             fp8_plan(1, 1, is_wanted).paced_stages
         };
         assert_eq!([stages(1, 2), stages(1, 1), stages(2, 2)], [6, 8, 4]);

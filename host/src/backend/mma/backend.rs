@@ -29,7 +29,11 @@ impl Backend for Mma {
         self.predict(task, plan)
     }
 
-    unsafe fn launch(&self, plan: &Plan, PackedOperands { queue, problem, .. }: PackedOperands) -> Result<()> {
+    unsafe fn launch(
+        &self,
+        plan: &Plan,
+        PackedOperands { queue, problem, .. }: PackedOperands,
+    ) -> Result<()> {
         let Plan { choice, grid, token_tiles, record_bytes } = *plan;
         let params = MmaParams { problem, k_shift: choice.k_shift, token_tiles, record_bytes };
         // SAFETY: the caller's promise.

@@ -25,7 +25,8 @@ coefficients! {
 impl Mma {
     pub(super) fn predict(&self, task: &Task, plan: &Plan) -> f64 {
         let (tokens, turns) = (plan.choice.product.tokens, plan.choice.turns());
-        let round_us = self.round_us + f64::from(tokens) * (self.token_us + self.turn_token_us * f64::from(turns));
+        let round_us =
+            self.round_us + f64::from(tokens) * (self.token_us + self.turn_token_us * f64::from(turns));
         let waves = plan.grid.blocks.div_ceil(task.machine.sm_count());
         let share = if waves > 1 && TileClass::of(tokens).is_narrow() { self.overlapped_share } else { 1.0 };
         f64::from(waves) * (share * f64::from(task.shape.steps.div_ceil(turns)) * round_us + self.block_us)

@@ -31,7 +31,10 @@ pub struct Entry {
 pub(super) fn layer_key(shape: &Shape) -> String {
     let Shape { format, record, experts, row_tiles, steps, .. } = shape;
     let gated = if shape.gated { " gated" } else { "" };
-    format!("{}{gated} experts={experts} tiles={row_tiles} steps={steps} group_shift={}", format.name, record.group_shift)
+    format!(
+        "{}{gated} experts={experts} tiles={row_tiles} steps={steps} group_shift={}",
+        format.name, record.group_shift
+    )
 }
 
 /// The M whose winner serves a request, and a number for all else about it.
@@ -43,7 +46,8 @@ pub(super) fn call_key(request: Request) -> (u32, u64) {
         Number::E4m3 | Number::Int8 => 2,
     };
     let flags = [request.may_quantize, request.byte_output, request.routed];
-    let call = flags.into_iter().fold((request.method as u64) << 2 | x, |bits, flag| bits << 1 | u64::from(flag));
+    let call =
+        flags.into_iter().fold((request.method as u64) << 2 | x, |bits, flag| bits << 1 | u64::from(flag));
     (request.m.next_power_of_two(), call)
 }
 
@@ -73,7 +77,10 @@ impl Entry {
     /// The layer in a user's words, with N and K padded to tiles. A key that is not understood stands as it is.
     pub(super) fn layer_in_words(&self) -> String {
         let number = |name: &str| -> Option<u64> {
-            self.layer.split(' ').find_map(|word| word.strip_prefix(name)?.strip_prefix('=')?.parse::<u32>().ok()).map(u64::from)
+            self.layer
+                .split(' ')
+                .find_map(|word| word.strip_prefix(name)?.strip_prefix('=')?.parse::<u32>().ok())
+                .map(u64::from)
         };
         let words = || {
             let name = self.layer.split(' ').next()?;
@@ -81,7 +88,11 @@ impl Entry {
             let is_gated = self.layer.contains(" gated ");
             let n = (number("tiles")? * u64::from(TILE_ROWS)) >> u32::from(is_gated);
             let k = number("steps")? * u64::from(format.step_k());
-            let mut words = format!("{}{} with N = {n}, K = {k}", if is_gated { "gated " } else { "" }, name.to_lowercase());
+            let mut words = format!(
+                "{}{} with N = {n}, K = {k}",
+                if is_gated { "gated " } else { "" },
+                name.to_lowercase()
+            );
             if let shift @ 1..31 = number("group_shift")? {
                 const { assert!(Record::PER_CHANNEL == 31) };
                 words += &format!(", groups of {}", 1u32 << shift);

@@ -113,7 +113,9 @@ impl TuningFile {
         let mut entries = match self.try_read() {
             Ok(entries) => entries,
             // It may be a later version's, or one that can be mended.
-            Err(_) if self.path.is_file() => fs::copy(&self.path, self.path.with_extension("old")).map(|_| Vec::new())?,
+            Err(_) if self.path.is_file() => {
+                fs::copy(&self.path, self.path.with_extension("old")).map(|_| Vec::new())?
+            }
             Err(_) => Vec::new(),
         };
         entries.retain(|old| {

@@ -99,9 +99,12 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let file = TuningFile::in_folder(folder.path(), "a card".into());
         let write = |m: u32, time: SystemTime| {
-            let (name, fingerprint) = (PRODUCTS[0].name, crate::backend::winners::entry::fingerprint(PRODUCTS[0].name));
-            let entry = serde_json::json!({"layer": "", "call": 0, "m": m, "choice": name, "kernel": fingerprint});
-            let contents = serde_json::json!({"version": 1, "card": "a card", "kernels": "", "entries": [entry]});
+            let (name, fingerprint) =
+                (PRODUCTS[0].name, crate::backend::winners::entry::fingerprint(PRODUCTS[0].name));
+            let entry =
+                serde_json::json!({"layer": "", "call": 0, "m": m, "choice": name, "kernel": fingerprint});
+            let contents =
+                serde_json::json!({"version": 1, "card": "a card", "kernels": "", "entries": [entry]});
             fs::write(file.path(), contents.to_string()).unwrap();
             File::options().append(true).open(file.path()).unwrap().set_modified(time).unwrap();
         };

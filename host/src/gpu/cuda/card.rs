@@ -94,7 +94,10 @@ impl Card for CudaCard {
 
     fn free(&self, address: u64) {
         // SAFETY: the address is from `cuMemAlloc`, and no launch of ours uses it any more.
-        let _ = self.in_flight.wait(&self.context).and_then(|()| unsafe { cu!(self.context, cuMemFree_v2(address)) });
+        let _ = self
+            .in_flight
+            .wait(&self.context)
+            .and_then(|()| unsafe { cu!(self.context, cuMemFree_v2(address)) });
     }
 
     fn free_bytes(&self) -> Result<Option<usize>> {
@@ -107,20 +110,28 @@ impl Card for CudaCard {
     fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
         // SAFETY: the slice outlives the copy, which is waited for.
         self.copy(|stream| unsafe {
-            call!(self.context.driver, cuMemcpyHtoDAsync_v2(address, bytes.as_ptr().cast(), bytes.len(), stream))
+            call!(
+                self.context.driver,
+                cuMemcpyHtoDAsync_v2(address, bytes.as_ptr().cast(), bytes.len(), stream)
+            )
         })
     }
 
     fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
         // SAFETY: the slice outlives the copy, which is waited for.
         self.copy(|stream| unsafe {
-            call!(self.context.driver, cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), address, bytes.len(), stream))
+            call!(
+                self.context.driver,
+                cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), address, bytes.len(), stream)
+            )
         })
     }
 
     fn fill(&self, address: u64, bytes: usize, value: u8) -> Result<()> {
         // SAFETY: it touches no host memory.
-        self.copy(|stream| unsafe { call!(self.context.driver, cuMemsetD8Async(address, value, bytes, stream)) })
+        self.copy(|stream| unsafe {
+            call!(self.context.driver, cuMemsetD8Async(address, value, bytes, stream))
+        })
     }
 
     fn kernel(&self, entry: &str) -> Result<Kernel> {
@@ -148,7 +159,10 @@ impl Card for CudaCard {
         let (threads, shared) = (config.block as i32, config.shared_bytes as usize);
         // SAFETY: the kernel is loaded, and it writes one integer.
         unsafe {
-            cu!(self.context, cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut count, function, threads, shared))
+            cu!(
+                self.context,
+                cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut count, function, threads, shared)
+            )
         }?;
         Ok(count as u32 * self.facts.sm_count)
     }
@@ -193,7 +207,10 @@ impl Card for CudaCard {
         let mut arguments = [params as *mut c_void];
         // SAFETY: the caller's promise. The driver copies the one argument before it returns.
         let mut result = abi::with_config(config, stream, |config| unsafe {
-            call!(self.context.driver, cuLaunchKernelEx(config, kernel.handle as _, arguments.as_mut_ptr(), null_mut()))
+            call!(
+                self.context.driver,
+                cuLaunchKernelEx(config, kernel.handle as _, arguments.as_mut_ptr(), null_mut())
+            )
         });
         if let Err(Error::Cuda { message, .. }) = &mut result {
             *message += &format!(" (launching {} with {config:?})", kernel.name);
@@ -252,14 +269,17 @@ impl Card for CudaCard {
         // Other threads may go on allocating meanwhile.
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: the stream is live.
-        self.context.current(|| unsafe { call!(self.context.driver, cuStreamBeginCapture_v2(stream_of(stream), mode)) })
+        self.context.current(|| unsafe {
+            call!(self.context.driver, cuStreamBeginCapture_v2(stream_of(stream), mode))
+        })
     }
 
     fn end_capture(&self, stream: RawStream) -> Result<Handle> {
         let (mut graph, mut executable) = (null_mut(), null_mut());
         // SAFETY: the stream is live, and an executable graph does not need the one that it was made from.
         unsafe {
-            self.context.current(|| call!(self.context.driver, cuStreamEndCapture(stream_of(stream), &mut graph)))?;
+            self.context
+                .current(|| call!(self.context.driver, cuStreamEndCapture(stream_of(stream), &mut graph)))?;
             let made = cu!(self.context, cuGraphInstantiateWithFlags(&mut executable, graph, 0));
             let _ = cu!(self.context, cuGraphDestroy(graph));
             made.map(|()| executable as Handle)

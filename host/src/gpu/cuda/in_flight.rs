@@ -57,7 +57,9 @@ impl InFlight {
         let mut used = markers.iter().filter(|marker| marker.stream.is_some());
         context.beside_captures(|| {
             // SAFETY: events are never destroyed.
-            used.try_for_each(|marker| unsafe { call!(context.driver, cuEventSynchronize(marker.event as _)) })
+            used.try_for_each(|marker| unsafe {
+                call!(context.driver, cuEventSynchronize(marker.event as _))
+            })
         })
     }
 

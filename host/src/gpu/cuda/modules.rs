@@ -49,12 +49,16 @@ impl Modules {
         let threads = thread::available_parallelism().map_or(1, usize::from).min(missing.len());
         let missing = Mutex::new(missing.into_iter());
         let next = || missing.lock().unwrap_or_else(PoisonError::into_inner).next();
-        let work = || std::iter::from_fn(next).try_for_each(|index| self.kernel_at(context, facts, index).map(drop));
+        let work =
+            || std::iter::from_fn(next).try_for_each(|index| self.kernel_at(context, facts, index).map(drop));
         thread::scope(|scope| {
             // If the system has no threads to spare, this one does more of the work.
-            let others: Vec<_> = (1..threads).flat_map(|_| thread::Builder::new().spawn_scoped(scope, work)).collect();
+            let others: Vec<_> =
+                (1..threads).flat_map(|_| thread::Builder::new().spawn_scoped(scope, work)).collect();
             let own = work();
-            let joined = others.into_iter().map(|other| other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            let joined = others
+                .into_iter()
+                .map(|other| other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
             joined.chain([own]).collect()
         })
     }
@@ -80,7 +84,12 @@ fn index_of(entry: &str) -> Result<usize> {
     })
 }
 
-pub fn compile(context: &Context, facts: &CardFacts, name: &'static str, compressed_ptx: &[u8]) -> Result<Kernel> {
+pub fn compile(
+    context: &Context,
+    facts: &CardFacts,
+    name: &'static str,
+    compressed_ptx: &[u8],
+) -> Result<Kernel> {
     let mut ptx = Vec::new();
     XzReader::new(compressed_ptx, false).read_to_end(&mut ptx).map_err(|error| {
         Error::Unsupported(format!("the PTX of {name} is damaged ({error}); run `cargo xtask build-ptx`"))
