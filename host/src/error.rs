@@ -66,7 +66,7 @@ macro_rules! ensure {
     ($condition:expr, $($message:tt)+) => {
         let holds: bool = $condition;
         if !holds {
-            return Err($crate::Error::Invalid(format!($($message)+)));
+            return Err($crate::error::Error::Invalid(format!($($message)+)));
         }
     };
 }

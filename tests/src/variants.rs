@@ -219,9 +219,19 @@ fn check_kernel(device: &Device, name: &str, depth: Depth) -> Result<()> {
     let (product, seed) = (&PRODUCTS[index], base_seed() + 4 * index as u64);
     let mut choices = check_small(device, product, seed, depth)?;
     choices.extend(check_persistent(device, product, seed + 2, depth)?);
-    let ran = Split::ALL.into_iter().filter(|split| choices.iter().any(|choice| split.describes(choice)));
-    let due = Split::ALL.into_iter().filter(|split| split.is_due(product));
-    let (ran, due) = (Vec::from_iter(ran), Vec::from_iter(due));
+    let splits = |choices: &[Choice]| {
+        Vec::from_iter(
+            Split::ALL.into_iter().filter(|split| choices.iter().any(|choice| split.describes(choice))),
+        )
+    };
+    let due = Vec::from_iter(Split::ALL.into_iter().filter(|split| split.is_due(product)));
+    // Some splits need more shared memory than the smallest cards have, so a roomier emulated one runs those.
+    let roomy = Device::emulator()?.force_sm80(product.skeleton == Skeleton::Mma);
+    let room = |device: &Device| device.gpu().map(|gpu| gpu.facts().shared_bytes_per_block);
+    if splits(&choices) != due && room(device) < room(&roomy) {
+        choices.extend(check_small(&roomy, product, seed, depth)?);
+    }
+    let ran = splits(&choices);
     ensure!(ran == due, "the splits that ran are {ran:?}, but it has {due:?}");
     Ok(())
 }

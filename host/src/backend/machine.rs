@@ -1,9 +1,8 @@
 //! What planning needs to know of a card.
 
-use lowbit_kernels::catalog::Skeleton;
+use lowbit_kernels::catalog::{Job, Skeleton};
 use lowbit_kernels::params::COPY_THREADS;
 
-use super::prologue;
 use crate::error::Result;
 use crate::gpu::{Gpu, LaunchConfig};
 
@@ -37,7 +36,8 @@ impl Machine {
         clusters[0] = facts.sm_count;
         if skeleton.target().clusters {
             // Any kernel will do, and every layer may need this one.
-            let kernel = gpu.kernel(prologue::kernel(gpu, None)?)?;
+            let copy = Job::Prologue(None).kernel(skeleton.target());
+            let kernel = gpu.kernel(copy.ok_or_else(|| gpu.no_kernel_for("copying x"))?)?;
             for (cluster, count) in (1..).zip(&mut clusters).skip(1) {
                 let config = LaunchConfig {
                     grid: [cluster, 1, 1],
