@@ -47,6 +47,7 @@ int main(void) {
     RUNS_OUT(lowbit_weights_fp8(N, K, zeros, LOWBIT_SCALING_ROW, zeros, NULL, false, &weights));
     RUNS_OUT(lowbit_weights_quantize(N, K, zeros, LOWBIT_DTYPE_BF16, "int8", 0, NULL, &weights));
     RUNS_OUT(lowbit_layer_experts(device, 1, (const LowbitWeights *[]){held}, NULL, &layer));
+    RUNS_OUT(lowbit_layer_new(device, held, NULL, &layer));
     failures += weights || layer;
 
     OK(lowbit_weights_quantize(2, 4, zeros, LOWBIT_DTYPE_BF16, "int8", 0, NULL, &weights));
