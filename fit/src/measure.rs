@@ -20,7 +20,7 @@ use crate::models::Layer;
 use crate::timings::{StoredTask, Timed};
 
 /// The cost model's favourites that are timed, and the most with those that are there for being different.
-const CANDIDATES: [usize; 2] = [56, 72];
+const CANDIDATES: [usize; 2] = [50, 64];
 /// The least time that a sample should take, which hides the start of a graph.
 const SAMPLE_US: f64 = 250.0;
 /// Where a lap of the weights' copies takes longer than this, x and y keep them out of L2 anyway.
@@ -28,7 +28,7 @@ const LONGEST_LAP_US: f64 = 800.0;
 /// Choices within this factor of the fastest are timed again, with care.
 const CONTENDER: f64 = 1.12;
 /// The most of those.
-const MOST_CONTENDERS: usize = 14;
+const MOST_CONTENDERS: usize = 10;
 /// x repeats after this many numbers, which is a prime so that no two rows are alike.
 const X_PERIOD: usize = 1_000_003;
 

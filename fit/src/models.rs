@@ -44,7 +44,7 @@ pub const MODELS: [Model; 13] = [
     experts("OLMoE-1B-7B", true, [2048, 1024, 64, 8]),
 ];
 
-/// Batches at, between and just past the tiles' widths. Each layer takes every other one.
+/// Batches at, between and just past the tiles' widths. Each layer takes every third one.
 const TOKENS: [usize; 24] = [
     1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 80, 100, 128, 160, 200, 256, 384, 520, 768, 1024, 1500, 2048, 3072,
     4096,
@@ -131,7 +131,8 @@ pub fn layers() -> Vec<Layer> {
             for form in forms {
                 let (mut spec, index) = (form.spec(shape), layers.len());
                 spec.gated = gated;
-                let tokens = TOKENS.into_iter().skip(index % 2).step_by(2).collect();
+                // A form's next layer starts one further on.
+                let tokens = TOKENS.into_iter().skip((index + index / FORMS.len()) % 3).step_by(3).collect();
                 layers.push(Layer { model, name, form, spec, experts, tokens, ready_x: index / 2 % 2 == 1 });
             }
         }
