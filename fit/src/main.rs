@@ -4,6 +4,8 @@ mod measure;
 mod models;
 mod replay;
 mod search;
+#[cfg(test)]
+mod tests;
 mod timings;
 
 use std::path::{Path, PathBuf};
@@ -24,7 +26,7 @@ struct Arguments {
     #[command(subcommand)]
     command: Option<Command>,
     /// Steps of the search
-    #[arg(long, default_value_t = 200)]
+    #[arg(long, default_value_t = 120)]
     steps: usize,
 }
 

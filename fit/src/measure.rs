@@ -136,7 +136,7 @@ fn route(device: &Device, tokens: usize, experts: usize, top_k: usize) -> Result
     Ok(device.upload(&sums, [experts + 1])?)
 }
 
-/// One sample of each choice, and then the median of three for those that might be the fastest.
+/// One sample of each choice, and then the median of three for the favourite and those that might be the fastest.
 fn race(
     choices: &[Choice],
     lap: usize,
@@ -158,8 +158,10 @@ fn race(
     let bound = CONTENDER * times[0].0;
     // As long as the work, since a card slows down under sustained load.
     let rest = Duration::from_secs_f64(heat.launches as f64 * estimate_us * 1e-6);
-    for (us, choice) in times.iter_mut().take(MOST_CONTENDERS).filter(|(us, _)| *us <= bound) {
-        *us = time(*choice, Timer { samples: 3, rest, ..heat })?;
+    for (place, (us, choice)) in times.iter_mut().enumerate() {
+        if *choice == favourite || place < MOST_CONTENDERS && *us <= bound {
+            *us = time(*choice, Timer { samples: 3, rest, ..heat })?;
+        }
     }
     Ok(times
         .into_iter()

@@ -17,6 +17,8 @@ pub struct Race<B: Tiled> {
     pub task: Task,
     pub runners: Vec<Runner<B>>,
     pub fastest_us: f64,
+    /// The time of the committed costs' choice, or infinity if that was not timed.
+    pub committed_us: f64,
 }
 
 pub struct Runner<B: Tiled> {
@@ -43,7 +45,8 @@ impl<B: Tiled> Race<B> {
         });
         ensure!(!runners.is_empty(), "none of the timed choices of {name} exists any more; measure again");
         let fastest_us = times.into_values().fold(f64::INFINITY, f64::min);
-        Ok(Self { name, held_out, task, runners, fastest_us })
+        let race = Self { name, held_out, task, runners, fastest_us, committed_us: f64::INFINITY };
+        Ok(Self { committed_us: race.chosen_us(&B::FITTED).unwrap_or(f64::INFINITY), ..race })
     }
 
     /// The time of the choice that these costs lead to, if it was timed.
@@ -91,7 +94,7 @@ impl Regret {
 
 impl fmt::Display for Regret {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some((worst, name)) = self.each.first() else { return f.write_str("no products") };
+        let Some((_, name)) = self.each.first() else { return f.write_str("no products") };
         write!(
             f,
             "{} products, mean {:.1}%, {} over 10%, {} not timed, worst {:.1}% at {name}",
@@ -99,7 +102,7 @@ impl fmt::Display for Regret {
             100.0 * self.mean(),
             self.count_over(0.1),
             self.untimed,
-            100.0 * worst
+            100.0 * self.worst()
         )
     }
 }

@@ -14,6 +14,10 @@ const TEMPERATURES: [f64; 2] = [0.04, 0.008];
 const RATES: [f64; 2] = [0.08, 0.008];
 /// A regret of this size counts double, so that the worst cases matter more than their share.
 const DOUBLED_REGRET: f64 = 0.05;
+/// The extra weight of what a choice loses against the committed costs' own, so that a refit seldom slows a product.
+const SETBACK_WEIGHT: f64 = 30.0;
+/// A loss of this share may be noise.
+const NOISE: f64 = 0.01;
 /// The weight of the error of costs as times. It keeps coefficients near what their names say.
 const ERROR_WEIGHT: f64 = 0.05;
 /// The change in a logarithm by which a slope is measured.
@@ -55,7 +59,8 @@ fn loss<B: Tiled>(costs: &B, race: &Race<B>, temperature: f64) -> f64 {
         let chance = ((1.0 - cost / least) / temperature).exp();
         let regret = runner.us / race.fastest_us - 1.0;
         chances += chance;
-        expected += chance * regret * (1.0 + regret / DOUBLED_REGRET);
+        let setback = (runner.us / race.committed_us - 1.0 - NOISE).max(0.0);
+        expected += chance * (regret * (1.0 + regret / DOUBLED_REGRET) + SETBACK_WEIGHT * setback);
         error += (cost / runner.us).ln().powi(2);
     }
     expected / chances + ERROR_WEIGHT * error / race.runners.len() as f64

@@ -36,6 +36,8 @@ coefficients! {
         swapped_cycles,
         /// From a step's last product to the next one's first, in a tile that does not wait ahead.
         turnaround_cycles,
+        /// The same in any tile whose codes expand in registers.
+        expanding_turnaround_cycles,
         /// From asking for a stage to its arrival.
         load_cycles,
         /// How sharply the slowest of those sets a step's time.
@@ -66,12 +68,18 @@ coefficients! {
         full_start_us,
         /// More of that with one block on an SM.
         lone_start_us,
+        /// Starting each of a block's warpgroups.
+        warpgroup_us,
+        /// Reading one expert's place in the routing table. Each block reads them in turn, from the first.
+        expert_us,
         /// Each byte of weights, times the square of how unevenly the SMs are filled. An SM with two blocks gets no
         /// more of the memory's bandwidth than an SM with one.
         crowded_byte_us,
         /// One warpgroup quantising an element of x.
         resident_element_us,
-        /// The prologue quantising a column of x instead.
+        /// Launching the prologue instead.
+        prologue_us,
+        /// The prologue quantising a column of x.
         prologue_column_us,
         /// Keeping the blocks that share x in step.
         sharing_us,
@@ -111,6 +119,7 @@ impl Hopper {
         let total = soft_max(self.power, &[self.sm_us(plan, &waves), self.l2_us(task, plan, &waves)])
             + self.reduction_us(plan, &waves)
             + self.start_us(plan, &waves)
+            + self.routing_us(task, plan, &waves)
             + self.quantizing_us(task, plan)
             + when(
                 waves.together > 1,
@@ -140,7 +149,7 @@ impl Hopper {
         let tokens = f64::from(product.tokens);
         let unhidden_turnaround = when(!plan.choice.class().is_wide(), self.turnaround_cycles);
         let (tensor, turnaround) = match product.format.coding.order {
-            Order::Fragments => (tokens * self.tensor_cycles, 0.0),
+            Order::Fragments => (tokens * self.tensor_cycles, self.expanding_turnaround_cycles),
             Order::Rows => (tokens * self.tensor_cycles, unhidden_turnaround),
             Order::SparseRows => (tokens * self.sparse_tensor_cycles, unhidden_turnaround),
         };
@@ -187,6 +196,13 @@ impl Hopper {
         let occupancy = plan.choice.occupancy;
         when(u64::from(occupancy) == waves.together, self.full_start_us)
             + when(occupancy == 1, self.lone_start_us)
+            + self.warpgroup_us * f64::from(plan.split.warpgroups())
+    }
+
+    /// Blocks that divide K take one tile each, so every round of them reads the table again.
+    fn routing_us(&self, task: &Task, plan: &Plan, waves: &Waves) -> f64 {
+        let readings = if plan.split.slots() > 1 { waves.rounds } else { 1.0 };
+        when(task.request.routed, self.expert_us * f64::from(task.shape.experts) * readings)
     }
 
     fn quantizing_us(&self, task: &Task, plan: &Plan) -> f64 {
@@ -194,7 +210,7 @@ impl Hopper {
         if plan.choice.quantizes {
             self.resident_element_us * f64::from(task.request.m) * k / f64::from(plan.split.warpgroups())
         } else {
-            when(task.request.may_quantize, self.prologue_column_us * k)
+            when(task.request.may_quantize, self.prologue_us + self.prologue_column_us * k)
         }
     }
 }

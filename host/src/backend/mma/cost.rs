@@ -1,9 +1,10 @@
 //! Ranks `mma` plans, so that an untuned layer gets a good one.
 
+use lowbit_kernels::catalog::Product;
 use lowbit_kernels::params::TileClass;
 
 use super::plan::Plan;
-use crate::backend::coefficients::coefficients;
+use crate::backend::coefficients::{coefficients, when};
 use crate::backend::task::Task;
 
 coefficients! {
@@ -11,12 +12,16 @@ coefficients! {
     Mma {
         /// A round, before what depends on its tile.
         round_us,
+        /// More of that where the loop scales the weights.
+        scaling_us,
         /// The products of one token in a round.
         token_us,
         /// Loading one token's x for one turn.
         turn_token_us,
-        /// Filling the ring at a block's start, and storing at its end.
+        /// Filling the ring at a block's start.
         block_us,
+        /// Storing one token's outputs at its end.
+        store_token_us,
         /// The share of a round that is left when two narrow blocks on an SM hide each other's waits.
         overlapped_share,
     }
@@ -24,11 +29,14 @@ coefficients! {
 
 impl Mma {
     pub(super) fn predict(&self, task: &Task, plan: &Plan) -> f64 {
-        let (tokens, turns) = (plan.choice.product.tokens, plan.choice.turns());
-        let round_us =
-            self.round_us + f64::from(tokens) * (self.token_us + self.turn_token_us * f64::from(turns));
+        let Product { format, method, tokens, .. } = *plan.choice.product;
+        let turns = plan.choice.turns();
+        let round_us = self.round_us
+            + when(method.reads_records(format), self.scaling_us)
+            + f64::from(tokens) * (self.token_us + self.turn_token_us * f64::from(turns));
         let waves = plan.grid.blocks.div_ceil(task.machine.sm_count());
         let share = if waves > 1 && TileClass::of(tokens).is_narrow() { self.overlapped_share } else { 1.0 };
-        f64::from(waves) * (share * f64::from(task.shape.steps.div_ceil(turns)) * round_us + self.block_us)
+        let loop_us = share * f64::from(task.shape.steps.div_ceil(turns)) * round_us;
+        f64::from(waves) * (self.block_us + loop_us + self.store_token_us * f64::from(tokens))
     }
 }
