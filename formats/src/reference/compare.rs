@@ -184,7 +184,7 @@ impl Tally {
         } else if self.squared_error > self.squared_limit {
             "each element is within its bound, but the error of the whole matrix is too large".into()
         } else if expected.is_all_zero() && !expected.zeros_allowed {
-            "the reference is all zero, which proves nothing; use other data, or call allow_all_zero".into()
+            "the reference is all zero, which proves nothing; use other data".into()
         } else {
             return Ok(self.comparison);
         };
