@@ -71,8 +71,3 @@ pub fn try_concat<'a, T: Copy + 'a>(parts: impl Iterator<Item = &'a [T]> + Clone
     parts.for_each(|part| buffer.extend_from_slice(part));
     Ok(buffer)
 }
-
-/// A copy of `values`.
-pub(crate) fn copied<T: Pod + Send + Sync>(values: &[T]) -> Vec<T> {
-    try_copied(values).unwrap_or_else(|error| panic!("{error}"))
-}

@@ -1,4 +1,4 @@
-//! What loading costs in heap and time. This is a program of its own, because it replaces the allocator.
+//! What loading costs in heap, work and file handles. This is a program of its own, because it replaces the allocator.
 
 #![allow(dead_code, reason = "only some of the shared samples are used here")]
 
@@ -11,20 +11,23 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
-use lowbit_formats::checkpoint::{Checkpoint, Dtype, Export};
+use lowbit_formats::checkpoint::{Checkpoint, CheckpointErrorKind, Dtype, Export};
 use lowbit_formats::pack::pack;
 use lowbit_formats::quantize::Scheme;
 use tempfile::TempDir;
 
-use crate::model::Model;
-use crate::samples::{WHOLE, bytes, int4};
+use crate::model::{LAYER, Model};
+use crate::samples::{Sample, WHOLE, bytes, every_variant, int4};
 
 const LAYERS: usize = 8;
 
 static LIVE: AtomicUsize = AtomicUsize::new(0);
 static PEAK: AtomicUsize = AtomicUsize::new(0);
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+/// How many more allocations of at least [`LARGE`] bytes succeed.
+static LARGE_ALLOWED: AtomicUsize = AtomicUsize::new(usize::MAX);
+const LARGE: usize = 8192;
 /// The counts are the whole process's, so tests take turns.
 static TURN: Mutex<()> = Mutex::new(());
 
@@ -33,9 +36,15 @@ struct Counting;
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-// SAFETY: every call goes to the system's allocator unchanged.
+// SAFETY: every call fails, or goes to the system's allocator unchanged.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        if layout.size() >= LARGE
+            && LARGE_ALLOWED.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err()
+        {
+            return std::ptr::null_mut();
+        }
+        ALLOCATIONS.fetch_add(1, Relaxed);
         PEAK.fetch_max(LIVE.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
         // SAFETY: the caller's promise.
         unsafe { System.alloc(layout) }
@@ -121,20 +130,105 @@ fn quantising_takes_under_three_layers_of_heap() {
     }
 }
 
-#[test]
-#[ignore = "needs --release and two idle cores"]
-fn loading_and_packing_run_at_300_megabytes_a_second() {
-    let (_turn, mut slow) = (TURN.lock(), Vec::new());
-    for_each_format([4096, 4096], |format, folder, layer_bytes| {
-        let mut seconds = [0.0; 5].map(|_| {
-            let started = Instant::now();
-            on_two_threads(|| load_and_pack(folder));
-            started.elapsed().as_secs_f64()
+/// A model of tiny layers, each of which has a target of its own, in one of two groups.
+fn many_layers(count: usize, target: impl Fn(&str) -> String) -> (TempDir, Vec<String>) {
+    let kinds = [int4([1, 8], 8), bytes([1, 8], [1, 8])].map(|sample| sample.symmetric().pack_quantized());
+    let name = |at: usize| format!("model.layers.{}.mlp.experts.{}.down_proj", at / 256, at % 256);
+    let names: Vec<_> = (0..count).map(name).collect();
+    let mut model = Model { config: kinds[0].config.clone(), ..Model::default() };
+    for (which, kind) in kinds.iter().enumerate() {
+        let own = names.iter().skip(which).step_by(2);
+        let mut group = kind.config["quantization_config"]["config_groups"]["group_0"].clone();
+        group["targets"] = own.clone().map(|name| target(name)).collect();
+        model = own.fold(model.set(&format!("config_groups/group_{which}"), group), |model, name| {
+            model.and(name, kind)
         });
-        seconds.sort_by(f64::total_cmp);
-        let rate = (LAYERS * layer_bytes) as f64 / seconds[2] / 1e6;
-        println!("{format}: {rate:.0} MB/s");
-        slow.extend((rate < 300.0).then(|| format.to_owned()));
-    });
-    assert!(slow.is_empty(), "too slow: {slow:?}");
+    }
+    (model.save(), names)
+}
+
+/// The allocations of opening a model and reading every layer, and of the first layer that is read. A pattern is
+/// compiled, which allocates, when it is first tried, so the second counts the patterns that are tried for one layer.
+fn allocations_for(count: usize, target: impl Fn(&str) -> String) -> [usize; 2] {
+    let (folder, names) = many_layers(count, target);
+    on_two_threads(|| {
+        let start = ALLOCATIONS.load(Relaxed);
+        let checkpoint = Checkpoint::open(folder.path()).unwrap();
+        let opened = ALLOCATIONS.load(Relaxed);
+        checkpoint.linear(&names[count - 1]).unwrap();
+        let first = ALLOCATIONS.load(Relaxed) - opened;
+        assert_eq!(checkpoint.layer_names(), names);
+        for (at, name) in names.iter().enumerate() {
+            assert_eq!(checkpoint.linear(name).unwrap().format_name(), ["int4", "int8"][at % 2]);
+        }
+        [ALLOCATIONS.load(Relaxed) - start, first]
+    })
+}
+
+#[test]
+fn the_work_of_opening_every_layer_grows_as_their_number() {
+    let _turn = TURN.lock();
+    let check = |count: usize, target: fn(&str) -> String| {
+        let ([few, first_of_few], [many, first_of_many]) =
+            (allocations_for(500, target), allocations_for(count, target));
+        let case = target("model.a.0");
+        println!("{case}: {} and {} allocations a layer", few / 500, many / count);
+        assert!(many / count <= few / 500 * 5 / 4, "{case}: {few} allocations grew to {many}");
+        assert!(
+            first_of_many <= 2 * first_of_few,
+            "{case}: one layer's {first_of_few} grew to {first_of_many}"
+        );
+    };
+    check(50_000, str::to_owned);
+    check(5000, |name| format!("re:{name}$"));
+    check(5000, |name| format!(r"re:(.*\.)?{}$", name["model.".len()..].replace('.', r"\.")));
+}
+
+#[test]
+fn each_large_allocation_may_fail_with_an_error() {
+    let _turn = TURN.lock();
+    let mut models: Vec<_> = every_variant(512).into_iter().map(|(case, _, model)| (case, model)).collect();
+    models.push(("small blocks", Sample::new([512, 296], 4, [2, 1]).with_unpacked_zero_points()));
+    for (case, model) in models {
+        let folder = model.save();
+        let checkpoint = Checkpoint::open(folder.path()).unwrap();
+        let attempt = |allowed: &usize| {
+            let result = on_two_threads(|| {
+                LARGE_ALLOWED.store(*allowed, Relaxed);
+                let result = checkpoint.linear(LAYER);
+                LARGE_ALLOWED.store(usize::MAX, Relaxed);
+                result
+            });
+            result
+                .inspect_err(|error| {
+                    assert_eq!(error.kind(), CheckpointErrorKind::OutOfMemory, "{case}: {error}")
+                })
+                .is_ok()
+        };
+        assert!((0..100).find(attempt).is_some_and(|needed| needed > 0), "{case}");
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn shards_hold_no_file_handles_and_a_lack_of_them_is_named() {
+    fn with_handles<T>(most: libc::rlim_t, work: impl FnOnce() -> T) -> T {
+        let mut usual = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: the pointer is to a live struct.
+        assert_eq!(unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut usual) }, 0);
+        // SAFETY: likewise.
+        let set = |limit| assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
+        set(libc::rlimit { rlim_cur: most, ..usual });
+        let result = work();
+        set(usual);
+        result
+    }
+    let _turn = TURN.lock();
+    let layer = int4([8, 8], 8).awq();
+    let folder = (0..100)
+        .fold(layer.clone(), |model, number| model.and(&format!("l.{number}"), &layer))
+        .save_sharded();
+    let load = || model::load(folder.path());
+    assert!(model::rows(&with_handles(32, load).unwrap()) == layer.expected);
+    model::assert_error(with_handles(0, load), &["run out of file handles"]);
 }

@@ -10,11 +10,14 @@ use crate::samples::every_variant;
 use crate::{finish, lowbit, relative_error, testdata};
 
 /// `lowbit run` gives what the tool that wrote each model gave.
-fn check_written_models(device: &str) {
+fn check_written_models(collection: &str, count: usize, device: &str) {
     let scratch = tempfile::tempdir().unwrap();
     let output = scratch.path().join("y.safetensors");
-    let folders: Vec<_> = fs::read_dir(testdata()).unwrap().map(|entry| entry.unwrap().path()).collect();
-    assert_eq!(folders.len(), 10);
+    let folders: Vec<_> = fs::read_dir(testdata().with_file_name(collection))
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .collect();
+    assert_eq!(folders.len(), count);
     for folder in folders {
         let case: Value = serde_json::from_slice(&fs::read(folder.join("case.json")).unwrap()).unwrap();
         let mut run = lowbit("run");
@@ -71,18 +74,34 @@ fn check_variants(device: &Device) {
 
 #[test]
 fn written_models_on_the_cpu() {
-    check_written_models("cpu");
+    check_written_models("checkpoints", 10, "cpu");
 }
 
 #[test]
 fn written_models_on_the_emulator() {
-    check_written_models("emulator");
+    check_written_models("checkpoints", 10, "emulator");
 }
 
 #[test]
 #[ignore = "needs a Hopper GPU"]
 fn written_models_on_the_gpu() {
-    check_written_models("cuda");
+    check_written_models("checkpoints", 10, "cuda");
+}
+
+#[test]
+fn awkward_models_on_the_cpu() {
+    check_written_models("awkward", 23, "cpu");
+}
+
+#[test]
+fn awkward_models_on_the_emulator() {
+    check_written_models("awkward", 23, "emulator");
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn awkward_models_on_the_gpu() {
+    check_written_models("awkward", 23, "cuda");
 }
 
 #[test]

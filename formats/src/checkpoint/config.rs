@@ -1,4 +1,4 @@
-//! A model's `config.json`, and the older files that quantisers write beside it.
+//! A model's `config.json`, and what it says of the model's layers.
 
 use std::path::{Path, PathBuf};
 
@@ -7,7 +7,8 @@ use serde_json::{Map, Value};
 use super::error::Result;
 use super::json::Section;
 use super::layer::last_part;
-use super::read::Method;
+use super::read::{ExtraStep, Method};
+use super::settings::Settings;
 
 pub(super) const CONFIG_FILE: &str = "config.json";
 
@@ -17,24 +18,21 @@ pub(super) struct Config {
     pub model: Option<Section>,
     /// An error here belongs to the quantised layers alone: the others can still be read.
     pub method: Result<Option<Method>>,
-    pub ties_embeddings: bool,
+    pub extra_step: Option<ExtraStep>,
 }
 
 impl Config {
     pub fn read(folder: &Path) -> Result<Self> {
         let model = Section::read_if_present(&folder.join(CONFIG_FILE))?;
-        let method = match settings(folder, model.as_ref())? {
-            Some((settings, default_method)) => Method::parse(&settings, default_method).map(Some),
-            None => Ok(None),
+        let (method, extra_step) = match Settings::find(folder, model.as_ref())? {
+            Some(settings) => (Method::parse(&settings).map(Some), ExtraStep::find(&settings.keys)),
+            None => (Ok(None), None),
         };
-        // `transformers` omits the key where it is true.
-        let untied = |model: &Section| model.entries.get("tie_word_embeddings") == Some(&Value::Bool(false));
-        let ties_embeddings = model.as_ref().is_some_and(|model| !untied(model));
-        Ok(Self { folder: folder.to_owned(), model, method, ties_embeddings })
+        Ok(Self { folder: folder.to_owned(), model, method, extra_step })
     }
 
     /// The model's keys, and then those of the language model inside it.
-    fn levels(&self) -> impl Iterator<Item = &Map<String, Value>> {
+    pub fn levels(&self) -> impl Iterator<Item = &Map<String, Value>> {
         const INNER: [&str; 4] = ["text_config", "llm_config", "language_config", "thinker_config"];
         let outermost = self.model.as_ref().map(|model| &model.entries);
         std::iter::successors(outermost, |level| INNER.iter().find_map(|key| level.get(*key)?.as_object()))
@@ -57,29 +55,12 @@ impl Config {
         ["c_attn", "q_attn", "c_proj", "c_fc"].contains(&last_part(layer))
             && self.is_one_of(&["gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"])
     }
-}
 
-/// The quantiser's settings, and the method that their file implies where they name none.
-fn settings(folder: &Path, model: Option<&Section>) -> Result<Option<(Section, Option<&'static str>)>> {
-    let mut found = None;
-    if let Some(model) = model {
-        let text_model = model.section("text_config")?;
-        found = (model.section("quantization_config")?.map(|settings| (settings, None)))
-            .or(model.section("compression_config")?.map(|settings| (settings, Some("compressed-tensors"))));
-        if let (None, Some(text_model)) = (&found, text_model) {
-            found = text_model.section("quantization_config")?.map(|settings| (settings, None));
-        }
+    /// How many runs of a layer's rows were quantised apart. MiMo's fused QKV has one for each key-value head.
+    pub fn row_shards(&self, layer: &str) -> usize {
+        let mut types = self.levels().filter_map(|level| level.get("model_type")?.as_str());
+        let is_sharded =
+            last_part(layer) == "qkv_proj" && types.any(|own| own.to_lowercase().starts_with("mimo"));
+        self.size(&["num_key_value_heads"]).filter(|&heads| is_sharded && heads > 0).unwrap_or(1)
     }
-    for (file, method) in [("quantize_config.json", "gptq"), ("quant_config.json", "awq")] {
-        if let Some(beside) = Section::read_if_present(&folder.join(file))? {
-            return Ok(Some(match found {
-                Some((mut settings, implied)) => {
-                    settings.fallback = Some(Box::new(beside));
-                    (settings, implied.or(Some(method)))
-                }
-                None => (beside, Some(method)),
-            }));
-        }
-    }
-    Ok(found)
 }

@@ -80,9 +80,15 @@ impl CheckpointError {
     pub(super) fn io(file: &Path, action: &str, error: io::Error) -> Self {
         let kind = match error.kind() {
             io::ErrorKind::NotFound => CheckpointErrorKind::NotFound,
+            io::ErrorKind::OutOfMemory => CheckpointErrorKind::OutOfMemory,
             _ => CheckpointErrorKind::Io,
         };
-        Self::new(kind, file, format_args!("cannot {action}: {error}"))
+        let advice = if is_out_of_handles(&error) {
+            "; the process has run out of file handles, so close some or raise its limit (`ulimit -n`)"
+        } else {
+            ""
+        };
+        Self::new(kind, file, format_args!("cannot {action}: {error}{advice}"))
     }
 
     pub(super) fn in_tensor(mut self, name: &str) -> Self {
@@ -103,12 +109,23 @@ impl Display for CheckpointError {
 
 impl std::error::Error for CheckpointError {}
 
-/// Escapes control characters, so that a name from a file cannot drive the terminal that shows it.
+fn is_out_of_handles(error: &io::Error) -> bool {
+    cfg_select! {
+        unix => matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)),
+        // Windows' ERROR_TOO_MANY_OPEN_FILES.
+        _ => error.raw_os_error() == Some(4),
+    }
+}
+
+/// Escapes control and direction characters, so that a name from a file cannot drive the terminal that shows it,
+/// or reorder the text around it.
 #[doc(hidden)]
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
-        if character.is_control() {
+        // Unicode's Bidi_Control, and its separators of lines and paragraphs.
+        let steers = matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if character.is_control() || steers {
             shown.extend(character.escape_default());
         } else {
             shown.push(character);

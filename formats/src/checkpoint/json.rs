@@ -1,7 +1,9 @@
 //! Reads a model's JSON files, with errors that name the file and the key.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use regex_lite::{Captures, Regex};
 use serde::de::DeserializeOwned;
@@ -33,7 +35,7 @@ pub(super) fn to_text(document: &Value) -> String {
 }
 
 /// A JSON object, and where it came from.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub(super) struct Section {
     pub file: PathBuf,
     /// The keys that lead to it, each followed by a dot.
@@ -41,6 +43,8 @@ pub(super) struct Section {
     pub entries: Map<String, Value>,
     /// Where to look for the keys that it lacks.
     pub fallback: Option<Box<Section>>,
+    /// The keys that a reader has asked for, and so must apply.
+    asked: Mutex<BTreeSet<String>>,
 }
 
 impl Section {
@@ -57,11 +61,18 @@ impl Section {
             serde_json::from_str(&text).or_else(|_| serde_json::from_str(&quote_non_finite(&text))).map_err(
                 |error| CheckpointError::malformed(path, format_args!("it is not a JSON object: {error}")),
             )?;
-        Ok(Self { file: path.to_owned(), prefix: String::new(), entries, fallback: None })
+        Ok(Self {
+            file: path.to_owned(),
+            prefix: String::new(),
+            entries,
+            fallback: None,
+            asked: Mutex::default(),
+        })
     }
 
     /// The value of the first of `keys`, a key and its older spellings, that is there and not null.
     pub fn get<T: DeserializeOwned>(&self, keys: &[&str]) -> Result<Option<T>> {
+        self.pass_over(keys);
         let mut present = keys.iter().filter_map(|key| Some((key, self.entries.get(*key)?)));
         let Some((key, value)) = present.find(|(_, value)| !value.is_null()) else {
             return self.fallback.as_ref().map_or(Ok(None), |fallback| fallback.get(keys));
@@ -83,12 +94,57 @@ impl Section {
     /// The object under `key`. Writers use null and `{}` alike for none.
     pub fn section(&self, key: &str) -> Result<Option<Self>> {
         let entries = self.get::<Map<_, _>>(&[key])?.filter(|entries| !entries.is_empty());
+        let Self { file, prefix, .. } = self.holder(key);
         Ok(entries.map(|entries| Self {
-            file: self.file.clone(),
-            prefix: format!("{}{key}.", self.prefix),
+            file: file.clone(),
+            prefix: format!("{prefix}{key}."),
             entries,
             fallback: None,
+            asked: Mutex::default(),
         }))
+    }
+
+    /// The objects inside the object under `key`, each with its own key.
+    pub fn sections_under(&self, key: &str) -> Result<Vec<(String, Self)>> {
+        // Some writers use the same key as a switch.
+        if self.get::<bool>(&[key]).is_ok() {
+            return Ok(Vec::new());
+        }
+        let Some(all) = self.section(key)? else { return Ok(Vec::new()) };
+        let objects = all.entries.iter().filter(|(_, value)| value.is_object());
+        let inner =
+            |(key, _): (&String, _)| Some(all.section(key).transpose()?.map(|own| (key.clone(), own)));
+        objects.filter_map(inner).collect()
+    }
+
+    /// Counts keys as asked for.
+    pub fn pass_over(&self, keys: &[&str]) {
+        self.asked().extend(keys.iter().map(|&key| key.to_owned()));
+    }
+
+    /// The entries that no reader has asked for, the fallback's included.
+    pub fn unasked(&self) -> Vec<(&str, &Value)> {
+        let asked = self.asked();
+        let entries = self.entries.iter().chain(self.fallback.iter().flat_map(|fallback| &fallback.entries));
+        entries.filter(|(key, _)| !asked.contains(*key)).map(|(key, value)| (key.as_str(), value)).collect()
+    }
+
+    fn asked(&self) -> MutexGuard<'_, BTreeSet<String>> {
+        self.asked.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Refuses one of the [unasked](Self::unasked) entries.
+    pub fn unapplied(&self, key: &str, value: &Value) -> CheckpointError {
+        let Self { file, prefix, .. } = self.holder(key);
+        let shown = match value {
+            Value::Array(_) | Value::Object(_) => "set".to_owned(),
+            Value::String(text) => format!("`{text}`"),
+            other => format!("`{other}`"),
+        };
+        let cause = format_args!(
+            "`{prefix}{key}` is {shown}, which could change the layer's result, and lowbit does not apply it"
+        );
+        CheckpointError::unsupported(file, cause)
     }
 
     pub fn malformed(&self, key: &str, cause: impl Display) -> CheckpointError {
@@ -113,10 +169,9 @@ impl Section {
     }
 
     fn holder(&self, key: &str) -> &Self {
+        let has = |section: &Self| section.entries.get(key).is_some_and(|value| !value.is_null());
         match &self.fallback {
-            Some(fallback) if !self.entries.contains_key(key) && fallback.entries.contains_key(key) => {
-                fallback
-            }
+            Some(fallback) if !has(self) && has(fallback) => fallback,
             _ => self,
         }
     }

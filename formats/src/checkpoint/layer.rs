@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::error::{CheckpointError, Result};
 use super::shards::Shards;
-use super::stacks::Expert;
+use super::stacks::{Expert, Share};
 use super::tensor::StoredTensor;
 
 /// What each format calls a layer's matrix.
@@ -18,6 +18,10 @@ pub(super) struct Layer<'a> {
     pub matrix: StoredTensor<'a>,
     /// The matrix is stored as `[K, N]`.
     pub transposed: bool,
+    /// How many equal runs of its rows were quantised apart.
+    pub row_shards: usize,
+    /// It is the embeddings, but was asked for as the output head.
+    pub is_tied_head: bool,
     /// Its place in a stack, if it is not stored alone.
     pub expert: Option<&'a Expert>,
     companions: Vec<Companion<'a>>,
@@ -57,10 +61,20 @@ impl<'a> Layer<'a> {
         let by_module = MATRICES.iter().find_map(|matrix| shards.get(&format!("{name}.{matrix}")));
         let matrix = by_module.or_else(|| shards.get(name))?;
         let name = module_of(matrix.name).unwrap_or(matrix.name);
-        let layer = Self { name, matrix, transposed: false, expert: None, companions: Vec::new() };
+        let layer = Self {
+            name,
+            matrix,
+            transposed: false,
+            row_shards: 1,
+            is_tied_head: false,
+            expert: None,
+            companions: Vec::new(),
+        };
         Some(match name {
             // The file of a lone module.
-            "weight" => layer.with(shards.get("bias").map(|bias| ("bias", bias))),
+            "weight" => {
+                layer.with(shards.under("weight_").chain(shards.get("bias")).map(|part| (part.name, part)))
+            }
             _ => layer.with_parts_of(shards, name),
         })
     }
@@ -70,6 +84,8 @@ impl<'a> Layer<'a> {
             name,
             matrix: slab,
             transposed: expert.transposed,
+            row_shards: 1,
+            is_tied_head: false,
             expert: Some(expert),
             companions: Vec::new(),
         }
@@ -109,6 +125,11 @@ impl<'a> Layer<'a> {
         self.expert.map_or(Rows::all(stored), |expert| expert.share.of(stored))
     }
 
+    /// Whether it is gate or up, and the other has the other half of the matrix.
+    pub fn is_half(&self) -> bool {
+        self.expert.is_some_and(|expert| matches!(expert.share, Share::Half(_)))
+    }
+
     /// N and K of a layer whose matrix is not packed.
     pub fn shape(&self) -> Result<[usize; 2]> {
         self.stored_shape().map(|[stored, k]| [self.rows(stored).count, k])
@@ -119,6 +140,17 @@ impl<'a> Layer<'a> {
         let found = self.companions.iter().find(|companion| companion.part == part)?;
         found.used.store(true, Relaxed);
         Some(found.tensor)
+    }
+
+    /// A companion, only to look at.
+    pub fn peek(&self, part: &str) -> Option<StoredTensor<'a>> {
+        self.companions.iter().find(|companion| companion.part == part).map(|companion| companion.tensor)
+    }
+
+    /// The companions that no reader has taken, each with its name within the layer.
+    pub fn unused(&self) -> impl Iterator<Item = (&'a str, StoredTensor<'a>)> {
+        let unused = self.companions.iter().filter(|companion| !companion.used.load(Relaxed));
+        unused.map(|companion| (companion.part, companion.tensor))
     }
 
     pub fn required(&self, part: &str) -> Result<StoredTensor<'a>> {
@@ -177,6 +209,22 @@ pub(super) fn last_part(name: &str) -> &str {
 /// Whether `name` is `ending`, or ends with it after a dot.
 pub(super) fn ends_with_parts(name: &str, ending: &str) -> bool {
     name.strip_suffix(ending).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+}
+
+/// A layer's name in the file, and then as `transformers` has it once it has loaded a multimodal model. A config may
+/// use either.
+pub(super) fn known_names(name: &str) -> Vec<String> {
+    const RENAMED: [(&str, &str); 6] = [
+        ("language_model.model.", "model.language_model."),
+        ("language_model.lm_head", "lm_head"),
+        ("audio_tower.", "model.audio_tower."),
+        ("multi_modal_projector.", "model.multi_modal_projector."),
+        ("vision_tower.", "model.vision_tower."),
+        ("visual.", "model.visual."),
+    ];
+    let loaded =
+        RENAMED.iter().find_map(|(stored, loaded)| Some(format!("{loaded}{}", name.strip_prefix(stored)?)));
+    [name.to_owned()].into_iter().chain(loaded).collect()
 }
 
 /// Why quantisers leave a matrix alone. A file does not record its modules' classes, so this goes by the

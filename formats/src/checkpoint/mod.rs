@@ -1,14 +1,17 @@
-//! Reads and writes Hugging Face model folders: GPTQ, AWQ, compressed-tensors, block FP8, BitNet and
+//! Reads and writes Hugging Face model folders: GPTQ, AWQ, auto-round, compressed-tensors, FP8, BitNet and
 //! unquantised.
 
 mod config;
 mod error;
 mod export;
 mod file;
+mod head;
 mod json;
 mod layer;
 mod output;
+mod patterns;
 mod read;
+mod settings;
 mod shards;
 mod stacks;
 mod tensor;
@@ -62,7 +65,8 @@ impl Checkpoint {
     }
 
     /// A layer's weights, scales and bias, exactly as they were quantised. A layer that was not quantised
-    /// comes back as [`Weights::Plain`], and so does an `lm_head` that is tied to the embeddings.
+    /// comes back as [`Weights::Plain`]. `lm_head` is the stored head, whatever its prefix, or else the embeddings if
+    /// the model ties them.
     ///
     /// `name` is the module's, such as `model.layers.0.mlp.down_proj`, or that of its matrix. An expert in a
     /// 3-D stack is named as if it were stored alone, such as `model.layers.0.mlp.experts.7.gate_proj`.
@@ -71,7 +75,7 @@ impl Checkpoint {
         if let Some(expert) = layer.expert {
             expert.check(&self.shards, &layer)?;
         }
-        threads::run(|| read::layer(&layer, &self.config))
+        threads::run(|| read::layer(&layer, &self.shards, &self.config))
     }
 
     /// Layers that share an input, such as q, k and v, as one whose outputs are theirs side by side.
@@ -140,7 +144,7 @@ impl Checkpoint {
     /// The config's method of quantisation, if it has one.
     #[doc(hidden)]
     pub fn method(&self) -> Result<Option<&'static str>> {
-        Ok(self.config.method.as_ref().map_err(Clone::clone)?.as_ref().map(|method| method.name()))
+        Ok(self.config.method.as_ref().map_err(Clone::clone)?.as_ref().map(|method| method.name))
     }
 
     fn cannot_join(&self, names: &str, error: crate::Error) -> CheckpointError {
@@ -153,17 +157,19 @@ impl Checkpoint {
     }
 
     fn layer(&self, name: &str) -> Result<Layer<'_>> {
-        let stacked = self.stacks.layer(&self.shards, name.strip_suffix(".weight").unwrap_or(name));
-        match (Layer::find(&self.shards, name).or_else(|| self.tied_head(name)), stacked) {
+        let module = name.strip_suffix(".weight").unwrap_or(name);
+        match (Layer::find(&self.shards, name), self.stacks.layer(&self.shards, module)) {
             (Some(alone), Some(stacked)) => Err(alone.matrix.malformed(format_args!(
                 "`{}` holds this expert too, so it is ambiguous",
                 stacked.matrix.name
             ))),
             (Some(mut alone), None) => {
                 alone.transposed = alone.is_plain() && self.config.is_transposed(alone.name);
+                alone.row_shards = self.config.row_shards(alone.name);
                 Ok(alone)
             }
             (None, Some(stacked)) => Ok(stacked),
+            (None, None) if head::is_named(module) => self.head(module),
             (None, None) => Err(self.no_such_layer(name)),
         }
     }
@@ -182,18 +188,5 @@ impl Checkpoint {
                 CheckpointError::not_found(&self.path, format_args!("no layer is named `{name}`; {advice}"))
             }
         }
-    }
-
-    /// A tied model stores only its embeddings, which are the head's matrix too.
-    fn tied_head(&self, name: &str) -> Option<Layer<'_>> {
-        let module = name.strip_suffix(".weight").unwrap_or(name);
-        if module != "lm_head" || !self.config.ties_embeddings {
-            return None;
-        }
-        let is_tokens = |name: &&str| ["embed_tokens", "wte"].contains(&layer::last_part(name));
-        let [embeddings] = self.layer_names().into_iter().filter(is_tokens).collect::<Vec<_>>()[..] else {
-            return None;
-        };
-        Some(Layer::find(&self.shards, embeddings)?.with_parts_of(&self.shards, module))
     }
 }

@@ -139,7 +139,7 @@ impl Expert {
     /// Checks that each tensor of the layer has a part for every expert, or is one number for them all.
     pub fn check(&self, shards: &Shards, layer: &Layer) -> Result<()> {
         for whole in layer.tensors().filter_map(|tensor| shards.get(tensor.name)) {
-            if whole.shape.first() != Some(&self.count) && whole.shape.iter().any(|&size| size != 1) {
+            if whole.shape.first() != Some(&self.count) && !whole.is_scalar() {
                 let (shape, count) = (whole.shape, self.count);
                 let cause = format_args!(
                     "its shape is {shape:?}, but must start with {count}, the number of experts"

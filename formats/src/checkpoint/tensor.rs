@@ -62,6 +62,10 @@ impl<'a> StoredTensor<'a> {
         matches!(self.dtype, Dtype::F16 | Dtype::BF16 | Dtype::F32)
     }
 
+    pub(super) fn is_scalar(&self) -> bool {
+        self.shape.iter().all(|&size| size == 1)
+    }
+
     pub(super) fn malformed(&self, cause: impl Display) -> CheckpointError {
         CheckpointError::malformed(self.file, cause).in_tensor(self.name)
     }
@@ -105,7 +109,7 @@ impl<'a> StoredTensor<'a> {
 
     /// The values of a scale or bias, all of which must be finite.
     pub(super) fn finite(&self) -> Result<Vec<f32>> {
-        let values = self.to_f32()?;
+        let values = if self.dtype == Dtype::F8_E8M0 { self.decode(e8m0)? } else { self.to_f32()? };
         match values.iter().position(|value| !value.is_finite()) {
             None => Ok(values),
             Some(at) => {
@@ -144,6 +148,15 @@ impl<'a> StoredTensor<'a> {
             [Ok(n @ 1..), Ok(k @ 1..)] => Ok([n as usize, k as usize]),
             _ => Err(self.malformed(format_args!("it holds {sizes:?}, which is not a matrix's N and K"))),
         }
+    }
+}
+
+/// `2^(byte - 127)`, but for 255, which is NaN.
+fn e8m0([byte]: [u8; 1]) -> f32 {
+    match byte {
+        0 => f32::MIN_POSITIVE / 2.0,
+        u8::MAX => f32::NAN,
+        _ => f32::from_bits(u32::from(byte) << 23),
     }
 }
 

@@ -9,7 +9,6 @@ pub use list::Weights;
 use lowbit_kernels::layout::Format;
 
 use crate::format::{ActivationScaling, Description};
-pub(crate) use crate::fp8::check_no_nan;
 
 impl Weights {
     /// Output channels.

@@ -100,6 +100,23 @@ fn a_wrong_name_suggests_near_ones() {
 }
 
 #[test]
+fn control_and_direction_characters_are_escaped() {
+    for character in "\u{7}\u{9b}\u{61c}\u{200f}\u{2028}\u{202e}\u{2066}\u{2069}".chars() {
+        let (name, shown) = (format!("é{character}"), format!("é{}", character.escape_default()));
+        let odd_key = gptq().set(&format!("rotation {name}"), true);
+        let checkpoint = |model: Model| Checkpoint::open(model.save().path()).unwrap();
+        for error in [
+            checkpoint(gptq().and(&name, &gptq().without("scales"))).linear(&name),
+            checkpoint(gptq().and(&name, &gptq())).linear("é"),
+            checkpoint(odd_key).linear(LAYER),
+        ] {
+            let message = error.unwrap_err().to_string();
+            assert!(message.contains(&shown) && !message.contains(character), "{message:?}");
+        }
+    }
+}
+
+#[test]
 fn every_companion_tensor_is_checked_for_its_shape() {
     for (case, _, model) in every_variant(16) {
         for name in model.tensors.keys() {

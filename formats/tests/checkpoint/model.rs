@@ -79,6 +79,30 @@ impl Model {
         Self { tensors, config: experts[0].config.clone(), ..Self::default() }
     }
 
+    /// One layer from parts that were quantised apart, with each of their tensors joined along its first axis.
+    pub fn joined(parts: &[Model]) -> Self {
+        let mut whole = parts[0].clone();
+        for part in &parts[1..] {
+            whole.expected.extend(part.expected.iter().cloned());
+            for (name, tensor) in &mut whole.tensors {
+                tensor.shape[0] += part.tensors[name].shape[0];
+                tensor.bytes.extend(&part.tensors[name].bytes);
+            }
+        }
+        whole
+    }
+
+    /// Takes these in place of its `quantization_config`.
+    pub fn labelled(mut self, settings: Value) -> Self {
+        self.config["quantization_config"] = settings;
+        self
+    }
+
+    pub fn renamed(self, part: &str, new: &str) -> Self {
+        let tensor = self.tensors[&format!("{LAYER}.{part}")].clone();
+        self.without(part).with(new, tensor)
+    }
+
     /// Adds a tensor to the layer.
     pub fn with(self, part: &str, tensor: Tensor) -> Self {
         self.beside(&format!("{LAYER}.{part}"), tensor)

@@ -263,6 +263,44 @@ impl Sample {
             .with("weight_scale_inv", Tensor::floats(F32, &self.grid, &divisors))
     }
 
+    /// With the scales 2^-3 to 2^3, stored as exponents.
+    pub fn block_fp8_with_exponents(mut self, dtype: Dtype) -> Model {
+        let exponent = |at: usize| at as i32 % 7 - 3;
+        self.scales.iter_mut().enumerate().for_each(|(at, scale)| *scale = 2f32.powi(exponent(at)));
+        let stored = (0..self.scales.len()).map(|at| i64::from(exponent(at) + 127));
+        self.block_fp8()
+            .set("scale_fmt", "ue8m0")
+            .with("weight_scale_inv", Tensor::integers(dtype, &self.grid, stored))
+    }
+
+    pub fn fbgemm(&self) -> Model {
+        self.float_quantized().labelled(json!({"quant_method": "fbgemm_fp8"}))
+    }
+
+    pub fn modelopt(&self, algorithm: &str) -> Model {
+        let blocks = [self.grid[0], 1, self.grid[1], 1];
+        self.float_quantized().labelled(json!({"quant_method": "modelopt", "quant_algo": algorithm})).edit(
+            "weight_scale",
+            |scales| {
+                if algorithm == "FP8_PB_WO" {
+                    scales.shape = blocks.to_vec();
+                }
+            },
+        )
+    }
+
+    pub fn auto_round(&self, packing_format: Option<&str>) -> Model {
+        let model = match packing_format {
+            Some("auto_round:auto_awq") => self.awq(),
+            Some("auto_round" | "auto_round:gptqmodel") => self.gptq("gptq_v2").without("g_idx"),
+            _ => self.gptq("gptq").without("g_idx"),
+        };
+        model.labelled(json!({
+            "quant_method": "auto-round", "packing_format": packing_format, "data_type": "int", "bits": self.bits,
+            "group_size": self.group_size(), "sym": self.symmetric,
+        }))
+    }
+
     /// With a stored scale of 4 and a bias.
     pub fn bitnet(&self, linear_class: Option<&str>) -> Model {
         let [n, k] = self.shape;
@@ -318,6 +356,7 @@ pub fn every_variant(n: usize) -> Vec<(&'static str, &'static str, Model)> {
         ("gptq, a part word", "int4", int4([n, 291], 256).gptq("gptq_v2")),
         ("awq", "int4", four.awq().with_bias()),
         ("awq, per channel", "int4", int4([n, 291], WHOLE).awq()),
+        ("auto-round", "int8", eight.auto_round(Some("auto_round"))),
         ("packed, symmetric", "int4", four.clone().symmetric().pack_quantized().with_bias()),
         ("packed, zero points", "int4", int4([n + 3, 291], 32).pack_quantized()),
         ("packed, 8 bits", "int8", bytes([n + 1, 291], [1, WHOLE]).pack_quantized()),
@@ -345,6 +384,7 @@ pub fn every_variant(n: usize) -> Vec<(&'static str, &'static str, Model)> {
         ("fp8, dividing", "fp8", bytes(shape, [16, 128]).block_fp8_that_divides()),
         ("fp8, per tensor", "fp8", bytes(shape, [WHOLE; 2]).block_fp8()),
         ("fp8, per channel", "fp8", by_channel.block_fp8()),
+        ("modelopt, blocks", "fp8", bytes(shape, [128, 128]).modelopt("FP8_PB_WO")),
         ("bitnet, default", "ternary", four.bitnet(None)),
         ("bitnet, bitlinear", "ternary", int4([n, 291], 1).bitnet(Some("bitlinear"))),
         ("bitnet, autobitlinear", "ternary", four.bitnet(Some("autobitlinear"))),

@@ -52,6 +52,9 @@ fn every_format_reads_in_every_layout() {
         three([400, 136], [128, 128], |sample| sample.block_fp8()),
         three(shape, [WHOLE; 2], |sample| sample.block_fp8()),
         three(shape, [1, WHOLE], |sample| sample.block_fp8()),
+        three(shape, [WHOLE; 2], |sample| sample.block_fp8().set("weight_block_size", json!([128, 128]))),
+        three(shape, [1, WHOLE], |sample| sample.fbgemm()),
+        three(shape, [128, 128], |sample| sample.float_quantized()),
     ];
     for experts in &formats {
         let half = experts[0].expected.len() / 2;
@@ -84,6 +87,16 @@ fn the_configs_sizes_overrule_the_model_type_where_they_leave_no_doubt() {
         };
         assert_eq!(read("experts.1.down_proj"), down[1].expected);
         assert_eq!(read("experts.2.up_proj"), gate_up[2].expected[8..]);
+    }
+}
+
+#[test]
+fn gate_and_up_may_have_been_quantised_apart() {
+    for block in [[WHOLE; 2], [128, 128]] {
+        let parts = three([40, 256], block, |sample| sample.block_fp8());
+        let experts = [0, 1].map(|first| Model::joined(&parts[first..first + 2]));
+        let model = Model::stack(&format!("{BLOCK}.experts.gate_up_proj"), &experts, false);
+        check(&model, &experts, &["gate_proj", "up_proj"], |which, row| which * 40 + row);
     }
 }
 

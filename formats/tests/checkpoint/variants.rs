@@ -6,7 +6,7 @@ use lowbit_formats::checkpoint::{Checkpoint, Dtype};
 use lowbit_formats::{ActivationScaling, Weights};
 use serde_json::{Value, json};
 
-use crate::model::{LAYER, Model, Tensor, rows};
+use crate::model::{LAYER, Model, Tensor, assert_error, rows};
 use crate::samples::{INPUT, WEIGHTS, WHOLE, bytes, every_variant, int4, static_input};
 
 const SHAPE: [usize; 2] = [16, 256];
@@ -123,7 +123,7 @@ fn fp8_layers_scale_x_as_their_config_says() {
 fn online_bitnet_ternarises_all_but_the_exempt_layers() {
     let settings = json!({
         "quant_method": "bitnet", "linear_class": "autobitlinear", "quantization_mode": "online",
-        "modules_to_not_convert": ["o_proj"],
+        "modules_to_not_convert": ["lm_head", "o_proj"],
     });
     // The mean magnitude is 1.5.
     let master = Tensor::floats(Dtype::BF16, &[1, 4], &[4.0, -1.0, 0.5, -0.5]);
@@ -150,16 +150,70 @@ fn unquantised_layers_of_any_model_are_plain() {
 }
 
 #[test]
-fn a_tied_head_is_the_embeddings() {
-    let embeddings = int4(SHAPE, 1).plain(Dtype::F16);
-    let head = |tied: bool| {
-        let model = Model { config: json!({"tie_word_embeddings": tied}), ..Model::default() };
-        Checkpoint::open(model.and("model.embed_tokens", &embeddings).save().path())
-            .unwrap()
-            .linear("lm_head")
+fn bitnets_exclusions_are_patterns_or_suffixes() {
+    let format = |exclusion: &str, layer: &str| {
+        let model = Model::default()
+            .set("quant_method", "bitnet")
+            .set("quantization_mode", "online")
+            .set("modules_to_not_convert", json!([exclusion]))
+            .and(layer, &int4([4, 8], 1).plain(Dtype::BF16));
+        Checkpoint::open(model.save().path()).unwrap().linear(layer).map(|weights| weights.format_name())
     };
-    assert!(rows(&head(true).unwrap()) == embeddings.expected);
-    assert!(head(false).is_err());
+    let (down, wrapped) = ("model.layers.10.mlp.down_proj", "language_model.model.layers.0.mlp.up_proj");
+    for exclusion in [
+        down,
+        "down_proj",
+        "n_proj",
+        "model.layers.10",
+        "model.layers.",
+        r"model\.layers\.\d+\.mlp",
+        ".*mlp.*",
+        "model.layers.*.down_proj",
+        "x|model",
+    ] {
+        assert_eq!(format(exclusion, down).unwrap(), "plain", "{exclusion}");
+    }
+    for exclusion in ["model.layers.1", "mlp", "layers.10", ".*down", "up_proj", ".*mlp$", "visual(?!x)"] {
+        assert_eq!(format(exclusion, down).unwrap(), "ternary", "{exclusion}");
+    }
+    assert_eq!(format("model.language_model.layers.0", wrapped).unwrap(), "plain");
+    assert_error(format("model(?!x)", down), &["modules_to_not_convert", "model(?!x)", down]);
+}
+
+#[test]
+fn bitnets_own_list_of_exclusions_decides_for_the_head() {
+    for stored in ["lm_head", "language_model.lm_head", "model.embed_tokens"] {
+        for (list, format) in
+            [(Value::Null, "plain"), (json!(["lm_head"]), "plain"), (json!(["down_proj"]), "ternary")]
+        {
+            let model = Model::default()
+                .about(&json!({"tie_word_embeddings": true}))
+                .labelled(json!({"quant_method": "bitnet", "quantization_mode": "online"}))
+                .set("modules_to_not_convert", list.clone());
+            let matrix = int4([4, 8], 1).plain(Dtype::BF16);
+            let folder = model.and("model.embed_tokens", &matrix).and(stored, &matrix).save();
+            let read = |name| Checkpoint::open(folder.path()).unwrap().linear(name).unwrap().format_name();
+            assert_eq!(["lm_head", "model.embed_tokens"].map(read), [format, "plain"], "{stored}, {list}");
+        }
+    }
+}
+
+#[test]
+fn a_placeholder_group_index_means_the_natural_order() {
+    for fill in [0, -1] {
+        let placeholder = || Tensor::integers(Dtype::I32, &[256], [fill; 256]);
+        let gptq = || int4(SHAPE, 64).gptq("gptq").with("g_idx", placeholder());
+        gptq().check("gptq");
+        gptq().set("desc_act", true).check("act-order");
+        gptq()
+            .set("group_size", 128)
+            .set("dynamic", json!({".*down_proj": {"group_size": 64}}))
+            .check("dynamic");
+        int4(SHAPE, 64).awq().with("g_idx", placeholder()).check("awq");
+        int4(SHAPE, 64).pack_quantized().with("weight_g_idx", placeholder()).check("compressed-tensors");
+    }
+    int4(SHAPE, 64).gptq("gptq").with("g_idx", Tensor::integers(Dtype::I32, &[0], [])).check("empty");
+    int4(SHAPE, 64).act_order().gptq("gptq").set("desc_act", false).check("an order that the config denies");
 }
 
 #[test]

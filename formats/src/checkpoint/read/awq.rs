@@ -3,58 +3,35 @@
 use rayon::prelude::*;
 use safetensors::Dtype;
 
+use super::integer::Packing;
 use super::packing::{self, Word, field, words};
 use super::{checked_shape, matrix};
 use crate::checkpoint::error::Result;
-use crate::checkpoint::json::Section;
 use crate::checkpoint::layer::Layer;
-use crate::{Groups, IntWeights, Weights};
+use crate::{IntWeights, Weights};
 
 const BITS: u32 = 4;
 /// The nibble that holds each of a word's eight channels.
 const NIBBLE_OF: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
 
-#[derive(Debug)]
-pub(in crate::checkpoint) struct Awq {
-    groups: Groups,
-    has_zero_points: bool,
-}
+pub(super) fn read(layer: &Layer, settings: &Packing, needs_zero_points: bool) -> Result<Weights> {
+    let packed = layer.matrix_named("qweight")?.of_type(Dtype::I32)?;
+    let [k, across] = packed.matrix()?;
+    let shape = checked_shape(layer, [across * NIBBLE_OF.len(), k])?;
+    // GPTQModel may write `desc_act` for AWQ, which has no act-order.
+    let groups = packing::groups(layer, "g_idx", shape, &settings.groups, false)?;
+    let scales = packing::scales(layer.required("scales")?, shape, &groups)?;
+    let zeros = if needs_zero_points { Some(layer.required("qzeros")?) } else { layer.optional("qzeros") };
+    let read_field = |word, channel: usize| field(word, BITS, NIBBLE_OF[channel]);
+    let zero_points =
+        zeros.map(|zeros| packing::zero_points(zeros, BITS, shape, &groups, read_field)).transpose()?;
 
-impl Awq {
-    pub fn parse(settings: &Section) -> Result<Self> {
-        settings.one_of(&["version", "format", "checkpoint_format"], &["gemm"])?;
-        if let Some(backend @ ("llm-awq" | "llm_awq")) = settings.name(&["backend"])?.as_deref() {
-            return Err(settings.unsupported("backend", backend, "AutoAWQ's gemm layout"));
-        }
-        if settings.get::<u32>(&["bits", "w_bit"])?.is_some() {
-            packing::parse_bits(settings, &["bits", "w_bit"], &[BITS])?;
-        }
-        Ok(Self {
-            groups: packing::parse_groups(settings, &["group_size", "q_group_size"])?
-                .unwrap_or(Groups::Size(128)),
-            has_zero_points: settings.get(&["zero_point"])?.unwrap_or(true),
-        })
-    }
-
-    pub fn read(&self, layer: &Layer) -> Result<Weights> {
-        let packed = layer.matrix_named("qweight")?.of_type(Dtype::I32)?;
-        let [k, across] = packed.matrix()?;
-        let shape = checked_shape(layer, [across * NIBBLE_OF.len(), k])?;
-        let scales = packing::scales(layer.required("scales")?, shape, &self.groups)?;
-        let zeros =
-            if self.has_zero_points { Some(layer.required("qzeros")?) } else { layer.optional("qzeros") };
-        let read_field = |word, channel: usize| field(word, BITS, NIBBLE_OF[channel]);
-        let zero_points =
-            zeros.map(|zeros| packing::zero_points(zeros, BITS, shape, &self.groups, read_field));
-
-        let codes = pack_along_k(words(&packed), across)
-            .and_then(|words| packing::codes_from_words(BITS, shape, words));
-        let weights =
-            layer.checked(codes.and_then(|codes| IntWeights::new(codes, self.groups.clone(), scales)))?;
-        match zero_points.transpose()? {
-            Some(points) => layer.checked(weights.with_zero_points(points)).map(Weights::from),
-            None => Ok(weights.into()),
-        }
+    let codes =
+        pack_along_k(words(&packed), across).and_then(|words| packing::codes_from_words(BITS, shape, words));
+    let weights = layer.checked(codes.and_then(|codes| IntWeights::new(codes, groups, scales)))?;
+    match zero_points {
+        Some(points) => layer.checked(weights.with_zero_points(points)).map(Weights::from),
+        None => Ok(weights.into()),
     }
 }
 

@@ -4,48 +4,82 @@ use rayon::prelude::*;
 use safetensors::Dtype;
 
 use super::{add_bias, checked_shape, plain};
-use crate::checkpoint::error::Result;
+use crate::checkpoint::error::{CheckpointError, Result};
+use crate::checkpoint::head::HEAD;
 use crate::checkpoint::json::Section;
-use crate::checkpoint::layer::{Layer, exemption};
+use crate::checkpoint::layer::{Layer, exemption, known_names};
+use crate::checkpoint::patterns::{Match, Patterns, READABLE};
 use crate::quantize::{Scheme, quantize};
 use crate::{Codes, TernaryWeights, Weights, buffer};
+
+const UNCONVERTED: &str = "modules_to_not_convert";
 
 #[derive(Debug)]
 pub(in crate::checkpoint) struct Bitnet {
     /// `autobitlinear` multiplies by its scale after the bias; `bitlinear` divides before it.
     multiplies: bool,
     online: bool,
-    unconverted: Vec<String>,
+    /// Each with the error for the case that it cannot be read.
+    unconverted: Patterns<CheckpointError>,
+    /// `transformers` spares the head only if the config has no list of its own.
+    spares_head: bool,
+    inner_norm: Option<CheckpointError>,
 }
 
 impl Bitnet {
     pub fn parse(settings: &Section) -> Result<Self> {
+        let mut unconverted = Patterns::default();
+        let listed = settings.get::<Vec<String>>(&[UNCONVERTED])?;
+        let spares_head = listed.is_none();
+        for module in listed.unwrap_or_default() {
+            let refusal = settings.unsupported(UNCONVERTED, &module, READABLE);
+            // As `transformers` reads it: a pattern for a name's first whole parts, or else its last characters.
+            unconverted.add(&format!(r"(?:{module})\b"), refusal.clone());
+            unconverted.add(&format!(".*{}$", regex_lite::escape(&module)), refusal);
+        }
+        let has_norm = settings.get(&["use_rms_norm"])? == Some(true);
         Ok(Self {
             multiplies: settings.one_of(&["linear_class"], &["bitlinear", "autobitlinear"])? != "bitlinear",
             online: settings.one_of(&["quantization_mode"], &["offline", "online"])? == "online",
-            unconverted: settings.get(&["modules_to_not_convert"])?.unwrap_or_default(),
+            unconverted,
+            spares_head,
+            inner_norm: has_norm
+                .then(|| settings.unsupported("use_rms_norm", true, "layers with no norm inside them")),
         })
     }
 
     /// Whether the file holds real weights for this layer, which the model ternarises as it runs.
-    pub fn has_master_weights(&self, layer: &Layer) -> bool {
-        let dotted = format!(".{}.", layer.name);
-        let unconverted = self.unconverted.iter().any(|module| dotted.contains(&format!(".{module}.")));
+    pub fn has_master_weights(&self, layer: &Layer) -> Result<bool> {
+        let name = if layer.is_tied_head { HEAD } else { layer.name };
+        let is_spared = exemption(name).is_some_and(|kind| kind != "output head" || self.spares_head);
         // A stack is a parameter of its block, not a linear layer.
-        self.online
-            && layer.expert.is_none()
-            && layer.matrix.is_float()
-            && !unconverted
-            && exemption(layer.name).is_none()
+        if !self.online || layer.expert.is_some() || !layer.matrix.is_float() || is_spared {
+            return Ok(false);
+        }
+        let names = known_names(name);
+        match names
+            .iter()
+            .flat_map(|name| self.unconverted.matching(name))
+            .max_by_key(|found| found.is_certain)
+        {
+            Some(Match { value: refusal, is_certain: false }) => {
+                Err(refusal.clone().in_tensor(layer.matrix.name))
+            }
+            found => Ok(found.is_none()),
+        }
+    }
+
+    fn refuse_inner_norm(&self, layer: &Layer) -> Result<()> {
+        self.inner_norm.clone().map_or(Ok(()), |refusal| Err(refusal.in_tensor(layer.matrix.name)))
     }
 
     pub fn ternarise(&self, layer: &Layer) -> Result<Weights> {
-        refuse_inner_norm(layer)?;
+        self.refuse_inner_norm(layer)?;
         layer.checked(quantize(&plain(layer)?, Scheme::Ternary, None))
     }
 
     pub fn read(&self, layer: &Layer) -> Result<Weights> {
-        refuse_inner_norm(layer)?;
+        self.refuse_inner_norm(layer)?;
         let packed = layer.matrix.of_type(Dtype::U8)?;
         super::refuse_stack(layer)?;
         let [quarter, k] = packed.matrix()?;
@@ -82,12 +116,5 @@ fn read_row(stored: &[u8], shift: usize, codes: &mut [u8]) {
     codes.iter_mut().zip(whole).for_each(|(byte, &four)| *byte = squeeze(four));
     if !rest.is_empty() {
         codes[whole.len()] = squeeze(std::array::from_fn(|at| rest.get(at).copied().unwrap_or(0)));
-    }
-}
-
-fn refuse_inner_norm(layer: &Layer) -> Result<()> {
-    match layer.optional("rms_norm.weight") {
-        Some(norm) => Err(norm.unsupported("`use_rms_norm`, a norm inside the linear layer, is unsupported")),
-        None => Ok(()),
     }
 }

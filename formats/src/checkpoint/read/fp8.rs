@@ -1,95 +1,158 @@
-//! `quant_method: "fp8"`: DeepSeek's blocks, and the older files with one scale.
+//! Dense e4m3 weights: `quant_method: "fp8"`, with DeepSeek's blocks or one scale, and fbgemm's.
 
 use safetensors::Dtype;
 
-use super::{Shape, matrix};
+use super::fp8_scales::{self, PER_CHANNEL, PER_TENSOR};
+use super::matrix;
+use super::unapplied::check_keys;
 use crate::checkpoint::error::Result;
 use crate::checkpoint::json::Section;
 use crate::checkpoint::layer::Layer;
-use crate::checkpoint::tensor::StoredTensor;
 use crate::{ActivationScaling, E4m3, FP8_BLOCK, Fp8Scales, Fp8Weights, Weights};
+
+/// What writers call the weights' scales, and the calibrated scale of x.
+const WEIGHT_SCALES: [&str; 4] = ["weight_scale_inv", "weight_scale", "scale", "qscale_weight"];
+pub(super) const INPUT_SCALES: [&str; 4] = ["input_scale", "activation_scale", "act_scale", "qscale_act"];
+
+/// What `transformers` takes where an fbgemm config has no `activation_scale_ub`.
+const DEFAULT_CAP: f32 = 1200.0;
 
 #[derive(Debug)]
 pub(in crate::checkpoint) struct Fp8 {
+    /// The rows and columns that share a scale, where the config says.
     block: Option<[usize; 2]>,
+    /// The method's own name for the scales.
+    scale_name: &'static str,
     /// GPTQModel's scales divide.
     divides: bool,
-    static_input: bool,
+    /// A U8 scale is an exponent.
+    has_exponents: bool,
+    input: Input,
+}
+
+/// How an FP8 layer's activations are scaled.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Input {
+    /// By block if the weights are, and otherwise by token. No FP8 kernel takes x in 16 bits, so this stands for
+    /// that too.
+    Usual,
+    Dynamic(ActivationScaling),
+    Static,
+    /// By token, under the config's cap if it has one.
+    Capped(Option<f32>),
 }
 
 impl Fp8 {
+    /// For a method whose `weight_scale` multiplies.
+    pub(super) fn new(block: [usize; 2], input: Input) -> Self {
+        Self { block: Some(block), scale_name: "weight_scale", divides: false, has_exponents: false, input }
+    }
+
     pub fn parse(settings: &Section) -> Result<Self> {
-        settings.one_of(&["fmt"], &["e4m3", "float8_e4m3fn"])?;
+        settings.one_of(&["fmt", "qformat_weight"], &["e4m3", "float8_e4m3fn", "fp8_e4m3"])?;
+        settings.sections_under("dynamic")?.iter().try_for_each(|(_, own)| check_keys(own))?;
+        if let Some(bits @ (..=7 | 9..=15)) = settings.get::<u32>(&["act_bits"])? {
+            return Err(settings.unsupported("act_bits", bits, "FP8 weights with FP8 activations"));
+        }
+        // Mistral's own format calls a static scale `TENSOR`.
+        let scheme = settings
+            .one_of(&["activation_scheme", "qscheme_act"], &["dynamic", "static", "tensor", "no_scales"])?;
+        let input = match (scheme, settings.get(&["act_per_tensor", "activation_per_tensor"])?) {
+            ("static" | "tensor", _) => Input::Static,
+            (_, Some(true)) => Input::Dynamic(ActivationScaling::Tensor),
+            _ => Input::Usual,
+        };
         Ok(Self {
-            block: parse_block(settings, "weight_block_size")?,
-            divides: settings.name(&["weight_scale_semantics"])?.as_deref() == Some("inverse"),
-            static_input: settings.one_of(&["activation_scheme"], &["dynamic", "static"])? == "static",
+            block: fp8_scales::parse_block(settings, "weight_block_size")?,
+            scale_name: WEIGHT_SCALES[0],
+            divides: settings.one_of(&["weight_scale_semantics"], &["multiplier", "inverse"])? == "inverse",
+            has_exponents: settings.one_of(&["scale_fmt"], &["float", "ue8m0", "float32", "fp32"])?
+                == "ue8m0",
+            input,
         })
     }
 
+    pub fn fbgemm(settings: &Section) -> Result<Self> {
+        let keys = ["activation_scale_ub", "input_scale_ub"];
+        let cap = settings.get::<f32>(&keys)?;
+        if let Some(Err(error)) = cap.map(|cap| ActivationScaling::CappedToken(cap).validated()) {
+            return Err(settings.malformed(keys[0], format_args!("is wrong: {error}")));
+        }
+        settings.one_of(&["activation_scheme"], &["dynamic"])?;
+        Ok(Self::new(PER_CHANNEL, Input::Capped(cap)))
+    }
+
     pub fn read(&self, layer: &Layer) -> Result<Weights> {
-        layer.matrix.of_type(Dtype::F8_E4M3)?;
+        self.read_dense(layer).map(Weights::from)
+    }
+
+    pub(super) fn read_dense(&self, layer: &Layer) -> Result<Fp8Weights> {
+        if layer.matrix.dtype != Dtype::F8_E4M3 {
+            return Err(layer.matrix.unsupported(format_args!(
+                "its type is {}, but lowbit reads FP8 layers only as F8_E4M3: not e5m2, packed 4-bit floats, or \
+                 wider floats that have a scale",
+                layer.matrix.dtype
+            )));
+        }
         let (shape, codes) = matrix::elements::<1, E4m3>(layer)?;
-        let stored_shape = layer.stored_shape()?;
-        let stored = layer.optional("weight_scale_inv").or_else(|| layer.optional("weight_scale"));
-        let stored = stored.map_or_else(|| layer.required("weight_scale_inv"), Ok)?;
-        let values = if self.divides { stored.reciprocals()? } else { stored.finite()? };
-        let scales = match (self.block, values.len()) {
-            (None, 1) => Fp8Scales::Tensor(values[0]),
-            (None, _) if stored.shaped(&[stored_shape[0]], "").is_ok() => {
-                Fp8Scales::Channel(matrix::own_rows(layer, values, 1))
-            }
-            // The size that `transformers` takes where the config gives none.
-            (block, _) => block_scales(layer, stored, block.unwrap_or([FP8_BLOCK; 2]), values)?,
-        };
+        let scales = self.scales(layer, layer.stored_shape()?)?;
         let mut weights = layer.checked(Fp8Weights::new(shape, codes, scales))?;
-        if self.static_input {
-            weights.activations = input_scale(layer)?;
+        weights.activations = self.activations(layer, &weights.scales)?;
+        Ok(weights)
+    }
+
+    /// The scales of the layer's own rows, for a stored matrix of this shape.
+    pub(super) fn scales(&self, layer: &Layer, shape: [usize; 2]) -> Result<Fp8Scales> {
+        let name = [self.scale_name].into_iter().chain(WEIGHT_SCALES).find(|name| layer.peek(name).is_some());
+        let mut stored = layer.required(name.unwrap_or(self.scale_name))?;
+        if self.has_exponents && stored.dtype == Dtype::U8 {
+            stored.dtype = Dtype::F8_E8M0;
         }
-        Ok(weights.into())
+        let values = if self.divides { stored.reciprocals()? } else { stored.finite()? };
+        let block = match self.block {
+            None if values.len() == 1 => PER_TENSOR,
+            Some(_) if values.len() == 1 && layer.expert.is_some() => PER_TENSOR,
+            Some(block) => block,
+            None if stored.shaped(&[shape[0]], "").is_ok() => PER_CHANNEL,
+            None if values.len() == 2 && layer.is_half() => PER_TENSOR,
+            // The size that `transformers` takes where the config gives none.
+            None => [FP8_BLOCK; 2],
+        };
+        fp8_scales::arrange(layer, shape, block, stored, values)
     }
-}
 
-/// A block's height and width: a list, or the `"128x128"` of old compressed-tensors releases.
-pub(super) fn parse_block(settings: &Section, key: &str) -> Result<Option<[usize; 2]>> {
-    let from_text = |text: String| {
-        let (height, width) = text.split_once('x')?;
-        Some([height.parse().ok()?, width.parse().ok()?])
-    };
-    let block = match settings.get::<String>(&[key]).ok().flatten().and_then(from_text) {
-        Some(block) => Some(block),
-        None => settings.get::<[usize; 2]>(&[key])?,
-    };
-    match block {
-        Some([0, _] | [_, 0]) => Err(settings.malformed(key, "must hold two sizes above zero")),
-        block => Ok(block),
-    }
-}
-
-fn block_scales(
-    layer: &Layer,
-    stored: StoredTensor,
-    block: [usize; 2],
-    mut values: Vec<f32>,
-) -> Result<Fp8Scales> {
-    let [n, k] = layer.stored_shape()?;
-    let because = format_args!("{} in blocks of {} x {}", Shape([n, k]), block[0], block[1]);
-    let [down, across] = [n.div_ceil(block[0]), k.div_ceil(block[1])];
-    stored.shaped(&if layer.transposed { [across, down] } else { [down, across] }, because)?;
-    if layer.transposed {
-        values = layer.checked(matrix::transpose(&values, down))?;
-    }
-    match Fp8Scales::from_blocks([n, k], block, &values).map_err(|error| stored.unsupported(error))? {
-        Fp8Scales::Block(scales) => {
-            Ok(Fp8Scales::Block(matrix::own_rows(layer, scales, k.div_ceil(FP8_BLOCK))))
+    pub(super) fn activations(&self, layer: &Layer, scales: &Fp8Scales) -> Result<ActivationScaling> {
+        match (self.input, scales) {
+            (Input::Usual, Fp8Scales::Block(_)) => Ok(ActivationScaling::Block),
+            (Input::Usual, _) => Ok(ActivationScaling::Token),
+            (Input::Dynamic(scaling), _) => Ok(scaling),
+            (Input::Static, _) => static_scale(layer),
+            (Input::Capped(cap), _) => capped(layer, cap),
         }
-        other => Ok(other),
     }
 }
 
-/// The calibrated scale of a layer's activations.
-pub(super) fn input_scale(layer: &Layer) -> Result<ActivationScaling> {
-    let stored = layer.optional("activation_scale").map_or_else(|| layer.required("input_scale"), Ok)?;
+fn static_scale(layer: &Layer) -> Result<ActivationScaling> {
+    let name = INPUT_SCALES.into_iter().find(|name| layer.peek(name).is_some());
+    let stored = layer.required(name.unwrap_or(INPUT_SCALES[0]))?;
     let scale = stored.shaped(&[1], "static activations")?.finite()?[0];
     ActivationScaling::Static(scale).validated().map_err(|error| stored.malformed(error))
+}
+
+/// Early writers stored the cap with each layer too.
+fn capped(layer: &Layer, configured: Option<f32>) -> Result<ActivationScaling> {
+    let Some(stored) = layer.optional("input_scale_ub") else {
+        return Ok(ActivationScaling::CappedToken(configured.unwrap_or(DEFAULT_CAP)));
+    };
+    let cap = stored.shaped(&[1], "a cap on x")?.finite()?[0];
+    match configured {
+        // It may have been rounded to bf16 with the rest of the model.
+        Some(other) if (other - cap).abs() > other / 256.0 => {
+            Err(stored
+                .malformed(format_args!("it is {cap}, but the config's `activation_scale_ub` is {other}")))
+        }
+        _ => ActivationScaling::CappedToken(configured.unwrap_or(cap))
+            .validated()
+            .map_err(|error| stored.malformed(error)),
+    }
 }

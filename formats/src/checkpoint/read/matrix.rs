@@ -25,15 +25,12 @@ pub(super) fn elements<const BYTES: usize, T: Pod + Send>(layer: &Layer) -> Resu
     Ok((shape, values))
 }
 
-/// Keeps the layer's own rows of a table that has `width` values for each stored row.
-pub(super) fn own_rows(layer: &Layer, mut table: Vec<f32>, width: usize) -> Vec<f32> {
-    let rows = layer.rows(table.len() / width);
-    for row in 0..rows.count {
-        let start = rows.source(row) * width;
-        table.copy_within(start..start + width, row * width);
-    }
-    table.truncate(rows.count * width);
-    table
+/// Keeps the layer's own of the values that there are for each stored row.
+pub(super) fn own_rows(layer: &Layer, mut values: Vec<f32>) -> Vec<f32> {
+    let rows = layer.rows(values.len());
+    (0..rows.count).for_each(|row| values[row] = values[rows.source(row)]);
+    values.truncate(rows.count);
+    values
 }
 
 /// The transpose of a non-empty row-major matrix.

@@ -4,69 +4,111 @@ mod awq;
 mod bitnet;
 mod compressed;
 mod compressed_config;
+mod compressed_scheme;
 mod fp8;
+mod fp8_scales;
 mod gptq;
+mod integer;
 mod matrix;
+mod modelopt;
 mod packing;
+mod scaled_activation;
+mod unapplied;
 
 use half::{bf16, f16};
 use safetensors::Dtype;
+pub(super) use unapplied::ExtraStep;
 
+use self::bitnet::Bitnet;
+use self::compressed_config::Compressed;
+use self::fp8::Fp8;
+use self::integer::Integer;
+use self::modelopt::ModelOpt;
 use super::config::{CONFIG_FILE, Config};
 use super::error::Result;
 use super::json::Section;
 use super::layer::Layer;
+use super::settings::Settings;
+use super::shards::Shards;
 use crate::limits::check_shape;
 use crate::{PlainValues, PlainWeights, Weights, threads};
 
+type Parser = fn(&Section) -> Result<Reader>;
+
+/// Each `quant_method` that lowbit reads.
+const METHODS: [(&str, Parser); 8] = [
+    ("gptq", |settings| Integer::gptq(settings).map(Reader::Integer)),
+    ("awq", |settings| Integer::awq(settings).map(Reader::Integer)),
+    ("auto-round", |settings| Integer::auto_round(settings).map(Reader::Integer)),
+    ("compressed-tensors", |settings| Ok(Reader::Compressed(Compressed::parse(settings)?.into()))),
+    ("fp8", |settings| Fp8::parse(settings).map(Reader::Fp8)),
+    ("fbgemm_fp8", |settings| Fp8::fbgemm(settings).map(Reader::Fp8)),
+    ("modelopt", |settings| ModelOpt::parse(settings).map(Reader::ModelOpt)),
+    ("bitnet", |settings| Bitnet::parse(settings).map(Reader::Bitnet)),
+];
+
 /// A method of quantisation, with its settings.
 #[derive(Debug)]
-pub(super) enum Method {
-    Gptq(gptq::Gptq),
-    Awq(awq::Awq),
-    Compressed(compressed_config::Compressed),
-    Fp8(fp8::Fp8),
-    Bitnet(bitnet::Bitnet),
+pub(super) struct Method {
+    pub name: &'static str,
+    reader: Reader,
+}
+
+#[derive(Debug)]
+enum Reader {
+    Integer(Integer),
+    Compressed(Box<Compressed>),
+    Fp8(Fp8),
+    ModelOpt(ModelOpt),
+    Bitnet(Bitnet),
 }
 
 impl Method {
-    pub fn parse(settings: &Section, implied: Option<&str>) -> Result<Self> {
-        let named = settings.name(&["quant_method", "method"])?;
-        match named.as_deref().or(implied) {
-            Some("gptq") => gptq::Gptq::parse(settings).map(Self::Gptq),
-            Some("awq") => awq::Awq::parse(settings).map(Self::Awq),
-            Some("compressed-tensors" | "compressed_tensors") => {
-                compressed_config::Compressed::parse(settings).map(Self::Compressed)
-            }
-            Some("fp8") => fp8::Fp8::parse(settings).map(Self::Fp8),
-            Some("bitnet") => bitnet::Bitnet::parse(settings).map(Self::Bitnet),
-            Some(other) => {
-                Err(settings.unsupported("quant_method", other, "gptq, awq, compressed-tensors, fp8, bitnet"))
-            }
-            None => Err(settings.malformed("quant_method", "is missing")),
-        }
-    }
-
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Gptq(_) => "gptq",
-            Self::Awq(_) => "awq",
-            Self::Compressed(_) => "compressed-tensors",
-            Self::Fp8(_) => "fp8",
-            Self::Bitnet(_) => "bitnet",
-        }
+    pub fn parse(Settings { keys, implied }: &Settings) -> Result<Self> {
+        let named = method_named(keys)?;
+        let named =
+            named.as_deref().or(*implied).ok_or_else(|| keys.malformed("quant_method", "is missing"))?;
+        let Some((name, parse)) = METHODS.into_iter().find(|(name, _)| *name == named) else {
+            return Err(keys.unsupported("quant_method", named, &METHODS.map(|(name, _)| name).join(", ")));
+        };
+        let reader = parse(keys)?;
+        unapplied::check_keys(keys)?;
+        Ok(Self { name, reader })
     }
 }
 
-pub(super) fn layer(layer: &Layer, config: &Config) -> Result<Weights> {
-    let weights = match &config.method {
-        Ok(Some(Method::Bitnet(bitnet))) if bitnet.has_master_weights(layer) => bitnet.ternarise(layer)?,
+/// The method that the settings name, in its usual spelling.
+pub(super) fn method_named(settings: &Section) -> Result<Option<String>> {
+    let usual = |name: String| match name.as_str() {
+        "compressed_tensors" => "compressed-tensors".to_owned(),
+        "auto_round" | "autoround" => "auto-round".to_owned(),
+        "modelopt_fp8" | "modelopt_mixed" => "modelopt".to_owned(),
+        _ => name,
+    };
+    Ok(settings.name(&["quant_method", "method"])?.map(usual))
+}
+
+/// Reads a layer with all that bears on its result, or refuses it.
+pub(super) fn layer(layer: &Layer, shards: &Shards, config: &Config) -> Result<Weights> {
+    config.extra_step.as_ref().map_or(Ok(()), |step| step.check(layer))?;
+    let weights = scaled_activation::apply(layer, shards, own_tensors(layer, config)?)?;
+    let is_left_plain = matches!(weights, Weights::Plain(_)) && !matches!(config.method, Ok(None));
+    unapplied::check_tensors(layer, is_left_plain || weights.activations().is_some())?;
+    Ok(weights)
+}
+
+fn own_tensors(layer: &Layer, config: &Config) -> Result<Weights> {
+    let weights = match config.method.as_ref().map(|method| method.as_ref().map(|method| &method.reader)) {
+        Ok(Some(Reader::Bitnet(bitnet))) if bitnet.has_master_weights(layer)? => bitnet.ternarise(layer)?,
+        Ok(Some(Reader::Compressed(compressed))) if layer.is_plain() => {
+            compressed.check_plain(layer).and_then(|()| plain(layer))?.into()
+        }
         _ if layer.is_plain() => plain(layer)?.into(),
-        Ok(Some(Method::Gptq(gptq))) => gptq.read(layer)?,
-        Ok(Some(Method::Awq(awq))) => awq.read(layer)?,
-        Ok(Some(Method::Compressed(compressed))) => compressed::read(compressed, layer)?,
-        Ok(Some(Method::Fp8(fp8))) => fp8.read(layer)?,
-        Ok(Some(Method::Bitnet(bitnet))) => return bitnet.read(layer),
+        Ok(Some(Reader::Integer(integer))) => integer.read(layer)?,
+        Ok(Some(Reader::Compressed(compressed))) => compressed::read(compressed, layer)?,
+        Ok(Some(Reader::Fp8(fp8))) => fp8.read(layer)?,
+        Ok(Some(Reader::ModelOpt(modelopt))) => modelopt.read(layer)?,
+        Ok(Some(Reader::Bitnet(bitnet))) => return bitnet.read(layer),
         Ok(None) => {
             return Err(layer.matrix.unsupported(format_args!(
                 "it is {} and not a plain F16, BF16 or F32 matrix, but no `quantization_config` in {} says how \
@@ -83,7 +125,7 @@ pub(super) fn layer(layer: &Layer, config: &Config) -> Result<Weights> {
 fn add_bias(layer: &Layer, weights: Weights, factor: f32) -> Result<Weights> {
     let Some(bias) = layer.optional("bias") else { return Ok(weights) };
     let shape = if layer.expert.is_some() { layer.stored_shape()? } else { weights.shape() };
-    let mut values = matrix::own_rows(layer, bias.shaped(&[shape[0]], Shape(shape))?.finite()?, 1);
+    let mut values = matrix::own_rows(layer, bias.shaped(&[shape[0]], Shape(shape))?.finite()?);
     values.iter_mut().for_each(|value| *value *= factor);
     weights.with_bias(values).map_err(|error| bias.refused(error))
 }

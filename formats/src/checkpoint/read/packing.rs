@@ -3,6 +3,7 @@
 use super::matrix::transpose;
 use crate::checkpoint::error::Result;
 use crate::checkpoint::json::Section;
+use crate::checkpoint::layer::Layer;
 use crate::checkpoint::tensor::StoredTensor;
 use crate::{Codes, Groups, buffer};
 
@@ -52,8 +53,25 @@ pub(super) fn describe(shape: [usize; 2], groups: &Groups) -> String {
     }
 }
 
-/// Groups from a tensor that gives each column's.
-pub(super) fn indexed_groups(tensor: StoredTensor, shape: [usize; 2], count: usize) -> Result<Groups> {
+/// The groups that the tensor `part` gives each column, or else the `natural` ones.
+pub(super) fn groups(
+    layer: &Layer,
+    part: &str,
+    shape: [usize; 2],
+    natural: &Groups,
+    act_order: bool,
+) -> Result<Groups> {
+    let count = natural.count(shape[1]);
+    let stored = match act_order && count > 1 {
+        true => Some(layer.required(part)?),
+        false => layer.optional(part).filter(|stored| !stored.bytes.is_empty()),
+    };
+    let Some(tensor) = stored else { return Ok(natural.clone()) };
+    let index = tensor.shaped(&[shape[1]], super::Shape(shape))?.integers()?;
+    // Writers that have no act-order may leave the index as they allocated it.
+    if [0, -1].iter().any(|placeholder| index.iter().all(|group| group == placeholder)) {
+        return Ok(natural.clone());
+    }
     let check = |(column, group): (usize, i64)| match u32::try_from(group) {
         Ok(group) if (group as usize) < count => Ok(group),
         _ => Err(tensor.malformed(format_args!(
@@ -61,7 +79,6 @@ pub(super) fn indexed_groups(tensor: StoredTensor, shape: [usize; 2], count: usi
             count - 1
         ))),
     };
-    let index = tensor.shaped(&[shape[1]], super::Shape(shape))?.integers()?;
     Ok(Groups::Indexed { count, index: index.into_iter().enumerate().map(check).collect::<Result<_>>()? })
 }
 
