@@ -5,90 +5,156 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use indicatif::DecimalBytes;
-use lowbit::{ActivationScaling, Checkpoint, Weights};
-use lowbit_formats::checkpoint::printable;
-use lowbit_formats::{Fp8Scales, Groups};
+use lowbit::{Checkpoint, CheckpointError};
+use serde_json::{Value, json};
+
+use crate::describe::{describe, kernel};
+use crate::fold::fold;
+use crate::hub::Wanted;
+use crate::model::{self, Model};
+use crate::text::{json_text, progress_bar, shown};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A Hugging Face model folder, or one .safetensors file
+    #[arg(help = model::HELP)]
     model: PathBuf,
+    /// Prints one JSON object, with an entry for every layer, and no table
+    #[arg(long)]
+    json: bool,
+}
+
+struct Layer<'a> {
+    name: &'a str,
+    bytes: usize,
+    facts: Result<Facts, CheckpointError>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Facts {
+    shape: [usize; 2],
+    format: &'static str,
+    description: String,
+    kernel: &'static str,
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let checkpoint = Checkpoint::open(&args.model)?;
-    let (names, method) = (checkpoint.layer_names(), checkpoint.method());
-    let width = names.iter().map(|name| printable(name).chars().count()).max().unwrap_or(0).clamp(5, 100);
-    let row = |[name, shape, size, format, kernel]: [&str; 5]| {
-        say!("{name:width$}  {shape:>14}  {size:>10}  {format:40}  {kernel}")
-    };
-    row(["layer", "N x K", "size", "format", "kernel"])?;
-
-    let (mut totals, mut unreadable) = (BTreeMap::<_, (usize, u64)>::new(), Vec::new());
-    for name in &names {
-        let bytes = checkpoint.stored_bytes(name)? as u64;
-        let (shown, size) = (printable(name), DecimalBytes(bytes).to_string());
-        // Reading the whole layer is what proves that it would load.
-        match checkpoint.linear(name) {
-            Ok(weights) => {
-                let shape = format!("{} x {}", weights.n(), weights.k());
-                row([&shown, &shape, &size, &describe(&weights), kernel(&weights)])?;
-                let (count, total) = totals.entry(weights.format_name()).or_default();
-                (*count, *total) = (*count + 1, *total + bytes);
-            }
-            Err(error) => {
-                row([&shown, "?", &size, "unreadable", &format!("none: {error}")])?;
-                unreadable.push(error);
-            }
+    let Model { checkpoint, .. } = Model::open(&args.model, Wanted::Layers)?;
+    let (layers, method) = (read_layers(&checkpoint), checkpoint.method());
+    if args.json {
+        say!("{}", json_text(&as_json(&args, &checkpoint, &layers)))?;
+    } else {
+        print_table(&layers)?;
+        print_other_matrices(&checkpoint)?;
+        say!("\nmethod: {}", method.as_ref().map_or("unsupported", |method| method.unwrap_or("none")))?;
+        for (format, (count, bytes)) in totals(&layers) {
+            say!("{format}: {count} of {} layers, {}", layers.len(), DecimalBytes(bytes as u64))?;
         }
     }
-    say!("\nmethod: {}", method?.unwrap_or("none"))?;
-    for (format, (count, bytes)) in totals {
-        say!("{format}: {count} of {} layers, {}", names.len(), DecimalBytes(bytes))?;
-    }
-    ensure!(!names.is_empty(), "{} has no matrices, so no linear layers", args.model.display());
+    method?;
+    ensure!(!layers.is_empty(), "{} has no matrices, so no linear layers", args.model.display());
+    let unreadable: Vec<_> = layers.iter().filter_map(|layer| layer.facts.as_ref().err()).collect();
     match unreadable.first() {
         Some(first) => {
-            bail!("{} of {} layers cannot be read; the first: {first}", unreadable.len(), names.len())
+            bail!("{} of {} layers cannot be read; the first: {first}", unreadable.len(), layers.len())
         }
         None => Ok(()),
     }
 }
 
-fn describe(weights: &Weights) -> String {
-    let mut notes = vec![weights.format_name().to_owned()];
-    match weights {
-        Weights::Plain(plain) => notes[0] = plain.values().dtype().to_string(),
-        Weights::Int(int) => {
-            notes.push(match int.groups() {
-                Groups::PerChannel => "per channel".into(),
-                Groups::Size(size) => format!("groups of {size}"),
-                _ => format!("{} act-order groups", int.group_count()),
-            });
-            notes.extend(int.zero_points().map(|_| "zero points".into()));
-        }
-        Weights::Fp8(fp8) => notes.push(match fp8.scales() {
-            Fp8Scales::Tensor(_) => "per tensor".into(),
-            Fp8Scales::Channel(_) => "per channel".into(),
-            _ => "per block".into(),
-        }),
-        _ => {}
-    }
-    notes.extend(weights.activations().map(|scaling| match scaling {
-        ActivationScaling::Static(_) => "static x".into(),
-        dynamic => format!("x per {dynamic:?}").to_lowercase(),
-    }));
-    notes.extend(weights.bias().map(|_| "bias".into()));
-    notes.join(", ")
+/// Reading a whole layer is what proves that it would load.
+fn read_layers(checkpoint: &Checkpoint) -> Vec<Layer<'_>> {
+    // A layer that has no size cannot be read either, and that says why.
+    let sized = |name| (name, checkpoint.stored_bytes(name).unwrap_or(0));
+    let sizes: Vec<_> = checkpoint.layer_names().into_iter().map(sized).collect();
+    let bar = progress_bar(sizes.iter().map(|&(_, bytes)| bytes as u64).sum());
+    let read = |(name, bytes)| {
+        let facts = checkpoint.linear(name).map(|weights| Facts {
+            shape: weights.shape(),
+            format: weights.format_name(),
+            description: describe(&weights),
+            kernel: kernel(&weights),
+        });
+        bar.inc(bytes as u64);
+        Layer { name, bytes, facts }
+    };
+    sizes.into_iter().map(read).collect()
 }
 
-fn kernel(weights: &Weights) -> &'static str {
-    match weights {
-        Weights::Int(int) if int.bits() == 4 => "int4 weight-only (sm_80 and later)",
-        Weights::Int(_) => "int8 weight-only (sm_80 and later)",
-        Weights::Ternary(_) => "ternary (sm_80 and later)",
-        Weights::Fp8(_) => "fp8 (Hopper)",
-        Weights::Sparse(_) => "2:4 sparse fp8 (Hopper)",
-        _ => "CPU only: not quantised",
+/// The layers and bytes of each format.
+fn totals(layers: &[Layer]) -> BTreeMap<&'static str, (usize, usize)> {
+    let mut totals = BTreeMap::<_, (usize, usize)>::new();
+    for layer in layers {
+        let (count, bytes) =
+            totals.entry(layer.facts.as_ref().map_or("unreadable", |facts| facts.format)).or_default();
+        *count += 1;
+        *bytes += layer.bytes;
     }
+    totals
+}
+
+/// An error without what tells one layer from the next: its shard, and the numbers in its tensors' names.
+fn cause(error: &CheckpointError) -> String {
+    let text = error.to_string();
+    let parts = text.strip_prefix(&shown(error.file())).unwrap_or(&text).split('.');
+    parts.map(|part| if part.parse::<u64>().is_ok() { "" } else { part }).collect::<Vec<_>>().join(".")
+}
+
+fn print_table(layers: &[Layer]) -> Result<()> {
+    let likeness = |layer: &Layer| (layer.bytes, layer.facts.as_ref().cloned().map_err(cause));
+    let rows = fold(layers.iter().map(|layer| (layer.name, likeness(layer))));
+    let width = rows.iter().map(|row| row.name.chars().count()).max().unwrap_or(0).clamp(5, 100);
+    let print = |[name, count, shape, size, format, kernel]: [&str; 6]| {
+        say!("{name:width$}  {count:>5}  {shape:>14}  {size:>10}  {format:40}  {kernel}")
+    };
+    print(["layer", "count", "N x K", "size each", "format", "kernel"])?;
+    for row in rows {
+        let first = &layers[row.first];
+        let (count, size) = (row.count.to_string(), DecimalBytes(first.bytes as u64).to_string());
+        match &first.facts {
+            Ok(Facts { shape: [n, k], description, kernel, .. }) => {
+                print([&row.name, &count, &format!("{n} x {k}"), &size, description, kernel])?
+            }
+            Err(error) => print([&row.name, &count, "?", &size, "unreadable", &format!("none: {error}")])?,
+        }
+    }
+    Ok(())
+}
+
+fn other_matrices(checkpoint: &Checkpoint) -> impl Iterator<Item = (&str, &[usize])> {
+    let names = checkpoint.other_matrices().into_iter();
+    names.filter_map(|name| Some((name, checkpoint.tensor(name).ok()?.shape())))
+}
+
+fn print_other_matrices(checkpoint: &Checkpoint) -> Result<()> {
+    let rows = fold(other_matrices(checkpoint));
+    if !rows.is_empty() {
+        say!("\nnot read as linear layers:")?;
+    }
+    Ok(rows.iter().try_for_each(|row| say!("  {}  {:?}", row.name, row.likeness))?)
+}
+
+fn as_json(args: &Args, checkpoint: &Checkpoint, layers: &[Layer]) -> Value {
+    let layer = |Layer { name, bytes, facts }: &Layer| {
+        let (error, facts) = (facts.as_ref().err(), facts.as_ref().ok());
+        json!({
+            "name": name,
+            "n": facts.map(|facts| facts.shape[0]),
+            "k": facts.map(|facts| facts.shape[1]),
+            "bytes": bytes,
+            "format": facts.map(|facts| facts.format),
+            "description": facts.map(|facts| &facts.description),
+            "kernel": facts.map(|facts| facts.kernel),
+            "error": error.map(CheckpointError::to_string),
+        })
+    };
+    let total =
+        |(format, (count, bytes)): (&str, _)| (format.to_owned(), json!({"layers": count, "bytes": bytes}));
+    let other = |(name, shape)| json!({"name": name, "shape": shape});
+    json!({
+        "model": args.model.to_string_lossy(),
+        "method": checkpoint.method().unwrap_or(Some("unsupported")),
+        "layers": layers.iter().map(layer).collect::<Value>(),
+        "other_matrices": other_matrices(checkpoint).map(other).collect::<Value>(),
+        "totals": totals(layers).into_iter().map(total).collect::<serde_json::Map<_, _>>(),
+    })
 }

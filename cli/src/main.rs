@@ -9,10 +9,16 @@ macro_rules! say {
 }
 
 mod bench;
+mod describe;
+mod destination;
+mod fold;
+mod hub;
 mod inspect;
+mod model;
 mod options;
 mod quantize;
 mod run;
+mod text;
 mod tune;
 mod verify;
 mod workload;
@@ -35,9 +41,9 @@ enum Command {
     Verify(verify::Args),
     /// Runs one layer of a model on a tensor from a file
     Run(run::Args),
-    /// Times each operation
+    /// Times each operation, or a model's layers
     Bench(bench::Args),
-    /// Finds and stores this GPU's fastest kernels for a layer's shape
+    /// Finds and stores this GPU's fastest kernels for a layer's shape, or a model's layers
     Tune(tune::Args),
     /// Lists a model's layers, and the kernel that would run each
     Inspect(inspect::Args),
@@ -45,8 +51,16 @@ enum Command {
     Quantize(quantize::Args),
 }
 
+/// A usage error quotes the argument at fault, which may be a file's name.
+fn parse_arguments() -> Command {
+    Command::try_parse().unwrap_or_else(|error| {
+        let escaped = std::env::args_os().map(|argument| printable(&argument.to_string_lossy()));
+        Command::try_parse_from(escaped).err().unwrap_or(error).exit()
+    })
+}
+
 fn main() -> ExitCode {
-    let result = match Command::parse() {
+    let result = match parse_arguments() {
         Command::Verify(args) => verify::run(args),
         Command::Run(args) => run::run(args),
         Command::Bench(args) => bench::run(args),

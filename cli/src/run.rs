@@ -1,18 +1,24 @@
 //! `lowbit run`: one layer of a model, from a file to a file.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use lowbit::{Checkpoint, DType, Device, DeviceKind, Half, Linear, Scheme, Weights, bf16, f16};
+use bytemuck::cast_slice;
+use lowbit::{Checkpoint, DType, Device, DeviceKind, Half, Linear, Scheme, Tuner, Weights, bf16, f16};
+use lowbit_formats::buffer::try_collect;
 use lowbit_formats::checkpoint::{Dtype, TensorFile, printable, write_tensor};
 use lowbit_formats::op::{Matrix, Operation};
 use lowbit_formats::reference::Reference;
 
+use crate::destination;
+use crate::hub::Wanted;
+use crate::model::{self, Model};
 use crate::options::{DeviceChoice, reference_sample, scheme_parser};
+use crate::text::{Log, shown};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A Hugging Face model folder, or one .safetensors file
+    #[arg(help = model::HELP)]
     model: PathBuf,
     /// The layer's name, such as model.layers.0.mlp.down_proj
     #[arg(long, value_name = "NAME")]
@@ -38,53 +44,42 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    check_output_path(&args)?;
+    let device = args.device.open()?;
+    let tuner = Tuner::new(&device).ok();
+    let tuning = tuner.as_ref().map(|tuner| (tuner.path(), "this card's tuning file"));
+    destination::check_file(&args.output, tuning.into_iter().chain([(&*args.input, "the input")]))?;
     let input = TensorFile::open(&args.input)?;
     let x = input.tensor("x")?;
     let values = x.to_f32()?;
-    let device = args.device.open()?;
-    let weights = load_weights(&args, &device)?;
+    let model = Model::open(&args.model, Wanted::Layers)?;
+    destination::check_apart_from(&model, &args.output)?;
+    let weights = load_weights(&args, &model.checkpoint, &device)?;
 
     let ([n, k], name) = (weights.shape(), printable(&args.layer));
     let Some(leading) = x.shape().strip_suffix(&[k]) else {
         bail!("{}: x has the shape {:?}, but {name} needs [..., {k}]", args.input.display(), x.shape());
     };
-    say!("device: {device}")?;
-    say!("layer:  {name}, {}, {n} x {k}", weights.format_name())?;
+    let mut log = Log::default();
+    log.line(format_args!("device: {device}"));
+    log.line(format_args!("layer:  {name}, {}, {n} x {k}", weights.format_name()));
 
     let job = Job { device, weights, x: values, check: args.check };
-    let bytes = match x.dtype() {
-        Dtype::F16 => bytes_of(&job.compute::<f16>()?),
-        Dtype::BF16 => bytes_of(&job.compute::<bf16>()?),
-        _ => bytes_of(&Vec::from_iter(job.compute::<bf16>()?.into_iter().map(f32::from))),
-    };
     let shape = [leading, &[n]].concat();
-    write_tensor(&args.output, "y", x.dtype(), &shape, &bytes)?;
-    Ok(say!("wrote:  y, {} {shape:?}, to {}", x.dtype(), printable(&args.output.to_string_lossy()))?)
+    let write = |bytes: &[u8]| write_tensor(&args.output, "y", x.dtype(), &shape, bytes);
+    match x.dtype() {
+        Dtype::F16 => write(cast_slice(&job.compute::<f16>(&mut log)?)),
+        Dtype::BF16 => write(cast_slice(&job.compute::<bf16>(&mut log)?)),
+        _ => {
+            let y = job.compute::<bf16>(&mut log)?;
+            write(cast_slice(&try_collect(y.len(), y.into_iter().map(f32::from))?))
+        }
+    }?;
+    log.line(format_args!("wrote:  y, {} {shape:?}, to {}", x.dtype(), shown(&args.output)));
+    log.finish()
 }
 
-/// An older output is replaced, but nothing that the command reads may be.
-fn check_output_path(args: &Args) -> Result<()> {
-    let Ok(output) = args.output.canonicalize() else { return Ok(()) };
-    let is_output = |path: &Path| path.canonicalize().is_ok_and(|path| path == output);
-    let shown = args.output.display();
-    ensure!(output.is_file(), "{shown} is not a regular file; give --output the name of a file to write");
-    ensure!(!is_output(&args.input), "{shown} is the input; give --output another name");
-
-    let is_model_file = |path: PathBuf| {
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        (name.starts_with("model") || name.ends_with(".json")) && is_output(&path)
-    };
-    let mut model_files = args.model.read_dir().into_iter().flatten().flatten().map(|file| file.path());
-    ensure!(
-        !is_output(&args.model) && !model_files.any(is_model_file),
-        "{shown} is a file of the model; give --output another name"
-    );
-    Ok(())
-}
-
-fn load_weights(args: &Args, device: &Device) -> Result<Weights> {
-    match (Checkpoint::open(&args.model)?.linear(&args.layer)?, args.quantize) {
+fn load_weights(args: &Args, checkpoint: &Checkpoint, device: &Device) -> Result<Weights> {
+    match (checkpoint.linear(&args.layer)?, args.quantize) {
         (Weights::Plain(plain), Some(scheme)) => Ok(lowbit::quantize(&plain, scheme, args.group_size)?),
         (Weights::Plain(_), None) if device.kind() != DeviceKind::Cpu => {
             bail!(
@@ -107,14 +102,14 @@ struct Job {
 }
 
 impl Job {
-    fn compute<T: Half>(&self) -> Result<Vec<T>> {
-        let x: Vec<T> = self.x.iter().map(|&value| T::from_f32(value)).collect();
+    fn compute<T: Half>(&self, log: &mut Log) -> Result<Vec<T>> {
+        let x = try_collect(self.x.len(), self.x.iter().map(|&value| T::from_f32(value)))?;
         let [n, k] = self.weights.shape();
         let m = x.len() / k;
         let layer = Linear::new(&self.device, &self.weights)?;
         // f16 has kernels of its own, which `describe` does not name.
         if T::DTYPE == DType::Bf16 {
-            say!("kernel: {}", layer.describe(m)?)?;
+            log.line(format_args!("kernel: {}", layer.describe(m)?));
         }
         let y = layer.forward(&self.device.upload(&x, [m, k])?)?.to_vec()?;
         if self.check {
@@ -123,16 +118,12 @@ impl Job {
             let expected = Reference::new(&operation, T::DTYPE).sample(tokens, channels).run()?;
             let comparison = expected.check(&y).context("y does not match the reference")?;
             ensure!(comparison.elements > 0, "x has no finite token, so there is nothing to check");
-            say!(
+            log.line(format_args!(
                 "check:  {} of {} elements compared, and all match; {comparison}",
                 comparison.elements,
                 y.len()
-            )?;
+            ));
         }
         Ok(y)
     }
-}
-
-fn bytes_of<T: bytemuck::Pod>(values: &[T]) -> Vec<u8> {
-    bytemuck::cast_slice(values).to_vec()
 }

@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use lowbit::gpu::{Timer, Timing};
 use lowbit::harness::{Placement, Staged, layer_for, rotated_copies};
-use lowbit::launch::Launch;
+use lowbit::launch::{Launch, Routing};
 use lowbit::{Device, DeviceKind, Linear};
-use lowbit_formats::cases::{Case, Op, Spec};
+use lowbit_formats::cases::{Case, Op};
 use lowbit_formats::reference::Comparison;
 
 use crate::options::reference_sample;
+use crate::workload::even_routing;
 
 const MAX_LAUNCHES: usize = 1024;
 const SAMPLES: usize = 11;
@@ -26,85 +27,118 @@ pub struct Measurement {
     /// What a launch costs the host, where that is not the work itself.
     pub host_us: Option<f64>,
     pub weight_bytes: usize,
+    /// Less than `weight_bytes` where some experts have no token.
+    pub read_bytes: usize,
     pub workspace_bytes: usize,
-    pub copies: usize,
+    /// How many launches pass before one reads the same weights again.
+    pub rotations: usize,
     pub comparison: Comparison,
 }
 
+/// A layer, and its operands.
+type Call<'a> = (&'a Linear, Launch);
+
 /// Fails if the timed launches leave a wrong result.
-pub fn measure(device: &Device, spec: &Spec, dependent: bool) -> Result<Measurement> {
-    let (case, m) = (Case::generate(spec)?, spec.shape[0]);
-    let copy = || layer_for(device, &case).map(|layer| layer.dependent_launch(dependent));
+pub fn measure(device: &Device, case: &Case, dependent: bool) -> Result<Measurement> {
+    let (m, experts) = (case.spec.shape[0], case.weights.len());
+    let copy = || layer_for(device, case).map(|layer| layer.dependent_launch(dependent));
     let mut layers = vec![copy()?];
     let weight_bytes =
-        if device.kind() == DeviceKind::Cpu { code_bytes(spec) } else { layers[0].device_bytes() };
-    for _ in 1..rotated_copies(device, weight_bytes) {
+        if device.kind() == DeviceKind::Cpu { code_bytes(case) } else { layers[0].device_bytes() };
+    let read_bytes = weight_bytes * m.min(experts) / experts;
+    // A few tokens reach only a few experts, so launches rotate through the others before they need a copy.
+    let wanted = rotated_copies(device, read_bytes);
+    let routings = (experts / m).clamp(1, wanted);
+    for _ in 1..wanted.div_ceil(routings) {
         layers.push(copy()?);
     }
     layers.iter().try_for_each(|layer| layer.prepare(m))?;
     let workspace_bytes = layers[0].workspace_bytes(m)?;
-    let staged = Staged::new(device, &case, Placement::default(), workspace_bytes)?;
-    let launch = staged.launch(device.stream().raw());
+    let staged = Staged::new(device, case, Placement::default(), workspace_bytes)?;
+    let own = staged.launch(device.stream().raw());
+    let table = |first| device.upload(&even_routing(m, experts, first), [experts + 1]);
+    let tables = (1..routings).map(table).collect::<Result<Vec<_>, _>>()?;
+    let rerouted = tables.iter().map(|table| {
+        let mut launch = own;
+        launch.routing = Some(Routing::PrefixSums(table.address()));
+        launch
+    });
+    // The case's own routing is last, since its result is the one that is checked.
+    let launches = rerouted.chain([own]);
+    let calls: Vec<Call> =
+        launches.flat_map(|launch| layers.iter().map(move |layer| (layer, launch))).collect();
 
-    // SAFETY: `staged` holds the operands of each of `layers`, and both outlive the calls, which wait for their work.
-    let time = unsafe { device_time(device, &layers, launch) }?;
-    let [tokens, channels] = reference_sample(spec.shape);
-    let comparison = staged.check(&case.expected_sample(tokens, channels)?)?;
+    // SAFETY: `staged` and `tables` hold the operands of each call, and outlive the timing, which waits for its work.
+    let time = unsafe { device_time(device, &calls) }?;
+    let [tokens, channels] = reference_sample(case.spec.shape);
+    let comparison = staged.check(&case.expected_sample(tokens.div_ceil(m.min(experts)), channels)?)?;
     let host_us = match device.kind() {
         // SAFETY: as above.
-        DeviceKind::Cuda => Some(unsafe { host_time(device, &layers, launch, HOST_LAUNCHES) }?.median_us),
+        DeviceKind::Cuda => Some(unsafe { host_time(device, &calls, HOST_LAUNCHES) }?.median_us),
         _ => None,
     };
-    let kernel = layers[0].describe(m)?;
-    Ok(Measurement { kernel, time, host_us, weight_bytes, workspace_bytes, copies: layers.len(), comparison })
+    let (kernel, rotations) = (layers[0].describe(m)?, calls.len());
+    Ok(Measurement {
+        kernel,
+        time,
+        host_us,
+        weight_bytes,
+        read_bytes,
+        workspace_bytes,
+        rotations,
+        comparison,
+    })
 }
 
 /// The size of the weights without their scales, for the CPU, which packs nothing.
-fn code_bytes(spec: &Spec) -> usize {
-    let bits = match spec.op {
+fn code_bytes(case: &Case) -> usize {
+    let bits = match case.spec.op {
         Op::Ternary => 2,
         Op::Int4 => 4,
         Op::Sparse => 5,
-        Op::Swiglu => 16,
         _ => 8,
     };
-    (spec.shape[1] * spec.shape[2] * bits).div_ceil(8)
+    let matrices = case.weights.iter().chain(case.gate.iter().flatten());
+    matrices.map(|weights| (weights.n() * weights.k() * bits).div_ceil(8)).sum()
 }
 
+/// The last of `calls` is the last to run.
+///
 /// # Safety
-/// Each of `layers` may be given `launch`, on any stream.
-unsafe fn device_time(device: &Device, layers: &[Linear], launch: Launch) -> Result<Timing> {
+/// Each of `calls` may be made, on any stream.
+unsafe fn device_time(device: &Device, calls: &[Call]) -> Result<Timing> {
     let Some(gpu) = device.gpu() else {
         // SAFETY: the caller's promise.
-        return unsafe { host_time(device, layers, launch, 1) };
+        return unsafe { host_time(device, calls, 1) };
     };
     // SAFETY: the caller's promise, and the timer uses one stream at a time.
     let time = |timer: Timer| unsafe {
         timer.time(gpu, |index, stream| {
-            let mut launch = launch;
+            let (layer, mut launch) = calls[index % calls.len()];
             launch.stream = stream;
-            layers[index % layers.len()].launch(&launch)
+            layer.launch(&launch)
         })
     };
-    let first = time(Timer { launches: layers.len(), samples: 1, rest: Duration::ZERO })?;
+    let first = time(Timer { launches: calls.len(), samples: 1, rest: Duration::ZERO })?;
     if device.kind() == DeviceKind::Emulator {
         return Ok(first);
     }
     let launches =
-        ((SAMPLE_US / first.median_us) as usize).clamp(2, MAX_LAUNCHES).next_multiple_of(layers.len());
+        ((SAMPLE_US / first.median_us) as usize).clamp(2, MAX_LAUNCHES).next_multiple_of(calls.len());
     Ok(time(Timer { launches, samples: SAMPLES, rest: REST })?)
 }
 
-/// The host's time in one call of `launch`, from batches of this many.
+/// The host's time in one call of `launch`, from batches of this many. The last of `calls` is the last to run.
 ///
 /// # Safety
-/// Each of `layers` may be given `launch`, which is on the device's default stream.
-unsafe fn host_time(device: &Device, layers: &[Linear], launch: Launch, batch: usize) -> Result<Timing> {
-    let (mut layers, mut samples) = (layers.iter().cycle(), Vec::new());
+/// Each of `calls` may be made, and is on the device's default stream.
+unsafe fn host_time(device: &Device, calls: &[Call], batch: usize) -> Result<Timing> {
+    let first = calls.len() - SAMPLES * batch % calls.len();
+    let (mut calls, mut samples) = (calls.iter().cycle().skip(first), Vec::new());
     for _ in 0..SAMPLES {
         let started = Instant::now();
         // SAFETY: the caller's promise.
-        layers.by_ref().take(batch).try_for_each(|layer| unsafe { layer.launch(&launch) })?;
+        calls.by_ref().take(batch).try_for_each(|(layer, launch)| unsafe { layer.launch(launch) })?;
         samples.push(started.elapsed().as_secs_f64() * 1e6 / batch as f64);
         device.stream().synchronize()?;
     }

@@ -4,12 +4,13 @@ mod measure;
 
 use anyhow::{Context, Result};
 use lowbit::{Accumulation, Device, DeviceKind};
-use lowbit_formats::cases::Spec;
-use serde_json::json;
+use lowbit_formats::cases::{Case, Spec};
+use serde_json::{Value, json};
 
 use self::measure::{Measurement, measure};
 use crate::options::DeviceChoice;
-use crate::workload::Workload;
+use crate::text::json_text;
+use crate::workload::{LeftOut, Subject, Workload};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,6 +32,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let device = args.device.open()?;
+    let plan = args.workload.plan(&device)?;
     if !args.json {
         say!("device: {device}")?;
         if device.kind() == DeviceKind::Emulator {
@@ -41,39 +43,44 @@ pub fn run(args: Args) -> Result<()> {
         )?;
     }
     let mut results = Vec::new();
-    for spec in args.specs(&device) {
-        let measurement =
-            measure(&device, &spec, !args.no_dependent_launch).with_context(|| spec.to_string())?;
-        if args.json {
-            results.push(as_json(&spec, &measurement));
-        } else {
-            say!("{}", as_row(&spec, &measurement))?;
+    for subject in &plan.subjects {
+        if let Some(heading) = subject.heading().filter(|_| !args.json) {
+            say!("{heading}")?;
+        }
+        for &m in args.tokens(&device) {
+            let failed = || format!("timing {} at M = {m}", subject.title());
+            let case = plan.case(subject, m as usize).with_context(failed)?;
+            let measurement = measure(&device, &case, !args.no_dependent_launch).with_context(failed)?;
+            if args.json {
+                results.push(as_json(subject, &case, &measurement));
+            } else {
+                say!("{}", as_row(&case.spec, &measurement))?;
+            }
         }
     }
     if args.json {
+        let left_out = |LeftOut { layers, reason }: &LeftOut| json!({"layers": layers, "reason": reason});
         let report = json!({
             "device": device.kind().to_string(),
             "card": device.gpu().map(|gpu| &gpu.facts().name),
             "dependent_launch": !args.no_dependent_launch,
             "results": results,
+            "left_out": plan.left_out.iter().map(left_out).collect::<Value>(),
         });
-        say!("{report:#}")?;
+        say!("{}", json_text(&report))?;
+    } else {
+        plan.left_out.iter().try_for_each(|left_out| say!("left out: {left_out}"))?;
     }
     Ok(())
 }
 
 impl Args {
-    fn specs(&self, device: &Device) -> Vec<Spec> {
-        let tokens = match &self.m[..] {
-            [] if device.kind() == DeviceKind::Cuda => &[1, 16, 128, 2048][..],
+    fn tokens(&self, device: &Device) -> &[u32] {
+        match &self.m[..] {
+            [] if device.kind() == DeviceKind::Cuda => &[1, 16, 128, 2048],
             [] => &[1, 16],
             chosen => chosen,
-        };
-        self.workload
-            .ops(device)
-            .into_iter()
-            .flat_map(|op| tokens.iter().map(move |&m| self.workload.spec(op, m as usize)))
-            .collect()
+        }
     }
 }
 
@@ -86,7 +93,7 @@ fn teraflops(spec: &Spec, measurement: &Measurement) -> f64 {
 
 /// The rate at which weights are read.
 fn gigabytes_a_second(measurement: &Measurement) -> f64 {
-    measurement.weight_bytes as f64 / measurement.time.median_us / 1e3
+    measurement.read_bytes as f64 / measurement.time.median_us / 1e3
 }
 
 fn as_row(spec: &Spec, measurement: &Measurement) -> String {
@@ -104,10 +111,15 @@ fn as_row(spec: &Spec, measurement: &Measurement) -> String {
     )
 }
 
-fn as_json(spec: &Spec, measurement: &Measurement) -> serde_json::Value {
+fn as_json(Subject { origin, .. }: &Subject, case: &Case, measurement: &Measurement) -> Value {
+    let spec = &case.spec;
     let [m, n, k] = spec.shape;
     json!({
         "op": spec.op.name(),
+        "layers": origin.as_ref().map(|origin| &origin.layers),
+        "description": origin.as_ref().map(|origin| &origin.description),
+        "gated": spec.gated,
+        "experts": spec.grouping.map(|_| case.weights.len()),
         "m": m,
         "n": n,
         "k": k,
@@ -123,7 +135,7 @@ fn as_json(spec: &Spec, measurement: &Measurement) -> serde_json::Value {
         "tflop_per_s": teraflops(spec, measurement),
         "weight_bytes": measurement.weight_bytes,
         "workspace_bytes": measurement.workspace_bytes,
-        "rotated_bytes": measurement.weight_bytes * measurement.copies,
+        "rotated_bytes": measurement.read_bytes * measurement.rotations,
         "relative_error": measurement.comparison.relative_error,
     })
 }

@@ -3,9 +3,14 @@
 //! This test binary may be carried to a machine without cargo. It looks for the program in `LOWBIT_PROGRAM`, then
 //! where cargo put it, then beside itself; and for the models in `LOWBIT_TESTDATA`, then under the working folder.
 
-mod commands;
 mod devices;
+mod hub;
+mod inspect;
 mod llama;
+mod quantize;
+#[cfg(target_os = "linux")]
+mod safety;
+mod timing;
 
 #[allow(dead_code, reason = "main.rs of the example uses the rest")]
 #[path = "../../examples/llama/config.rs"]
@@ -18,7 +23,7 @@ mod model;
 mod samples;
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 fn locate(variable: &str, candidates: &[PathBuf]) -> PathBuf {
@@ -32,9 +37,18 @@ fn program() -> PathBuf {
     locate("LOWBIT_PROGRAM", &[env!("CARGO_BIN_EXE_lowbit").into(), beside("lowbit"), beside("../lowbit")])
 }
 
+/// It is offline, so that a mistyped path is never taken to Hugging Face.
 fn lowbit(command: &str) -> Command {
     let mut program = Command::new(program());
-    program.arg(command);
+    program.arg(command).env("HF_HUB_OFFLINE", "1");
+    program
+}
+
+/// The program with these space-separated arguments, run in `folder`.
+fn lowbit_in(folder: &(impl AsRef<Path> + ?Sized), arguments: &str) -> Command {
+    let mut arguments = arguments.split(' ');
+    let mut program = lowbit(arguments.next().unwrap());
+    program.args(arguments).current_dir(folder);
     program
 }
 
@@ -51,6 +65,12 @@ fn finish(command: &mut Command, status: i32) -> String {
     let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
     assert_eq!(output.status.code(), Some(status), "{command:?}\n{text}");
     text
+}
+
+#[track_caller]
+fn assert_line(text: &str, phrases: &[&str]) {
+    let has_all = |line: &str| phrases.iter().all(|phrase| line.contains(phrase));
+    assert!(text.lines().any(has_all), "no line has {phrases:?}:\n{text}");
 }
 
 /// The Frobenius norm of the difference over that of `expected`.

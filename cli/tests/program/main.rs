@@ -9,12 +9,13 @@ mod verify;
 
 use std::process::{Command, Stdio};
 
-/// The program with these space-separated arguments, on a machine whose GPUs are hidden.
+/// The program with these space-separated arguments, on a machine whose GPUs are hidden. It fetches nothing.
 fn lowbit(arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_lowbit"));
     command
         .args(arguments.split_whitespace())
         .env("CUDA_VISIBLE_DEVICES", "")
+        .env("HF_HUB_OFFLINE", "1")
         .env_remove("LOWBIT_FORCE_SM80");
     command
 }

@@ -21,7 +21,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 pub use error::{CheckpointError, CheckpointErrorKind, printable};
-pub use export::{Export, LayerReport};
+pub use export::{Export, ExportOptions, LayerReport};
 pub use file::TensorFile;
 #[doc(hidden)]
 pub use safetensors::Dtype;

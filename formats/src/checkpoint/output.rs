@@ -8,10 +8,14 @@ use tempfile::{Builder, TempDir};
 
 use super::error::{CheckpointError, CheckpointErrorKind, Result};
 
+/// Well within the usual limits on open files.
+const MOST_OPEN_FILES: usize = 128;
+
 /// Files on their way to `destination`, which is either one of them or the folder of them all.
 ///
 /// On Linux the files have no name until they are complete, so that even a killed process leaves nothing.
-/// Elsewhere they wait in a hidden folder, which only a killed process fails to remove.
+/// Elsewhere, or if they are too many to keep open, they wait in a hidden folder, which only a killed process
+/// fails to remove.
 pub(super) struct Staging {
     destination: PathBuf,
     all: Vec<File>,
@@ -27,12 +31,13 @@ impl Staging {
 
     /// Staging for a folder that must not exist yet.
     pub fn for_new_folder(destination: &Path) -> Result<Self> {
+        let staging = Self::new(destination);
+        // First, since `absent/../model` names nothing until `absent` exists.
+        fs::create_dir_all(folder_of(destination)).map_err(|error| staging.failed(error))?;
         if destination.symlink_metadata().is_ok() {
             let cause = "it exists already, and lowbit never overwrites a model; name a new folder";
             return Err(CheckpointError::new(CheckpointErrorKind::AlreadyExists, destination, cause));
         }
-        let staging = Self::new(destination);
-        fs::create_dir_all(folder_of(destination)).map_err(|error| staging.failed(error))?;
         Ok(staging)
     }
 
@@ -40,14 +45,18 @@ impl Staging {
         CheckpointError::io(&self.destination, "write it, so nothing was written", error)
     }
 
+    /// `name` may have folders in it. The files that were created before must be complete.
     pub fn create(&mut self, name: impl AsRef<Path>) -> io::Result<File> {
+        if self.all.len() == MOST_OPEN_FILES {
+            self.close_all()?;
+        }
         let file = match unnamed::create(folder_of(&self.destination)) {
             Ok(file) => {
                 self.unnamed.push((name.as_ref().to_owned(), self.all.len()));
                 file
             }
             // Some file systems have no unnamed files. Any other cause will recur here, and be reported.
-            Err(_) => File::create_new(self.hidden_folder()?.join(name))?,
+            Err(_) => File::create_new(self.place_for(name.as_ref())?)?,
         };
         self.all.push(file.try_clone()?);
         Ok(file)
@@ -65,15 +74,28 @@ impl Staging {
 
     fn publish(mut self, only: Option<&str>) -> Result<()> {
         let mut steps = || {
-            // Flush before anything has a name: this is the slow step, and where a full disk may show.
-            self.all.iter().try_for_each(File::sync_all)?;
+            self.close_all()?;
             let folder = self.hidden_folder()?;
-            for (name, place) in &self.unnamed {
-                unnamed::link(&self.all[*place], &folder.join(name))?;
-            }
             fs::rename(only.map_or(folder.clone(), |name| folder.join(name)), &self.destination)
         };
         steps().map_err(|error| self.failed(error))
+    }
+
+    /// Leaves every file in the hidden folder.
+    fn close_all(&mut self) -> io::Result<()> {
+        // Flush before anything has a name: this is the slow step, and where a full disk may show.
+        self.all.iter().try_for_each(File::sync_all)?;
+        for (name, place) in std::mem::take(&mut self.unnamed) {
+            let path = self.place_for(&name)?;
+            unnamed::link(&self.all[place], &path)?;
+        }
+        self.all.clear();
+        Ok(())
+    }
+
+    fn place_for(&mut self, name: &Path) -> io::Result<PathBuf> {
+        let path = self.hidden_folder()?.join(name);
+        fs::create_dir_all(folder_of(&path)).map(|()| path)
     }
 
     fn hidden_folder(&mut self) -> io::Result<PathBuf> {

@@ -53,16 +53,15 @@ impl TensorWriter {
         Ok(Self { file, header, data_start: LENGTH_BYTES + text.len() })
     }
 
-    pub fn write(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
+    /// Writes a tensor whose bytes are `parts`, one after another.
+    pub fn write(&mut self, name: &str, parts: &[&[u8]]) -> io::Result<()> {
+        let length: usize = parts.iter().map(|part| part.len()).sum();
         match self.header.info(name).map(|info| info.data_offsets) {
-            Some((start, end)) if end - start == bytes.len() => {
+            Some((start, end)) if end - start == length => {
                 self.file.seek(SeekFrom::Start((self.data_start + start) as u64))?;
-                self.file.write_all(bytes)
+                parts.iter().try_for_each(|part| self.file.write_all(part))
             }
-            _ => Err(io::Error::other(format!(
-                "the header has no place for {} bytes of `{name}`",
-                bytes.len()
-            ))),
+            _ => Err(io::Error::other(format!("the header has no place for {length} bytes of `{name}`"))),
         }
     }
 }
@@ -80,7 +79,7 @@ pub fn write_tensor(
     let mut staging = Staging::new(path.as_ref());
     let slot = Slot { name: name.to_owned(), dtype, shape: shape.to_vec() };
     let written =
-        staging.create(STAGED).and_then(|file| TensorWriter::new(file, vec![slot])?.write(name, bytes));
+        staging.create(STAGED).and_then(|file| TensorWriter::new(file, vec![slot])?.write(name, &[bytes]));
     written.map_err(|error| staging.failed(error))?;
     staging.publish_file(STAGED)
 }

@@ -1,27 +1,39 @@
 //! The `config.json` of a quantised model.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use regex_lite::escape;
 use serde_json::{Map, Value, json};
 
 use super::Export;
+use super::encode::Recipe;
+use super::family::{UNSTORED, expert_parts, tower_of};
+use super::patterns::{ending_in, telling_apart};
+use super::select::TOWER;
+use crate::checkpoint::layer::ends_with_parts;
 use crate::quantize::Scheme;
+
+/// `transformers` takes the first group whose pattern has this word for that of all routed experts.
+const EXPERTS: &str = r"re:(.*\.)?experts\.\d+\.[^.]+$";
 
 /// The source's config with a `quantization_config`.
 pub(super) fn with_quantization(export: &Export) -> Value {
-    let mut unquantised: Vec<&str> = export.skipped.iter().map(|(name, _)| *name).collect();
-    // A tied head is a linear layer that has no tensor.
-    if !unquantised.contains(&"lm_head") {
-        unquantised.push("lm_head");
-    }
+    let quantized: Vec<&str> = export.layers().map(|(name, _)| name).collect();
+    // Tools that read no patterns still find the usual name.
+    let exceptions = |prefix: &str| {
+        let patterns =
+            unquantised(export, &quantized).into_iter().map(|pattern| format!("{prefix}{pattern}"));
+        ["lm_head".to_owned()].into_iter().chain(patterns).collect::<Vec<_>>()
+    };
     let settings = match export.scheme {
         Scheme::Ternary => json!({
             "quant_method": "bitnet",
             "linear_class": "bitlinear",
             "quantization_mode": "offline",
-            "modules_to_not_convert": unquantised,
+            "modules_to_not_convert": exceptions(""),
         }),
-        _ => compressed_tensors(export, &unquantised),
+        Scheme::Int4 | Scheme::Int8 => compressed_tensors(export, "pack-quantized", &exceptions("re:")),
+        Scheme::Fp8 | Scheme::SparseFp8 => compressed_tensors(export, "float-quantized", &exceptions("re:")),
     };
     let mut config =
         export.source.config.model.as_ref().map(|model| model.entries.clone()).unwrap_or_default();
@@ -29,20 +41,57 @@ pub(super) fn with_quantization(export: &Export) -> Value {
     config.into()
 }
 
-fn compressed_tensors(export: &Export, unquantised: &[&str]) -> Value {
-    let is_int = matches!(export.scheme, Scheme::Int4 | Scheme::Int8);
-    let format = if is_int { "pack-quantized" } else { "float-quantized" };
-    let mut by_group_size = BTreeMap::<_, Vec<&str>>::new();
-    for (layer, recipe) in export.layers() {
-        by_group_size.entry(recipe.group_size).or_default().push(layer.name);
+/// Regular expressions for every module that is not quantised.
+fn unquantised(export: &Export, quantized: &[&str]) -> BTreeSet<String> {
+    let skipped = || export.skipped.iter().copied();
+    let towers: BTreeSet<_> =
+        skipped().filter(|&(_, reason)| reason == TOWER).filter_map(|(name, _)| tower_of(name)).collect();
+    let others = skipped()
+        .map(|(name, _)| name)
+        .filter(|name| !tower_of(name).is_some_and(|tower| towers.contains(tower)));
+    let mut patterns = telling_apart(others, quantized);
+    patterns.extend(towers.iter().map(|tower| ending_in(&format!(r"{}(\..*)?", escape(tower)))));
+    let unstored =
+        UNSTORED.iter().filter(|ending| !quantized.iter().any(|name| ends_with_parts(name, ending)));
+    patterns.insert(ending_in(&format!(
+        "({})",
+        unstored.map(|ending| escape(ending)).collect::<Vec<_>>().join("|")
+    )));
+    patterns
+}
+
+/// Each group's targets, and a recipe that stands for it.
+fn groups<'e>(export: &'e Export) -> Vec<(Vec<String>, &'e Recipe)> {
+    let mut kinds = BTreeMap::<_, (Vec<&str>, &Recipe)>::new();
+    for (name, recipe) in export.layers() {
+        let is_dense = export.options.lowbit_only || expert_parts(name).is_none();
+        kinds.entry((is_dense, recipe.group_size)).or_insert((Vec::new(), recipe)).0.push(name);
     }
-    let uniform = by_group_size.len() == 1;
-    let group = |(number, (group_size, layers))| {
+    let dense = kinds.iter().filter(|((is_dense, _), _)| *is_dense);
+    let commonest = dense.max_by_key(|(_, (names, _))| names.len()).map(|(kind, _)| *kind);
+    let targets = |kind: &(bool, _), names: &[&str]| match kind {
+        (false, _) => vec![EXPERTS.to_owned()],
+        _ if Some(*kind) == commonest => vec!["Linear".to_owned()],
+        _ => {
+            let others = kinds.iter().filter(|(other, _)| *other != kind).flat_map(|(_, (names, _))| names);
+            let patterns = telling_apart(names.iter().copied(), &others.copied().collect::<Vec<_>>());
+            patterns.into_iter().map(|pattern| format!("re:{pattern}")).collect()
+        }
+    };
+    let mut ordered: Vec<_> = kinds.iter().collect();
+    // Some loaders take the first group that matches, so the class comes last.
+    ordered.sort_by_key(|(kind, _)| Some(**kind) == commonest);
+    ordered.into_iter().map(|(kind, (names, recipe))| (targets(kind, names), *recipe)).collect()
+}
+
+fn compressed_tensors(export: &Export, format: &str, ignore: &[String]) -> Value {
+    let is_int = matches!(export.scheme, Scheme::Int4 | Scheme::Int8);
+    let group = |(number, (targets, recipe)): (usize, (Vec<String>, &Recipe))| {
         let group = json!({
-            "targets": if uniform { vec!["Linear"] } else { layers },
+            "targets": targets,
             "format": format,
-            "weights": weight_arguments(export.scheme, group_size),
-            "input_activations": (!is_int).then(|| input_arguments(group_size)),
+            "weights": weight_arguments(export.scheme, recipe),
+            "input_activations": (!is_int).then(|| input_arguments(recipe.group_size)),
             "output_activations": null,
         });
         (format!("group_{number}"), group)
@@ -51,26 +100,29 @@ fn compressed_tensors(export: &Export, unquantised: &[&str]) -> Value {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": format,
-        "config_groups": by_group_size.into_iter().rev().enumerate().map(group).collect::<Map<_, _>>(),
-        "ignore": unquantised,
+        "config_groups": groups(export).into_iter().enumerate().map(group).collect::<Map<_, _>>(),
+        "ignore": ignore,
     });
+    if export.family.dequantised_on_load {
+        settings["dequantize"] = true.into();
+    }
     if export.scheme == Scheme::SparseFp8 {
         settings["sparsity_config"] = json!({
             "format": "sparse-24-bitmask",
             "sparsity_structure": "2:4",
             "targets": ["Linear"],
-            "ignore": unquantised,
+            "ignore": ignore,
         });
     }
     settings
 }
 
-fn weight_arguments(scheme: Scheme, group_size: Option<usize>) -> Value {
+fn weight_arguments(scheme: Scheme, &Recipe { group_size, zero_points, .. }: &Recipe) -> Value {
     let is_int = matches!(scheme, Scheme::Int4 | Scheme::Int8);
     json!({
         "type": if is_int { "int" } else { "float" },
         "num_bits": if scheme == Scheme::Int4 { 4 } else { 8 },
-        "symmetric": scheme != Scheme::Int4,
+        "symmetric": !zero_points,
         "dynamic": false,
         "strategy": group_size.map_or("channel", |_| if is_int { "group" } else { "block" }),
         "group_size": group_size.filter(|_| is_int),

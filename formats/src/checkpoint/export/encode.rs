@@ -5,9 +5,13 @@ use std::borrow::Cow;
 use half::{bf16, f16};
 use safetensors::Dtype;
 
+use super::ExportOptions;
+use crate::buffer::{try_collect, try_concat, try_zeroed};
 use crate::checkpoint::writer::Slot;
 use crate::quantize::{self, Scheme};
-use crate::{FP8_BLOCK, Fp8Scales, Groups, IntWeights, PlainWeights, SparseWeights, TernaryWeights, Weights};
+use crate::{
+    FP8_BLOCK, Fp8Scales, Groups, IntWeights, PlainWeights, Result, SparseWeights, TernaryWeights, Weights,
+};
 
 /// The group sizes to fall back on, which are the kernels' own.
 const GROUP_SIZES: [usize; 3] = [128, 64, 32];
@@ -17,44 +21,73 @@ pub(super) struct Recipe {
     scheme: Scheme,
     /// `None` is per channel.
     pub group_size: Option<usize>,
+    pub zero_points: bool,
     pub shape: [usize; 2],
     scale_type: Dtype,
 }
 
+/// The group size that the caller or the scheme asks for.
+pub(super) fn asked_group_size(scheme: Scheme, given: Option<usize>) -> Option<usize> {
+    given.or((scheme == Scheme::Int4).then_some(GROUP_SIZES[0]))
+}
+
+/// The group size nearest to what was asked that suits all of these shapes. `None` is per channel.
+///
+/// compressed-tensors infers a group's size from the shapes, so it misreads a short last group or block.
+pub(super) fn dividing_group_size(
+    scheme: Scheme,
+    given: Option<usize>,
+    shapes: &[[usize; 2]],
+) -> Option<usize> {
+    let asked = asked_group_size(scheme, given)?;
+    match scheme {
+        Scheme::Int4 | Scheme::Int8 => {
+            let smaller = GROUP_SIZES.into_iter().filter(|&size| size < asked);
+            [asked]
+                .into_iter()
+                .chain(smaller)
+                .find(|&size| shapes.iter().all(|[_, k]| k.is_multiple_of(size)))
+        }
+        Scheme::Fp8 => shapes.as_flattened().iter().all(|size| size.is_multiple_of(asked)).then_some(asked),
+        Scheme::Ternary | Scheme::SparseFp8 => None,
+    }
+}
+
 impl Recipe {
     /// The recipe nearest to what was asked, or why the format cannot hold this layer.
-    ///
-    /// compressed-tensors infers a group's size from the shapes, so it misreads a short last group or block.
     pub fn choose(
         scheme: Scheme,
-        asked: Option<usize>,
+        options: &ExportOptions,
         shape @ [n, k]: [usize; 2],
         scale_type: Dtype,
     ) -> Result<Self, &'static str> {
-        let dividing = |asked: usize| {
-            let smaller = GROUP_SIZES.into_iter().filter(|&size| size < asked);
-            [asked].into_iter().chain(smaller).find(|&size| k.is_multiple_of(size))
-        };
-        let group_size = match scheme {
-            Scheme::Int4 => dividing(asked.unwrap_or(GROUP_SIZES[0])),
-            Scheme::Int8 => asked.and_then(dividing),
-            Scheme::Fp8 => asked.filter(|&size| n.is_multiple_of(size) && k.is_multiple_of(size)),
-            Scheme::Ternary if !n.is_multiple_of(4) => {
-                return Err("the format needs N to be a multiple of 4");
-            }
-            Scheme::SparseFp8 if !k.is_multiple_of(4) => {
-                return Err("the format needs K to be a multiple of 4");
-            }
-            Scheme::Ternary | Scheme::SparseFp8 => None,
-        };
-        Ok(Self { scheme, group_size, shape, scale_type })
+        if scheme == Scheme::Ternary && !n.is_multiple_of(4) {
+            return Err("the format needs N to be a multiple of 4");
+        }
+        if scheme == Scheme::SparseFp8 && !k.is_multiple_of(4) {
+            return Err("the format needs K to be a multiple of 4");
+        }
+        let group_size = dividing_group_size(scheme, options.group_size, &[shape]);
+        Ok(Self {
+            scheme,
+            group_size,
+            zero_points: scheme == Scheme::Int4 && !options.symmetric,
+            shape,
+            scale_type,
+        })
     }
 
-    pub fn quantize(&self, plain: &PlainWeights) -> crate::Result<Weights> {
-        match (self.scheme, self.group_size) {
-            (Scheme::Int4, None) => quantize::int4(plain, Groups::PerChannel).map(Weights::from),
-            (scheme, group_size) => quantize::quantize(plain, scheme, group_size),
+    /// The scales have the type of the source's matrix.
+    pub fn source_bytes(&self) -> usize {
+        self.shape[0] * self.shape[1] * self.scale_type.bitsize() / 8
+    }
+
+    pub fn quantize(&self, plain: &PlainWeights) -> Result<Weights> {
+        if self.scheme != Scheme::Int4 {
+            return quantize::quantize(plain, self.scheme, self.group_size);
         }
+        let int4 = if self.zero_points { quantize::int4 } else { quantize::int4_symmetric };
+        int4(plain, self.group_size.map_or(Groups::PerChannel, Groups::Size)).map(Weights::from)
     }
 
     /// The layer's tensors, in the order of [`Self::encode`].
@@ -73,7 +106,8 @@ impl Recipe {
         };
         match self.scheme {
             Scheme::Int4 => {
-                [packed(8), vec![slot("weight_zero_point", Dtype::I32, &[n.div_ceil(8), groups])]].concat()
+                let points = slot("weight_zero_point", Dtype::I32, &[n.div_ceil(8), groups]);
+                packed(8).into_iter().chain(self.zero_points.then_some(points)).collect()
             }
             Scheme::Int8 => packed(4),
             Scheme::Fp8 => {
@@ -92,77 +126,77 @@ impl Recipe {
     }
 
     /// The bytes of each of [`Self::slots`].
-    pub fn encode<'a>(&self, weights: &'a Weights) -> Vec<Cow<'a, [u8]>> {
+    pub fn encode<'a>(&self, weights: &'a Weights) -> Result<Vec<Cow<'a, [u8]>>> {
         let shape = Cow::from(self.shape.map(|size| (size as i64).to_le_bytes()).concat());
-        match weights {
+        // The quantisers choose scales that the source's type holds exactly.
+        let stored = |scales: &[f32]| floats(self.scale_type, scales).map(Cow::from);
+        Ok(match weights {
             Weights::Int(int) => {
-                let mut tensors = vec![word_rows(int), self.scales(int.scales()), shape];
-                tensors.extend((int.bits() == 4).then(|| zero_point_words(int).into()));
+                let mut tensors = vec![word_rows(int)?, stored(int.scales())?, shape];
+                if self.zero_points {
+                    tensors.push(zero_point_words(int)?.into());
+                }
                 tensors
             }
             Weights::Fp8(fp8) => {
                 let scales = match fp8.scales() {
-                    Fp8Scales::Tensor(scale) => self.scales(&[*scale]),
-                    Fp8Scales::Channel(scales) => self.scales(scales),
+                    Fp8Scales::Tensor(scale) => stored(&[*scale]),
+                    Fp8Scales::Channel(scales) => stored(scales),
                     Fp8Scales::Block(scales) => {
-                        let block_rows = scales.chunks(self.shape[1] / FP8_BLOCK).step_by(FP8_BLOCK);
-                        self.scales(&block_rows.collect::<Vec<_>>().concat())
+                        stored(&try_concat(scales.chunks(self.shape[1] / FP8_BLOCK).step_by(FP8_BLOCK))?)
                     }
                 };
-                vec![bytemuck::cast_slice(fp8.values()).into(), scales]
+                vec![bytemuck::cast_slice(fp8.values()).into(), scales?]
             }
             // `bitlinear` divides, and adds the bias afterwards, so the bias can be copied as it is.
             Weights::Ternary(ternary) => {
-                vec![bitnet_bytes(ternary).into(), ternary.scales()[0].recip().to_le_bytes().to_vec().into()]
+                vec![bitnet_bytes(ternary)?.into(), ternary.scales()[0].recip().to_le_bytes().to_vec().into()]
             }
             Weights::Sparse(sparse) => {
                 let kept = bytemuck::cast_slice(&sparse.values).into();
-                vec![kept, self.scales(sparse.scales()), shape, bitmask(sparse).into()]
+                vec![kept, stored(sparse.scales())?, shape, bitmask(sparse)?.into()]
             }
             Weights::Plain(plain) => vec![plain.values().as_bytes().into()],
-        }
+        })
     }
+}
 
-    /// The quantisers choose scales that the source's type holds exactly.
-    fn scales(&self, scales: &[f32]) -> Cow<'static, [u8]> {
-        match self.scale_type {
-            Dtype::F16 => scales.iter().flat_map(|&scale| f16::from_f32(scale).to_le_bytes()).collect(),
-            Dtype::BF16 => scales.iter().flat_map(|&scale| bf16::from_f32(scale).to_le_bytes()).collect(),
-            _ => scales.iter().flat_map(|scale| scale.to_le_bytes()).collect(),
-        }
+/// The bytes of values as F16, BF16 or F32.
+pub(super) fn floats(dtype: Dtype, values: &[f32]) -> Result<Vec<u8>> {
+    let (count, values) = (values.len(), values.iter().copied());
+    match dtype {
+        Dtype::F16 => try_collect(2 * count, values.flat_map(|value| f16::from_f32(value).to_le_bytes())),
+        Dtype::BF16 => try_collect(2 * count, values.flat_map(|value| bf16::from_f32(value).to_le_bytes())),
+        _ => try_collect(4 * count, values.flat_map(f32::to_le_bytes)),
     }
 }
 
 /// The codes, with each row padded to whole words.
-fn word_rows(weights: &IntWeights) -> Cow<'_, [u8]> {
+fn word_rows(weights: &IntWeights) -> Result<Cow<'_, [u8]>> {
     let codes = weights.codes();
     let padding = codes.row(0).len().next_multiple_of(4) - codes.row(0).len();
     if padding == 0 {
-        return codes.as_bytes().into();
+        return Ok(codes.as_bytes().into());
     }
-    (0..codes.shape()[0])
-        .flat_map(|row| [codes.row(row), &[0; 3][..padding]])
-        .collect::<Vec<_>>()
-        .concat()
-        .into()
+    try_concat((0..codes.shape()[0]).flat_map(|row| [codes.row(row), &[0; 3][..padding]])).map(Cow::from)
 }
 
-/// 4-bit zero points, packed along N.
-fn zero_point_words(weights: &IntWeights) -> Vec<u8> {
+/// 4-bit zero points, packed along N in little-endian words.
+fn zero_point_words(weights: &IntWeights) -> Result<Vec<u8>> {
     let (n, groups) = (weights.shape()[0], weights.group_count());
-    let mut words = vec![0u32; n.div_ceil(8) * groups];
+    let mut bytes = try_zeroed::<u8>(4 * n.div_ceil(8) * groups)?;
     for at in 0..n * groups {
         let (row, group) = (at / groups, at % groups);
-        words[row / 8 * groups + group] |= u32::from(weights.zero_point(at)) << (row % 8 * 4);
+        bytes[4 * (row / 8 * groups + group) + row % 8 / 2] |= weights.zero_point(at) << (row % 2 * 4);
     }
-    words.into_iter().flat_map(u32::to_le_bytes).collect()
+    Ok(bytes)
 }
 
 /// Each byte holds W + 1 for one row of each quarter of the matrix.
-fn bitnet_bytes(weights: &TernaryWeights) -> Vec<u8> {
+fn bitnet_bytes(weights: &TernaryWeights) -> Result<Vec<u8>> {
     let [n, k] = weights.shape();
     let (quarter, mut codes) = (n / 4, vec![0; k]);
-    let mut bytes = vec![0; quarter * k];
+    let mut bytes = try_zeroed::<u8>(quarter * k)?;
     for row in 0..n {
         weights.codes().unpack_row(row, &mut codes);
         let shift = row / quarter * 2;
@@ -171,11 +205,12 @@ fn bitnet_bytes(weights: &TernaryWeights) -> Vec<u8> {
             .zip(&codes)
             .for_each(|(byte, code)| *byte |= (code - 1) << shift);
     }
-    bytes
+    Ok(bytes)
 }
 
 /// A byte of positions and a byte of the mask each cover eight columns.
-fn bitmask(weights: &SparseWeights) -> Vec<u8> {
+fn bitmask(weights: &SparseWeights) -> Result<Vec<u8>> {
     let mask = |nibble: u8| if nibble == 0 { 0 } else { 1 << (nibble & 3) | 1 << (nibble >> 2) };
-    weights.positions.as_bytes().iter().map(|byte| mask(byte & 15) | mask(byte >> 4) << 4).collect()
+    let positions = weights.positions.as_bytes();
+    try_collect(positions.len(), positions.iter().map(|byte| mask(byte & 15) | mask(byte >> 4) << 4))
 }

@@ -2,38 +2,61 @@
 
 mod config;
 mod encode;
+mod family;
+mod files;
+mod items;
+mod patterns;
+mod select;
 
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value, json};
 
 use self::encode::Recipe;
+use self::family::{Family, expert_parts};
+use self::files::Files;
+use self::items::Item;
+use self::select::{FOR_OTHER_LOADERS, Selector};
+use super::Checkpoint;
 use super::config::CONFIG_FILE;
 use super::error::{CheckpointError, Result};
-use super::layer::{self, Layer};
 use super::output::Staging;
-use super::shards::{self, INDEX_FILE, SINGLE_FILE};
+use super::shards::{INDEX_FILE, SINGLE_FILE};
 use super::writer::{Slot, TensorWriter};
-use super::{Checkpoint, StoredTensor, read};
 use crate::PlainWeights;
-use crate::quantize::{Scheme, quantize, relative_error};
-
-/// Files that hold or index weights, which the new folder must not inherit.
-const WEIGHT_FILES: [&str; 10] =
-    [".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx", ".ot"];
+use crate::quantize::{Scheme, quantize};
 
 /// The plan for a quantised copy of a model.
 #[doc(hidden)]
 pub struct Export<'a> {
     source: &'a Checkpoint,
     scheme: Scheme,
+    options: ExportOptions,
+    family: Family,
     items: Vec<Item<'a>>,
     skipped: Vec<(&'a str, &'static str)>,
+    files: Files,
     /// A new shard starts when one would pass this size.
     pub shard_bytes: usize,
+}
+
+/// How a model is quantised, beyond its scheme. Start from the default, and set fields.
+#[doc(hidden)]
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct ExportOptions {
+    /// Overrides the scheme's groups.
+    pub group_size: Option<usize>,
+    /// int4 gets no zero points. The other schemes never have any.
+    pub symmetric: bool,
+    /// Layers to leave unquantised. A pattern is whole parts of a name, with `*` for any text, such as `layers.0` or
+    /// `mlp.*_proj`; or `re:` and a regular expression for a name's start. One that matches nothing is an error.
+    pub skip: Vec<String>,
+    /// Gives up loading in `transformers`, and so quantises the layers that are otherwise left for its sake.
+    pub lowbit_only: bool,
 }
 
 /// What became of one layer.
@@ -49,64 +72,36 @@ pub struct LayerReport<'a> {
     pub source_bytes: usize,
 }
 
-enum Item<'a> {
-    Copy(StoredTensor<'a>),
-    Quantize(Layer<'a>, Recipe),
-}
-
-impl Item<'_> {
-    fn slots(&self) -> Vec<Slot> {
-        match self {
-            Self::Copy(StoredTensor { name, dtype, shape, .. }) => {
-                vec![Slot { name: (*name).to_owned(), dtype: *dtype, shape: shape.to_vec() }]
-            }
-            Self::Quantize(layer, recipe) => recipe.slots(layer.name),
-        }
-    }
-}
-
 impl<'a> Export<'a> {
-    /// Plans to quantise every linear layer but the output head and expert routers.
+    /// Plans to quantise every linear layer but the output head, routers, and those that `transformers` could then
+    /// not load.
     pub fn plan(source: &'a Checkpoint, scheme: Scheme, group_size: Option<usize>) -> Result<Self> {
+        Self::plan_with(source, scheme, &ExportOptions { group_size, ..ExportOptions::default() })
+    }
+
+    /// As [`Self::plan`], with every option.
+    pub fn plan_with(source: &'a Checkpoint, scheme: Scheme, options: &ExportOptions) -> Result<Self> {
         let refuse = |cause: &dyn std::fmt::Display| CheckpointError::unsupported(&source.path, cause);
         if !matches!(source.config.method, Ok(None)) {
             return Err(refuse(&"it is quantised already; start from the f16, bf16 or f32 model"));
         }
         // The quantiser is the judge of which schemes take which group sizes.
-        let trial = PlainWeights::new([1, 1], vec![1f32]).and_then(|one| quantize(&one, scheme, group_size));
+        let trial =
+            PlainWeights::new([1, 1], vec![1f32]).and_then(|one| quantize(&one, scheme, options.group_size));
         trial.map_err(|error| refuse(&error))?;
 
-        let (mut items, mut skipped) = (Vec::new(), Vec::new());
-        let mut quantized = BTreeSet::new();
-        for name in source.layer_names() {
-            let layer = source.layer(name)?;
-            let recipe = match layer::exemption(name) {
-                Some(role) => Err(role),
-                None if layer.matrix.name == name && !layer.matrix.is_float() => Err("not a layer"),
-                None if source.config.is_transposed(name) => Err("a Conv1D, which the formats do not cover"),
-                None if !layer.is_plain() => {
-                    return Err(layer
-                        .matrix
-                        .unsupported("it is quantised already; start from a plain model"));
-                }
-                None => Recipe::choose(scheme, group_size, layer.matrix.matrix()?, layer.matrix.dtype),
-            };
-            match recipe {
-                Ok(recipe) => {
-                    quantized.insert(layer.matrix.name);
-                    items.push(Item::Quantize(layer, recipe));
-                }
-                Err(reason) => skipped.push((name, reason)),
-            }
-        }
-        if items.is_empty() {
-            let example =
-                skipped.last().map(|(name, reason)| format!(" (`{name}`: {reason})")).unwrap_or_default();
+        let family = if options.lowbit_only { Family::unlimited() } else { Family::of(&source.config) };
+        let choices = Selector { scheme, options, family: &family }.choose(source)?;
+        let skipped: Vec<_> = choices
+            .iter()
+            .filter_map(|choice| Some((choice.layer.name, *choice.verdict.as_ref().err()?)))
+            .collect();
+        if skipped.len() == choices.len() {
+            let telling = skipped.iter().find(|(name, _)| family::role(name).is_none()).or(skipped.last());
+            let example = telling.map(|(name, reason)| format!(" (`{name}`: {reason})")).unwrap_or_default();
             return Err(refuse(&format_args!("it has no linear layer that {scheme} applies to{example}")));
         }
-        items.extend(
-            source.shards.under("").filter(|tensor| !quantized.contains(tensor.name)).map(Item::Copy),
-        );
+        let items = items::items(source, choices, scheme, family.experts);
         let mut names = BTreeSet::new();
         if let Some(twice) = items.iter().flat_map(Item::slots).find(|slot| !names.insert(slot.name.clone()))
         {
@@ -114,23 +109,73 @@ impl<'a> Export<'a> {
                 refuse(&"the format needs this name, but the model has it already").in_tensor(&twice.name)
             );
         }
-        Ok(Self { source, scheme, items, skipped, shard_bytes: 4_000_000_000 })
+        let (options, files) = (options.clone(), Files::of(source)?);
+        Ok(Self { source, scheme, options, family, items, skipped, files, shard_bytes: 4_000_000_000 })
     }
 
-    /// The matrices that stay as they are, each with the reason.
+    /// The layers that stay unquantised, each with the reason.
     pub fn skipped(&self) -> &[(&'a str, &'static str)] {
         &self.skipped
     }
 
+    /// How many of [`Self::skipped`] are left only so that `transformers` can load the model.
+    pub fn skipped_for_other_loaders(&self) -> usize {
+        self.skipped.iter().filter(|(_, reason)| FOR_OTHER_LOADERS.contains(reason)).count()
+    }
+
+    /// The other files that are copied, by their paths within the model's folder.
+    pub fn copied_files(&self) -> &[PathBuf] {
+        &self.files.copied
+    }
+
+    /// The files and folders that are not, each with the reason.
+    pub fn omitted_files(&self) -> &[(PathBuf, &'static str)] {
+        &self.files.left_out
+    }
+
+    /// Why a file is never copied, if its path within a model's folder shows that.
+    pub fn omits(path: &Path) -> Option<&'static str> {
+        files::by_name(path)
+    }
+
+    /// Where the output differs from what was asked, and which loaders cannot take it.
+    pub fn notes(&self) -> Vec<String> {
+        let (scheme, options) = (self.scheme, &self.options);
+        let has_experts = !options.lowbit_only && self.layers().any(|(name, _)| expert_parts(name).is_some());
+        let asked = encode::asked_group_size(scheme, options.group_size);
+        let adjusted = self.layers().filter(|(_, recipe)| recipe.group_size != asked).count();
+        let notes = [
+            asked.filter(|_| adjusted > 0).map(|size| {
+                format!(
+                    "{adjusted} of the layers have other scales than the {size} that was asked: the format has no \
+                     partial groups, and loaders want one kind for all experts, and for some families' other layers"
+                )
+            }),
+            (has_experts && scheme == Scheme::Int4 && !options.symmetric)
+                .then(|| "the experts are symmetric, since transformers drops their zero points".into()),
+            (self.family.dequantised_on_load && scheme != Scheme::Ternary).then(|| {
+                "transformers cannot hold this family's layers packed, so the config has it dequantise them".into()
+            }),
+            matches!(scheme, Scheme::Ternary | Scheme::SparseFp8)
+                .then(|| format!("{scheme} harms a model that was not trained for it")),
+            (scheme == Scheme::SparseFp8)
+                .then(|| "current transformers and vLLM no longer load sparse-fp8; lowbit does".into()),
+            options.lowbit_only.then(|| "this copy is for lowbit: other loaders may refuse or misread it".into()),
+        ];
+        notes.into_iter().flatten().collect()
+    }
+
     /// The size of all the matrices to quantise.
     pub fn source_bytes(&self) -> usize {
-        self.layers().map(|(layer, _)| layer.matrix.bytes.len()).sum()
+        self.layers().map(|(_, recipe)| recipe.source_bytes()).sum()
     }
 
     /// Writes the folder, which must not exist, and returns the size of its tensors. The folder appears only
     /// when it is complete.
     pub fn write(&self, output: &Path, mut report: impl FnMut(LayerReport<'a>)) -> Result<usize> {
         let mut staging = Staging::for_new_folder(output)?;
+        // First, so that a file that cannot be read costs no work.
+        self.copy_other_files(&mut staging)?;
         let shards = self.shards();
         let (mut weight_map, mut total_size) = (Map::new(), 0);
         for (number, items) in shards.iter().enumerate() {
@@ -144,13 +189,10 @@ impl<'a> Export<'a> {
             let writer = staging.create(&name).and_then(|file| TensorWriter::new(file, slots));
             let mut writer = writer.map_err(|error| staging.failed(error))?;
             for item in *items {
-                let mut put = |name: &str, bytes: &[u8]| {
-                    writer.write(name, bytes).map_err(|error| staging.failed(error))
+                let put = |name: &str, parts: &[&[u8]]| {
+                    writer.write(name, parts).map_err(|error| staging.failed(error))
                 };
-                match item {
-                    Item::Copy(tensor) => put(tensor.name, tensor.bytes)?,
-                    Item::Quantize(layer, recipe) => report(quantize_layer(layer, recipe, put)?),
-                }
+                item.write(self.source, put)?.into_iter().for_each(&mut report);
             }
         }
         let mut documents = vec![(CONFIG_FILE, config::with_quantization(self))];
@@ -163,14 +205,14 @@ impl<'a> Export<'a> {
         for (name, document) in documents {
             write_json(&mut staging, name, &document).map_err(|error| staging.failed(error))?;
         }
-        self.copy_other_files(&mut staging)?;
         staging.publish_folder().map(|()| total_size)
     }
 
-    fn layers(&self) -> impl Iterator<Item = (&Layer<'a>, &Recipe)> {
+    /// The quantised layers, by their new names.
+    fn layers(&self) -> impl Iterator<Item = (&str, &Recipe)> {
         self.items.iter().filter_map(|item| match item {
-            Item::Quantize(layer, recipe) => Some((layer, recipe)),
-            Item::Copy(_) => None,
+            Item::Layer { name, recipe, .. } => Some((name.as_str(), recipe.as_ref()?)),
+            Item::Copy(..) => None,
         })
     }
 
@@ -188,40 +230,17 @@ impl<'a> Export<'a> {
         shards
     }
 
-    /// Copies the tokenizer, licence and so on. A lone file's neighbours need not be the model's.
+    /// Copies the files' contents, since in Hugging Face's cache each is a link.
     fn copy_other_files(&self, staging: &mut Staging) -> Result<()> {
-        if !self.source.path.is_dir() {
-            return Ok(());
-        }
-        for path in shards::list(&self.source.path)? {
-            let Some(name) = path.file_name().filter(|name| path.is_file() && *name != CONFIG_FILE) else {
-                continue;
-            };
-            if !WEIGHT_FILES.iter().any(|ending| name.to_string_lossy().ends_with(ending)) {
-                let mut original =
-                    File::open(&path).map_err(|error| CheckpointError::io(&path, "read it", error))?;
-                let copied = staging.create(name).and_then(|mut copy| io::copy(&mut original, &mut copy));
-                copied.map_err(|error| staging.failed(error))?;
-            }
+        for name in &self.files.copied {
+            let path = self.source.config.folder.join(name);
+            let mut original =
+                File::open(&path).map_err(|error| CheckpointError::io(&path, "read it", error))?;
+            let copied = staging.create(name).and_then(|mut copy| io::copy(&mut original, &mut copy));
+            copied.map_err(|error| staging.failed(error))?;
         }
         Ok(())
     }
-}
-
-fn quantize_layer<'a>(
-    layer: &Layer<'a>,
-    recipe: &Recipe,
-    mut put: impl FnMut(&str, &[u8]) -> Result<()>,
-) -> Result<LayerReport<'a>> {
-    let plain = read::plain(layer)?;
-    let weights = layer.checked(recipe.quantize(&plain))?;
-    let error = relative_error(&plain, &weights);
-    drop(plain);
-    for (slot, bytes) in recipe.slots(layer.name).iter().zip(recipe.encode(&weights)) {
-        put(&slot.name, &bytes)?;
-    }
-    let (name, source_bytes) = (layer.name, layer.matrix.bytes.len());
-    Ok(LayerReport { name, shape: recipe.shape, group_size: recipe.group_size, error, source_bytes })
 }
 
 fn write_json(staging: &mut Staging, name: &str, document: &Value) -> io::Result<()> {
