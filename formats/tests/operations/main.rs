@@ -1,8 +1,10 @@
 //! The number types, weights, quantisers, packers, references and CPU back end, through their public interface.
 
+mod capped;
 mod copies;
 mod cpu;
 mod e4m3;
+mod messages;
 mod not_finite;
 mod pack;
 mod quantize;

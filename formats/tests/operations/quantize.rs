@@ -105,12 +105,12 @@ fn quantising_x_beforehand_gives_the_layers_own_result() {
     let x: Vec<bf16> = bell(3 * 300, 2.0).into_iter().map(bf16::from_f32).collect();
     let x = Matrix::new(&x, [3, 300]).unwrap();
     let fp8 = quantize::fp8(&plain([5, 300], &bell(1500, 0.1)), Granularity::Channel).unwrap();
-    use ActivationScaling::{Block, CappedToken, Static, Tensor, Token};
-    for scaling in [Tensor, Token, Block, Static(0.01), CappedToken(1.5)] {
+    use ActivationScaling::{Block, Static, Tensor, Token};
+    for scaling in [Tensor, Token, Block, Static(0.01)] {
         let weights = Weights::from(fp8.clone().with_activations(scaling).unwrap());
         let (values, scales) = activations::to_fp8(x, scaling).unwrap();
         let x_scales = match scaling {
-            Token | CappedToken(_) => XScales::Token(&scales),
+            Token => XScales::Token(&scales),
             Block => XScales::Block(&scales),
             _ => XScales::Tensor(scales[0]),
         };
@@ -122,20 +122,6 @@ fn quantising_x_beforehand_gives_the_layers_own_result() {
         });
         assert_eq!(ready, dynamic, "{scaling:?}");
     }
-}
-
-#[test]
-fn a_cap_saturates_outliers_and_leaves_other_tokens_alone() {
-    let x = [4096.0, 3.5, -7.0, 0.875].map(bf16::from_f32);
-    let ones = quantize::fp8(&plain([1, 2], &[448.0; 2]), Granularity::Tensor).unwrap();
-    let capped = |cap| ones.clone().with_activations(ActivationScaling::CappedToken(cap)).map(Weights::from);
-    let weights = capped(14.0).unwrap();
-    let (operation, mut y) = (Operation::new(&weights, Matrix::new(&x, [2, 2]).unwrap()), [0f32; 2]);
-    cpu::run(&operation, MatrixMut::new(&mut y, [2, 1]).unwrap()).unwrap();
-    assert_eq!(y, [448.0 * (14.0 + 3.5), 448.0 * (0.875 - 7.0)]);
-    lowbit_formats::reference::run(&operation, DType::F32).unwrap().check(&y).unwrap();
-    assert_refused(Weights::fuse(&[weights, capped(7.0).unwrap()]), "scale x in different ways");
-    assert_refused(capped(0.0), "the cap on x is 0");
 }
 
 #[test]

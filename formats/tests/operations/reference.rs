@@ -37,9 +37,7 @@ fn the_gemm_computes_alpha_a_bt_plus_beta_c() {
 #[test]
 fn an_all_zero_reference_proves_nothing() {
     let expected = Gemm::new(matrix(&[0.0], 1), matrix(&[1.0], 1)).run(DType::F32).unwrap();
-    // The program shows this message too, so it names no method.
-    let message = expected.check(&[0f32]).unwrap_err().to_string();
-    assert!(message.contains("all zero") && !message.contains("allow_all_zero"), "{message}");
+    assert_refused(expected.check(&[0f32]), "all zero");
     expected.allow_all_zero().check(&[0f32]).unwrap();
 }
 
