@@ -64,7 +64,7 @@ pub unsafe fn product<C: Card>(params: &BitnetParams) {
 
     // The weights are the caller's, so the previous kernel may be writing them. A prefetch is safe even then.
     prefetch(0, PREFETCH_TILES);
-    yield_then_wait::<C>();
+    yield_then_wait::<C, _>(|| ());
 
     // The output that this thread finishes. Its scales load now, beside the first weights.
     let token = first_token + thread / TILE_ROWS;

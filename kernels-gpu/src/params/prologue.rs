@@ -46,7 +46,7 @@ pub enum ScaleSource {
 pub struct PrologueParams {
     /// x, at any alignment that its type allows. Bytes can only be copied or gathered.
     pub from: Matrix,
-    /// The result. Bytes may lie anywhere, but 16-bit rows are aligned and have room for whole vectors.
+    /// The result, at any alignment that its type allows.
     pub to: Matrix,
     /// The u32 column of x for each column of the result, padded to whole vectors, or 0 for the same column.
     pub columns: u64,

@@ -1,11 +1,15 @@
 //! Reads x as the product wants it: in the weights' column order, and times `act_scale`.
 //!
-//! A vector is eight elements in 16-bit lanes, with zeros past the row's end.
+//! A vector is eight elements in 16-bit lanes, with zeros past the row's end. A quantiser's are neighbours, since they
+//! share a scale and a store. A copy's lie a block's width apart, so that a warp reads neighbours together: the columns
+//! of one group ascend in x, and then fall on about half as many lines of L1.
 
 use core::ops::Range;
 
 use crate::arch;
-use crate::params::{Matrix, Number, PrologueParams, QUANTIZE_COLUMNS, QUANTIZE_THREADS, VECTOR};
+use crate::params::{
+    Matrix, Number, PrologueParams, COPY_THREADS, QUANTIZE_COLUMNS, QUANTIZE_THREADS, VECTOR,
+};
 use crate::tile::number::{unpack, Bf16, Half, F16};
 use crate::tile::{divide, unroll, zeros};
 
@@ -33,13 +37,16 @@ impl<'a> Stretch<'a> {
     pub unsafe fn new(params: &'a PrologueParams, copies: bool) -> Self {
         let (first_row, index) = divide(arch::block_index(), params.stretches);
         let start = index * params.stretch_columns;
-        let first_column = start + VECTOR * arch::thread_index();
         Stretch {
             params,
             columns: start..params.to.columns.min(start + params.stretch_columns),
             first_row,
             row_step: divide(arch::block_count(), params.stretches).0,
-            only_lookup: if copies { Some(Lookup::new(params, first_column)) } else { None },
+            only_lookup: if copies {
+                Some(Lookup::spread(params, start + arch::thread_index()))
+            } else {
+                None
+            },
         }
     }
 
@@ -48,24 +55,30 @@ impl<'a> Stretch<'a> {
         self.columns.start == 0
     }
 
-    /// Calls `visit` with each of this thread's columns and vectors. Whole warps stay together, so a column may be
-    /// past the end.
+    /// Calls `visit` with each of this thread's vectors and its first column. Whole warps stay together, so a column
+    /// may be past the end.
     #[inline(always)]
     pub unsafe fn for_each_vector(&self, row: u32, mut visit: impl FnMut(u32, [u32; 4])) {
         let params = self.params;
         let own = VECTOR * arch::thread_index();
         let mut start = self.columns.start;
         if let Some(lookup) = &self.only_lookup {
-            visit(start + own, lookup.read(params, row, params.from.number.size_shift()));
+            let from = &params.from;
+            let vector = if from.number.size_shift() == 1 {
+                lookup.gather(from, row, 1)
+            } else {
+                lookup.gather(from, row, 0)
+            };
+            visit(start + arch::thread_index(), lookup.times_factors(params, vector));
         } else if params.columns | params.factors != 0 {
             while start < self.columns.end {
-                visit(start + own, Lookup::new(params, start + own).read(params, row, 1));
+                visit(start + own, Lookup::neighbours(params, start + own).read(params, row));
                 start += SWEEP;
             }
         } else {
             while start < self.columns.end {
                 let mut vectors: [[u32; 4]; DEPTH] = [zeros(), zeros()];
-                unroll!(for i in DEPTH => { vectors[i] = load(&params.from, row, start + own + i as u32 * SWEEP, 1) });
+                unroll!(for i in DEPTH => { vectors[i] = load(&params.from, row, start + own + i as u32 * SWEEP) });
                 unroll!(for i in DEPTH => { visit(start + own + i as u32 * SWEEP, vectors[i]) });
                 start += QUANTIZE_COLUMNS;
             }
@@ -83,19 +96,36 @@ struct Lookup {
 impl Lookup {
     /// Past the row's end it repeats the last vector, which changes no largest magnitude.
     #[inline(always)]
-    unsafe fn new(params: &PrologueParams, column: u32) -> Self {
+    unsafe fn neighbours(params: &PrologueParams, column: u32) -> Self {
         let column = column.min((params.to.columns - 1) / VECTOR * VECTOR);
         Lookup { column, sources: entries(params.columns, column), factors: entries(params.factors, column) }
     }
 
+    /// The vector of a copy.
     #[inline(always)]
-    unsafe fn read(&self, params: &PrologueParams, row: u32, size_shift: u32) -> [u32; 4] {
+    unsafe fn spread(params: &PrologueParams, column: u32) -> Self {
+        let mut lookup = Lookup { column, sources: zeros(), factors: zeros() };
+        unroll!(for i in ELEMENTS => {
+            let own = (column + i as u32 * COPY_THREADS).min(params.to.columns - 1);
+            let entry = |table: u64| arch::load_global_u32(table + 4 * own as u64);
+            lookup.sources[i] = if params.columns == 0 { own } else { entry(params.columns) };
+            lookup.factors[i] = if params.factors == 0 { 0 } else { entry(params.factors) };
+        });
+        lookup
+    }
+
+    /// Reads 16-bit neighbours.
+    #[inline(always)]
+    unsafe fn read(&self, params: &PrologueParams, row: u32) -> [u32; 4] {
         let from = &params.from;
-        let mut vector = if params.columns != 0 {
-            self.gather(from, row, size_shift)
-        } else {
-            load(from, row, self.column, size_shift)
-        };
+        let vector =
+            if params.columns != 0 { self.gather(from, row, 1) } else { load(from, row, self.column) };
+        self.times_factors(params, vector)
+    }
+
+    #[inline(always)]
+    fn times_factors(&self, params: &PrologueParams, mut vector: [u32; 4]) -> [u32; 4] {
+        let from = &params.from;
         if params.factors != 0 {
             unroll!(for pair in 4 => {
                 let [low, high] = unpack(from.number, vector[pair]);
@@ -145,17 +175,17 @@ unsafe fn element(address: u64, size_shift: u32) -> u32 {
     }
 }
 
-/// The vector at `column`, whose elements have `2^size_shift` bytes.
+/// The vector of 16-bit neighbours at `column`.
 #[inline(always)]
-unsafe fn load(from: &Matrix, row: u32, column: u32, size_shift: u32) -> [u32; 4] {
-    let address = from.address + row as u64 * from.pitch + (column << size_shift) as u64;
-    if size_shift == 1 && address % 16 == 0 && column + VECTOR <= from.columns {
+unsafe fn load(from: &Matrix, row: u32, column: u32) -> [u32; 4] {
+    let address = from.address + row as u64 * from.pitch + 2 * column as u64;
+    if address % 16 == 0 && column + VECTOR <= from.columns {
         return arch::load_global_u32x4(address);
     }
     let mut elements: [u32; ELEMENTS] = zeros();
     unroll!(for i in ELEMENTS => {
         if column + (i as u32) < from.columns {
-            elements[i] = element(address + ((i as u64) << size_shift), size_shift);
+            elements[i] = arch::load_global_u16(address + 2 * i as u64);
         }
     });
     let mut vector: [u32; 4] = zeros();

@@ -5,7 +5,9 @@ use super::read::Stretch;
 use super::yield_then_wait;
 use crate::arch;
 use crate::layout::Quantizer;
-use crate::params::{Matrix, PrologueParams, ScaleSource, QUANTIZE_THREADS, SCALE_BLOCK, VECTOR};
+use crate::params::{
+    Matrix, PrologueParams, ScaleSource, COPY_THREADS, QUANTIZE_THREADS, SCALE_BLOCK, VECTOR,
+};
 use crate::target::Card;
 use crate::tile::number::unpack;
 use crate::tile::shared::Shared;
@@ -14,8 +16,7 @@ use crate::tile::unroll;
 /// Reads each row as the product wants it, and writes it: quantised, or else in its own type.
 #[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn prologue<C: Card>(params: &PrologueParams, quantizer: Option<Quantizer>) {
-    let stretch = Stretch::new(params, quantizer.is_none());
-    yield_then_wait::<C>();
+    let stretch = yield_then_wait::<C, _>(|| Stretch::new(params, quantizer.is_none()));
     let mut row = stretch.first_row;
     while row < params.m {
         let row_scale = match quantizer {
@@ -124,21 +125,37 @@ unsafe fn store_bytes(to: &Matrix, row: u32, column: u32, bytes: [u32; 2]) {
 
 #[inline(always)]
 unsafe fn store_copy(to: &Matrix, row: u32, column: u32, vector: [u32; 4]) {
-    if column >= to.columns {
-        return;
-    }
+    // With the size decided once, each store is one predicated instruction.
     if to.number.size_shift() == 1 {
-        return arch::store_global_u32x4(to.at(row, column), vector);
+        store_spread::<2>(to, row, column, vector);
+    } else {
+        store_spread::<1>(to, row, column, vector);
     }
-    let low_bytes = |first: usize| arch::permute_bytes(vector[first], vector[first + 1], 0x6420);
-    store_bytes(to, row, column, [low_bytes(0), low_bytes(2)]);
+}
+
+#[inline(always)]
+unsafe fn store_spread<const BYTES: u32>(to: &Matrix, row: u32, column: u32, vector: [u32; 4]) {
+    let start = to.address + row as u64 * to.pitch + (BYTES * column) as u64;
+    unroll!(for i in { VECTOR as usize } => {
+        let offset = i as u32 * COPY_THREADS;
+        let address = start + (BYTES * offset) as u64;
+        let element = vector[i / 2] >> (i % 2 * 16);
+        if column + offset < to.columns {
+            if BYTES == 2 { arch::store_global_u16(address, element) } else { arch::store_global_u8(address, element) }
+        }
+    });
 }
 
 /// Raises the tensor's e4m3 scale to suit this block's rows. Positive floats order as their bits do.
 #[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn tensor_scale<C: Card>(params: &PrologueParams) {
-    let stretch = Stretch::new(params, false);
-    yield_then_wait::<C>();
+    let stretch = yield_then_wait::<C, _>(|| Stretch::new(params, false));
+    if params.m == 0 {
+        if arch::thread_index() == 0 {
+            arch::store_global_u32(params.scales.address, quantize::scale(Quantizer::E4m3, 0.0).to_bits());
+        }
+        return;
+    }
     let mut largest = 0f32;
     let mut row = stretch.first_row;
     while row < params.m {
@@ -156,9 +173,7 @@ pub unsafe fn tensor_scale<C: Card>(params: &PrologueParams) {
         row += stretch.row_step;
     }
     let scale = quantize::scale(Quantizer::E4m3, f32::from_bits(block_max(largest.to_bits()))).to_bits();
-    if arch::thread_index() == 0 && params.m == 0 {
-        arch::store_global_u32(params.scales.address, scale);
-    } else if arch::thread_index() == 0 {
+    if arch::thread_index() == 0 {
         arch::raise_global_u32(params.scales.address, scale);
     }
 }
