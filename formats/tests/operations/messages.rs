@@ -2,7 +2,7 @@
 
 use lowbit_formats::DType;
 use lowbit_formats::op::Matrix;
-use lowbit_formats::reference::{Gemm, Reference};
+use lowbit_formats::reference::Gemm;
 
 #[test]
 fn an_all_zero_reference_suggests_no_method() {
