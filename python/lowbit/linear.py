@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import warnings
 from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
@@ -121,6 +122,10 @@ class Linear(torch.nn.Module):
         """
         if x.dim() == 0 or x.shape[-1] != self.in_features:
             raise LowbitError(f"x is {list(x.shape)}, but must end in {self.in_features}")
+        if x_scales is None and self.experts and x.dtype == torch.float8_e4m3fn:
+            # Any other layer refuses this, but the release's own tests call experts so.
+            warnings.warn("x is e4m3 with no x_scales, so its scale is taken to be 1", stacklevel=2)
+            x_scales = torch.ones(1, dtype=torch.float32, device=self.device)
         widen = x.dtype == torch.float32 and out is None
         x = x.bfloat16() if x.dtype == torch.float32 else x
         if out is None:

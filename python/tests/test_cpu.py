@@ -41,6 +41,19 @@ def test_a_ternary_token_that_is_not_finite_gives_a_row_of_nan(bad):
     assert y[1].isnan().all() and torch.equal(y[::2], clean[::2])
 
 
+@pytest.mark.parametrize("scheme, dtype", [("ternary", torch.int8), ("fp8", torch.float8_e4m3fn)])
+def test_8_bit_x_needs_its_scales(scheme, dtype):
+    with pytest.raises(LowbitError, match="needs its scales"):
+        quantize_and_run(scheme, torch.ones(8, 64), torch.ones(3, 64).to(dtype))
+
+
+def test_experts_warn_that_they_take_a_missing_scale_as_1():
+    layer = Linear([Weights.fp8(torch.ones(8, 32).to(torch.float8_e4m3fn), torch.ones(1))], "cpu")
+    x, sums = torch.ones(2, 32).to(torch.float8_e4m3fn), torch.tensor([0, 2], dtype=torch.int32)
+    with pytest.warns(UserWarning, match="no x_scales"):
+        assert (layer(x, prefix_sums=sums) == 32).all()
+
+
 def test_the_annotated_schemes_are_the_librarys():
     with pytest.raises(LowbitError, match=f"use one of {', '.join(SCHEMES)}$"):
         Weights.quantize(torch.ones(2, 4), "none")
