@@ -22,7 +22,7 @@ fn it_reports_each_m_of_each_operation_and_bench_runs_the_winner() {
 
 #[test]
 fn it_needs_a_gpu_and_a_folder_that_it_can_write() {
-    exits(&mut lowbit("tune"), 1, "no CUDA device");
+    assert!(!exits(&mut lowbit("tune"), 1, "no CUDA device").contains("CPU"), "the CPU cannot be tuned");
     exits(&mut lowbit("tune --device cpu"), 1, "tune on an NVIDIA GPU");
     exits(&mut lowbit("tune --max-m 0"), 2, "--max-m");
     let file = tempfile::NamedTempFile::new().unwrap();

@@ -34,7 +34,7 @@ pub fn discover(driver: &Driver, ordinal: usize) -> Result<(CUdevice, CardFacts)
     if Target::of_card((major, minor)).is_none() {
         return Err(Error::Unsupported(format!(
             "{name} has compute capability {major}.{minor}, and lowbit needs 8.0 (Ampere) or newer; \
-             choose another GPU or the CPU device"
+             choose another GPU"
         )));
     }
 

@@ -128,11 +128,10 @@ impl Driver {
         match unsafe { call!(driver, cuInit(0)) } {
             Ok(()) => Ok(DRIVER.get_or_init(|| driver)),
             Err(Error::Cuda { code: abi::ERROR_NO_DEVICE, .. }) => Err(Error::NoGpu(
-                "the driver sees no GPU; check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or use the CPU device"
-                    .into(),
+                "the driver sees no GPU; check `nvidia-smi` and CUDA_VISIBLE_DEVICES".into(),
             )),
             Err(error) => Err(Error::Driver(format!(
-                "{error}; check that `nvidia-smi` works (a driver update needs a reboot), or use the CPU device"
+                "{error}; check that `nvidia-smi` works (a driver update needs a reboot)"
             ))),
         }
     }
@@ -178,9 +177,9 @@ fn open(name: &str, has_gpu: bool) -> Result<Library> {
         // The loader names the file that it missed, which may be one that the driver depends on.
         let absent = reason.contains(&format!("{name}: ")) && reason.contains("No such file");
         if absent && !has_gpu {
-            Error::NoGpu(format!("{name} was not found; {UPDATE}, or use the CPU device"))
+            Error::NoGpu(format!("{name} was not found; {UPDATE}"))
         } else {
-            Error::Driver(format!("{reason}; {UPDATE}, or use the CPU device"))
+            Error::Driver(format!("{reason}; {UPDATE}"))
         }
     })
 }
