@@ -5,7 +5,7 @@
 
 use super::{BitnetParams, MAX_PARTS, THREADS, TILE_COLUMNS, TILE_ROWS, TOKENS};
 use crate::arch;
-use crate::prologue::yield_then_wait;
+use crate::prologue::{allow_next_kernel, wait_for_previous_kernel};
 use crate::target::Card;
 use crate::tile::shared::Shared;
 use crate::tile::{divide, rejoin, unroll, zeros};
@@ -64,7 +64,8 @@ pub unsafe fn product<C: Card>(params: &BitnetParams) {
 
     // The weights are the caller's, so the previous kernel may be writing them. A prefetch is safe even then.
     prefetch(0, PREFETCH_TILES);
-    yield_then_wait::<C, _>(|| ());
+    allow_next_kernel::<C>();
+    wait_for_previous_kernel::<C>();
 
     // The output that this thread finishes. Its scales load now, beside the first weights.
     let token = first_token + thread / TILE_ROWS;

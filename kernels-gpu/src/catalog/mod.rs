@@ -238,7 +238,7 @@ catalog! {
   }
   others {
     "sm90-prologue" Sm90a prologue_copy: Prologue(None) = prologue::<Sm90a>(PrologueParams, None);
-    "sm90-prologue" Sm90a prologue_int8: Prologue(Some(Int8)) = prologue::<Sm90a>(PrologueParams, Some(Int8));
+    "sm90-prologue" Sm90a prologue_int8 [(minctasm(8))]: Prologue(Some(Int8)) = prologue::<Sm90a>(PrologueParams, Some(Int8));
     "sm90-prologue" Sm90a prologue_e4m3: Prologue(Some(E4m3)) = prologue::<Sm90a>(PrologueParams, Some(E4m3));
     "sm90-prologue" Sm90a tensor_scale: TensorScale = rows::tensor_scale::<Sm90a>(PrologueParams);
     "sm80-prologue" Sm80 prologue_copy_sm80: Prologue(None) = prologue::<Sm80>(PrologueParams, None);

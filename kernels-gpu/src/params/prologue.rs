@@ -40,7 +40,7 @@ pub enum ScaleSource {
 
 /// `to[m, j] = quantize(from[m, columns[j]] * factors[j])`, where each of the three parts may be left out.
 ///
-/// A row is cut into stretches, and the blocks of one stretch take its rows in turn.
+/// A row is cut into stretches, and the blocks of one stretch take its rows in turn. Every block must have a row.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct PrologueParams {

@@ -9,16 +9,18 @@ pub mod rows;
 use crate::arch;
 use crate::target::Card;
 
-/// Lets the next kernel start, so that a product loads its weights meanwhile, and waits for the previous one.
-/// `meanwhile` runs between the two, where it delays neither, so it may read only what never changes.
+/// Lets the next kernel start, so that a product loads its weights meanwhile.
 #[inline(always)]
-pub fn yield_then_wait<C: Card, T>(meanwhile: impl FnOnce() -> T) -> T {
+pub fn allow_next_kernel<C: Card>() {
     if C::TARGET.dependent_launch {
         arch::allow_next_kernel();
     }
-    let result = meanwhile();
+}
+
+/// Until this returns, a kernel may read only what never changes. Waiting again costs nothing.
+#[inline(always)]
+pub fn wait_for_previous_kernel<C: Card>() {
     if C::TARGET.dependent_launch {
         arch::wait_for_previous_kernel();
     }
-    result
 }

@@ -29,6 +29,8 @@ pub struct Stretch<'a> {
     pub row_step: u32,
     /// The tables' entries, where a thread has one vector of each row and they are read ahead.
     only_lookup: Option<Lookup>,
+    /// Whether there are no tables, and every vector and its codes are whole and aligned.
+    pub is_plain: bool,
 }
 
 impl<'a> Stretch<'a> {
@@ -47,6 +49,18 @@ impl<'a> Stretch<'a> {
             } else {
                 None
             },
+            is_plain: !copies && is_plain(params),
+        }
+    }
+
+    /// Compiles `work` twice, so that plain rows get short code in one piece. The kernel starts with a cold cache of
+    /// instructions, and a product waits for it.
+    #[inline(always)]
+    pub fn specialized(self, work: impl Fn(Self)) {
+        if self.is_plain {
+            work(Stretch { is_plain: true, ..self });
+        } else {
+            work(Stretch { is_plain: false, ..self });
         }
     }
 
@@ -56,7 +70,7 @@ impl<'a> Stretch<'a> {
     }
 
     /// Calls `visit` with each of this thread's vectors and its first column. Whole warps stay together, so a column
-    /// may be past the end.
+    /// may be past the end. A quantiser then gets the last vector again, which changes no largest magnitude.
     #[inline(always)]
     pub unsafe fn for_each_vector(&self, row: u32, mut visit: impl FnMut(u32, [u32; 4])) {
         let params = self.params;
@@ -70,20 +84,31 @@ impl<'a> Stretch<'a> {
                 lookup.gather(from, row, 0)
             };
             visit(start + arch::thread_index(), lookup.times_factors(params, vector));
-        } else if params.columns | params.factors != 0 {
+        } else if self.is_plain {
+            let x = params.from.address + row as u64 * params.from.pitch;
+            while start < self.columns.end {
+                let mut vectors: [[u32; 4]; DEPTH] = [zeros(), zeros()];
+                unroll!(for i in DEPTH => {
+                    let column = (start + own + i as u32 * SWEEP).min(params.from.columns - VECTOR);
+                    vectors[i] = arch::load_global_u32x4(x + 2 * column as u64);
+                });
+                unroll!(for i in DEPTH => { visit(start + own + i as u32 * SWEEP, vectors[i]) });
+                start += QUANTIZE_COLUMNS;
+            }
+        } else {
             while start < self.columns.end {
                 visit(start + own, Lookup::neighbours(params, start + own).read(params, row));
                 start += SWEEP;
             }
-        } else {
-            while start < self.columns.end {
-                let mut vectors: [[u32; 4]; DEPTH] = [zeros(), zeros()];
-                unroll!(for i in DEPTH => { vectors[i] = load(&params.from, row, start + own + i as u32 * SWEEP) });
-                unroll!(for i in DEPTH => { visit(start + own + i as u32 * SWEEP, vectors[i]) });
-                start += QUANTIZE_COLUMNS;
-            }
         }
     }
+}
+
+#[inline(always)]
+fn is_plain(params: &PrologueParams) -> bool {
+    let PrologueParams { from, to, columns, factors, .. } = params;
+    let misalignment = ((from.address | from.pitch) % 16) | ((to.address | to.pitch | to.columns as u64) % 8);
+    columns | factors | misalignment == 0 && from.columns == to.columns
 }
 
 /// The tables' entries for one vector.
@@ -94,7 +119,7 @@ struct Lookup {
 }
 
 impl Lookup {
-    /// Past the row's end it repeats the last vector, which changes no largest magnitude.
+    /// The vector of a quantiser.
     #[inline(always)]
     unsafe fn neighbours(params: &PrologueParams, column: u32) -> Self {
         let column = column.min((params.to.columns - 1) / VECTOR * VECTOR);

@@ -2,7 +2,7 @@
 
 use super::quantize::{self, largest_magnitude, widen_magnitude};
 use super::read::Stretch;
-use super::yield_then_wait;
+use super::{allow_next_kernel, wait_for_previous_kernel};
 use crate::arch;
 use crate::layout::Quantizer;
 use crate::params::{
@@ -16,11 +16,21 @@ use crate::tile::unroll;
 /// Reads each row as the product wants it, and writes it: quantised, or else in its own type.
 #[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn prologue<C: Card>(params: &PrologueParams, quantizer: Option<Quantizer>) {
-    let stretch = yield_then_wait::<C, _>(|| Stretch::new(params, quantizer.is_none()));
+    allow_next_kernel::<C>();
+    Stretch::new(params, quantizer.is_none()).specialized(
+        #[inline(always)]
+        |stretch| ready_rows::<C>(params, &stretch, quantizer),
+    );
+}
+
+#[inline(always)]
+unsafe fn ready_rows<C: Card>(params: &PrologueParams, stretch: &Stretch, quantizer: Option<Quantizer>) {
     let mut row = stretch.first_row;
     while row < params.m {
+        // Inside the loop, so that all that the compiler hoists out of it runs while the previous kernel does.
+        wait_for_previous_kernel::<C>();
         let row_scale = match quantizer {
-            Some(quantizer) => row_scale(params, &stretch, row, quantizer),
+            Some(quantizer) => row_scale(params, stretch, row, quantizer),
             None => 1.0,
         };
         stretch.for_each_vector(
@@ -35,12 +45,8 @@ pub unsafe fn prologue<C: Card>(params: &PrologueParams, quantizer: Option<Quant
                         row_scale
                     };
                     if column < params.to.columns {
-                        store_bytes(
-                            &params.to,
-                            row,
-                            column,
-                            quantize::codes(quantizer, params.from.number, vector, scale),
-                        );
+                        let codes = quantize::codes(quantizer, params.from.number, vector, scale);
+                        store_bytes(&params.to, row, column, codes, stretch.is_plain);
                     }
                 }
                 None => store_copy(&params.to, row, column, vector),
@@ -111,9 +117,9 @@ unsafe fn block_max(value: u32) -> u32 {
 }
 
 #[inline(always)]
-unsafe fn store_bytes(to: &Matrix, row: u32, column: u32, bytes: [u32; 2]) {
+unsafe fn store_bytes(to: &Matrix, row: u32, column: u32, bytes: [u32; 2], is_plain: bool) {
     let address = to.address + row as u64 * to.pitch + column as u64;
-    if address % 8 == 0 && column + VECTOR <= to.columns {
+    if is_plain || address % 8 == 0 && column + VECTOR <= to.columns {
         return arch::store_global_u32x2(address, bytes);
     }
     unroll!(for i in { VECTOR as usize } => {
@@ -149,16 +155,26 @@ unsafe fn store_spread<const BYTES: u32>(to: &Matrix, row: u32, column: u32, vec
 /// Raises the tensor's e4m3 scale to suit this block's rows. Positive floats order as their bits do.
 #[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn tensor_scale<C: Card>(params: &PrologueParams) {
-    let stretch = yield_then_wait::<C, _>(|| Stretch::new(params, false));
+    allow_next_kernel::<C>();
     if params.m == 0 {
+        wait_for_previous_kernel::<C>();
         if arch::thread_index() == 0 {
             arch::store_global_u32(params.scales.address, quantize::scale(Quantizer::E4m3, 0.0).to_bits());
         }
         return;
     }
+    Stretch::new(params, false).specialized(
+        #[inline(always)]
+        |stretch| raise_scale::<C>(params, &stretch),
+    );
+}
+
+#[inline(always)]
+unsafe fn raise_scale<C: Card>(params: &PrologueParams, stretch: &Stretch) {
     let mut largest = 0f32;
     let mut row = stretch.first_row;
     while row < params.m {
+        wait_for_previous_kernel::<C>();
         stretch.for_each_vector(
             row,
             #[inline(always)]

@@ -102,6 +102,9 @@ unsafe fn narrow_tiles<L: InnerLoop, const R: usize>(
             return;
         }
         store::directly(&epilogue, &epilogue.finish(&sums, seat), seat);
+        if us.has_one_tile() {
+            return;
+        }
     }
 }
 
@@ -126,6 +129,9 @@ unsafe fn medium_tiles<L: InnerLoop, const R: usize>(
             return;
         }
         Backlog::new(&epilogue, epilogue.finish(&sums, seat), owned).store_all_but(0, us.staging());
+        if us.has_one_tile() {
+            return;
+        }
     }
 }
 

@@ -54,6 +54,13 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
         self.member < tile.row_tiles
     }
 
+    /// A block that divides K takes no second tile. Looking for one would be slow too: waiting for the inbox empties
+    /// L1, which held the routing table.
+    #[inline(always)]
+    pub fn has_one_tile(&self) -> bool {
+        self.params.split.slots() > 1
+    }
+
     /// Keeps the ring turning, and the other slots from waiting, through a tile in which it has no rows.
     #[inline(always)]
     pub unsafe fn sit_out(&self, ring: &mut Ring) {
