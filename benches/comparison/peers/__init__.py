@@ -1,0 +1,48 @@
+"""Other libraries' kernels. Each library is imported at its first use, so any may be missing."""
+
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+from ..matrices import Matrix
+
+
+class Rows(NamedTuple):
+    """An x, with the scales that multiply it if it has 8 bits."""
+
+    values: torch.Tensor
+    scales: torch.Tensor | None = None
+
+    def logical(self) -> torch.Tensor:
+        return self.values.float() if self.scales is None else self.values.float() * self.scales
+
+
+# Takes a copy's index, x, and a buffer for y. It gives y, which some peers allocate themselves.
+Product = Callable[[int, Rows, torch.Tensor], torch.Tensor]
+
+# The module in which each peer is a function of its name.
+PRODUCTS = {
+    "humming": "humming_products",
+    "marlin": "vllm_products",
+    "machete": "vllm_products",
+    "cutlass": "vllm_products",
+    "deepgemm": "vllm_products",
+    "torch-int4": "torch_products",
+    "cublaslt": "torch_products",
+}
+
+
+def module(name: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+
+
+def pack(peer: str, matrix: Matrix, dtype: str, copies: int) -> Product:
+    """Packs copies of the weights as the peer wants them, for an x of `dtype`."""
+    return getattr(module(PRODUCTS[peer]), peer.replace("-", "_"))(matrix, dtype, copies)
+
+
+def copied(first: torch.Tensor, copies: int) -> list[torch.Tensor]:
+    return [first] + [first.clone() for _ in range(1, copies)]
