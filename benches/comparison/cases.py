@@ -1,8 +1,11 @@
 """What each suite measures."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
+
+from .forms import INT4_FORMS
+from .models import LLAMA, MODELS
 
 Shape = tuple[int, int]
 
@@ -14,6 +17,16 @@ SWEEP = [1, 2, 4, 8, 9, 16, 17, 32, 33, 48, 64, 65, 96, 97, 128, 129, 160, 161, 
 SWEEP += [256, 257, 384, 512, 768, 1000, 1024, 1536, 2048, 3072, 4096]
 LARGE_SPARSE = [(4096, 4096, 4096), (8192, 8192, 8192), (4096, 28672, 4096), (4096, 4096, 14336)]
 EXPERTS = 8
+
+# A decode block's operation: that of its layers, and the type of x that a peer's products take.
+BLOCK_OPS = {
+    "int4-decode": ("int4", "bf16"),
+    "int8-decode": ("int8", "bf16"),
+    "fp8-decode": ("fp8-channel", "e4m3"),
+}
+INT_PEERS = "humming marlin machete"
+INT4_PEERS = f"{INT_PEERS} torch-int4"
+CHANNEL_PEERS = "humming cutlass cublaslt"
 
 # BitNet's shapes: the equal parts that each has a scale for, and its own kernel's microseconds at
 # M = 1 on an H100 80GB HBM3. Those times are stated here, and are not measured by this program.
@@ -41,18 +54,29 @@ class Case:
     k: int
     # The type of x. A 16-bit x of a ternary layer is quantised inside the timing.
     dtype: str
-    peers: tuple[str, ...] = ()
+    # With the yardsticks. A case is the same case in a file that has other peers.
+    peers: tuple[str, ...] = field(default=(), compare=False)
     # "fast" or "promoted" accumulation for FP8.
     mode: str = ""
     # How tokens spread over experts: "even", or "skewed" with 80% on one.
     routing: str = ""
     # Whether an ordinary small kernel follows each launch, on every side, inside the timing.
     interleaved: bool = False
+    # A key of `models.MODELS`: whose layer or block this is. A block's N and K are its width.
+    model: str = ""
+    # A key of `forms.INT4_FORMS`.
+    form: str = ""
 
     @property
     def label(self) -> str:
-        words = [self.op, f"{self.n}x{self.k}", f"M={self.m}", self.dtype, self.mode, self.routing]
-        return " ".join(filter(None, words))
+        size = self.model if self.op in BLOCK_OPS else f"{self.n}x{self.k}"
+        words = [self.op, size, f"M={self.m}", self.dtype, self.mode, self.routing, self.form]
+        return " ".join(filter(None, [*words, "interleaved" * self.interleaved]))
+
+    @property
+    def weights(self) -> tuple[object, ...]:
+        """Cases that agree in this share their weights."""
+        return self.op, self.n, self.k, self.model, self.form
 
     @property
     def flops(self) -> int:
@@ -68,47 +92,104 @@ def _grid(
     ]
 
 
+def _blocks(op: str, peers: str) -> list[Case]:
+    cases = []
+    for (name, model), m in product(MODELS.items(), [1, 4, 16]):
+        others = f"{peers} attention four-layers" + " read-rate" * (m == 1)
+        width = model.hidden
+        cases.append(Case("", op, m, width, width, "bf16", tuple(others.split()), model=name))
+    return cases
+
+
+def _smoke(suites: dict[str, list[Case]]) -> list[Case]:
+    """A case for each way in which a peer is called. Those that wait for Humming are last."""
+    small, square = {"n": 2560, "k": 4096}, {"n": 4096, "k": 4096}
+    wanted: list[tuple[str, dict[str, object]]] = [
+        ("forms", square | {"m": 1, "form": "g32-f16-zeros"}),
+        ("forms", square | {"m": 1, "form": "g128-f16-act-order"}),
+        ("fp8", square | {"m": 1, "mode": "fast"}),
+        ("block", {"m": 16}),
+        ("fp8-channel", square | {"m": 1}),
+        ("int4", square | {"m": 1, "dtype": "f16"}),
+        ("int4-zeros", square | {"m": 1}),
+        ("int8", square | {"m": 1, "dtype": "f16"}),
+        ("ternary", {"n": 2560, "k": 2560, "m": 8}),
+        ("layers", small | {"m": 1, "interleaved": True}),
+        ("decode", {"model": "Qwen3-4B", "m": 1}),
+        ("decode-int8", {"model": "Gemma-3-27B", "m": 4}),
+        ("decode-fp8", {"model": "Qwen3-4B", "m": 16}),
+    ]
+    return [
+        next(case for case in suites[suite] if fields.items() <= vars(case).items())
+        for suite, fields in wanted
+    ]
+
+
 def _suites() -> dict[str, list[Case]]:
     fp8_ms = [1, 16, 128, 1024, 4096]
     experts = _grid("sparse-experts", [(7168, 8192)], [2048], "e4m3", "cublaslt", "fast")
     experts += _grid("fp8-experts", [(7168, 8192)], [2048], "e4m3", "cublaslt", "fast")
-    interleaved = _grid("int4", INT_SHAPES, [1, 16], "bf16", "humming torch-int4")
+    interleaved = _grid("int4", INT_SHAPES, [1, 16], "bf16", INT4_PEERS)
     interleaved += _grid("ternary", [(2560, 2560), (13824, 2560)], [1], "int8", "humming")
-    interleaved += _grid("fp8", [(4096, 4096), (28672, 4096)], [1, 16], "e4m3", "cublaslt", "fast")
+    interleaved += _grid("fp8", SWEEP_PEER_SHAPES, [1, 16], "e4m3", "cublaslt cutlass", "fast")
     unaccompanied = [shape for shape in INT_SHAPES if shape not in SWEEP_PEER_SHAPES]
     # Humming's suites come last, so that its kernels have compiled by then.
-    return {
+    suites = {
         "fp8": [
             case
-            for mode in ("fast", "promoted")
-            for case in _grid("fp8", FP8_SHAPES, fp8_ms, "e4m3", "cublaslt", mode)
-            + _grid("fp8", [(8192, 8192)], [8192], "e4m3", "cublaslt", mode)
+            # vLLM builds CUTLASS with fast sums only.
+            for mode, peers in [("fast", "cublaslt cutlass"), ("promoted", "cublaslt")]
+            for case in _grid("fp8", FP8_SHAPES, fp8_ms, "e4m3", peers, mode)
+            + _grid("fp8", [(8192, 8192)], [8192], "e4m3", peers, mode)
         ],
         "swiglu": _grid("swiglu", [(14336, 4096)], fp8_ms, "e4m3", "cublaslt+pass", "fast"),
-        "block": _grid("block", [(7168, 16384)], [16, 128, 4096], "e4m3", "cublaslt", "promoted"),
+        "block": _grid(
+            "block",
+            [(7168, 16384)],
+            [16, 128, 4096],
+            "e4m3",
+            "cublaslt cutlass deepgemm",
+            "promoted",
+        ),
         "sparse": _grid("sparse", [(28672, 4096)], [1, 16, 32, 64], "e4m3", "cublaslt read", "fast")
         + [
             Case("", "sparse", m, n, k, "e4m3", ("cublaslt", "cusparselt"), "fast")
             for m, n, k in LARGE_SPARSE
         ],
         "experts": [replace(case, routing=how) for case in experts for how in ("even", "skewed")],
+        "forms": [
+            Case("", "int4", m, n, k, "bf16", model=LLAMA, form=form)
+            for (n, k), form, m in product(MODELS[LLAMA].layers, INT4_FORMS, [1, 16])
+        ],
+        "decode": _blocks("int4-decode", INT4_PEERS),
+        "decode-fp8": _blocks("fp8-decode", CHANNEL_PEERS),
+        "decode-int8": _blocks("int8-decode", INT_PEERS),
+        "layers": [
+            replace(case, model=name, interleaved=between)
+            for name, model in MODELS.items()
+            for case in _grid("int4", model.layers, [1, 4, 8, 16], "bf16", INT4_PEERS)
+            for between in (False, True)
+        ],
+        "fp8-channel": _grid("fp8-channel", FP8_SHAPES, fp8_ms, "e4m3", CHANNEL_PEERS, "fast"),
         "ternary": _grid("ternary", BITNET, [1], "int8", "humming drop-in read")
         + _grid("ternary", BITNET, [8], "int8", "humming")
         + _grid("ternary", BITNET, [1], "bf16", "")
         + _grid("ternary", [(13824, 2560), (20480, 3200)], [2048], "int8 bf16", "cublas"),
-        "int8": _grid("int8", INT_SHAPES, [1, 4, 16], "f16 bf16", "humming read"),
-        "int4": _grid("int4", INT_SHAPES, [1, 4, 16], "f16 bf16", "humming torch-int4 read"),
-        "int4-zeros": _grid("int4-zeros", INT_SHAPES, [1, 16, 2048], "f16", "humming"),
+        "int8": _grid("int8", INT_SHAPES, [1, 4, 16], "f16 bf16", f"{INT_PEERS} read"),
+        "int4": _grid("int4", INT_SHAPES, [1, 4, 16], "f16 bf16", f"{INT4_PEERS} read"),
+        "int4-zeros": _grid("int4-zeros", INT_SHAPES, [1, 16, 2048], "f16", INT_PEERS),
         "interleaved": [replace(case, interleaved=True) for case in interleaved],
         "batch": _grid(
-            "int4", INT_SHAPES, [32, 64, 128, 256, 512, 2048], "f16 bf16", "humming cublas"
+            "int4", INT_SHAPES, [32, 64, 128, 256, 512, 2048], "f16 bf16", f"{INT_PEERS} cublas"
         ),
-        "sweep": _grid("int4", SWEEP_PEER_SHAPES, SWEEP, "bf16", "humming cublas")
+        "sweep": _grid("int4", SWEEP_PEER_SHAPES, SWEEP, "bf16", f"{INT_PEERS} cublas")
         + _grid("int4", unaccompanied, SWEEP, "bf16", ""),
     }
+    return suites | {"smoke": _smoke(suites)}
 
 
 SUITES = {name: [replace(case, suite=name) for case in cases] for name, cases in _suites().items()}
+DEFAULT_SUITES = [name for name in SUITES if name != "smoke"]
 
 
 def select(
@@ -116,6 +197,7 @@ def select(
     shapes: Collection[Shape] | None = None,
     ms: Collection[int] | None = None,
     dtypes: Collection[str] | None = None,
+    models: Collection[str] | None = None,
 ) -> list[Case]:
     """The suites' cases that pass the filters."""
     cases: list[Case] = []
@@ -128,6 +210,7 @@ def select(
             if (not shapes or (case.n, case.k) in shapes)
             and (not ms or case.m in ms)
             and (not dtypes or case.dtype in dtypes)
+            and (not models or case.model in models)
         ]
     if not cases:
         raise ValueError("no case of these suites passes the filters; see comparison/cases.py")

@@ -1,6 +1,6 @@
 """Dense, gated, block-scaled and sparse FP8 weights, and their peers.
 
-Scales are per tensor unless they are by block, since that is what PyTorch gives to cuBLASLt.
+Scales are per tensor, unless the operation says that they are by channel or by block.
 """
 
 import itertools
@@ -11,13 +11,12 @@ import torch
 from lowbit import Linear, Weights
 
 from .cases import EXPERTS, Case
+from .matrices import E4M3, RANGE, Fp8Matrix, random_e4m3
+from .peers import Rows
 from .problem import PEER_TOLERANCE, Problem
 from .timing import Contender
 
-E4M3 = torch.float8_e4m3fn
 BLOCK = 128
-# Normal values times this reach e4m3's largest at 5.6 deviations, as a quantiser would have it.
-RANGE = 80
 # bf16 alone gives 1.7e-3. Fast sums add to that in step with K.
 TOLERANCES = {"promoted": 2.5e-3, "fast": 8e-3}
 # Three bits of mantissa alone give 2.7e-2.
@@ -47,7 +46,7 @@ class Fp8(Problem):
         self.weight_bytes = self.weights.numel() * (5 if self.sparse else 8) // 8
 
     def values(self, *shape: int) -> torch.Tensor:
-        return self.normal(*shape).mul_(RANGE).clamp_(-448, 448).to(E4M3)
+        return random_e4m3(shape, self.device)
 
     def start(self, case: Case) -> None:
         super().start(case)
@@ -105,6 +104,13 @@ class Fp8(Problem):
         expected = self.product(self.unpruned) if self.sparse else self.expected
         return Contender(run, len(copies), copies[0].nbytes, expected, PEER_TOLERANCE)
 
+    def peer_operands(self) -> tuple[Fp8Matrix, Rows]:
+        matrix = Fp8Matrix(self.weights[0], self.w_scales.view(1, 1))
+        return matrix, Rows(self.x, self.x_scales.view(1, 1))
+
+    def cutlass(self) -> Contender:
+        return self.peer("cutlass", *self.peer_operands(), "e4m3")
+
     def cusparselt(self) -> list[Contender]:
         """It is spared the scales, and writes the transpose of y."""
         copies = self.rotation("cusparselt", lambda: torch._cslt_compress(self.weights[0]))
@@ -156,6 +162,28 @@ class SwiGlu(Fp8):
         return Contender(run, len(copies), self.weight_bytes, self.expected, E4M3_TOLERANCE)
 
 
+class ChannelScaled(Fp8):
+    """Scales for each token of x and each channel of the weights."""
+
+    def __init__(self, case: Case, device: torch.device) -> None:
+        super().__init__(case, device)
+        self.w_scales = self.scales(self.k**-0.5 / RANGE, self.n)
+
+    def start(self, case: Case) -> None:
+        self.case, self.bounds = case, [0, case.m]
+        self.x, self.x_scales = self.values(case.m, self.k), self.scales(1 / RANGE, case.m, 1)
+        self.expected = self.product(self.weights)
+
+    def peer_operands(self) -> tuple[Fp8Matrix, Rows]:
+        return Fp8Matrix(self.weights[0], self.w_scales[:, None]), Rows(self.x, self.x_scales)
+
+    def cublaslt(self) -> Contender:
+        return self.peer("cublaslt", *self.peer_operands(), "e4m3")
+
+    def humming(self) -> Contender:
+        return self.peer("humming", *self.peer_operands(), "e4m3")
+
+
 class BlockScaled(Fp8):
     """Scales for each 1 x 128 of x and each 128 x 128 of the weights."""
 
@@ -174,3 +202,9 @@ class BlockScaled(Fp8):
 
     def peer_scales(self) -> tuple[torch.Tensor, torch.Tensor]:
         return self.column_major_scales, self.w_scales.T
+
+    def peer_operands(self) -> tuple[Fp8Matrix, Rows]:
+        return Fp8Matrix(self.weights[0], self.w_scales), Rows(self.x, self.column_major_scales)
+
+    def deepgemm(self) -> Contender:
+        return self.peer("deepgemm", *self.peer_operands(), "e4m3")

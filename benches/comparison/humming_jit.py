@@ -15,14 +15,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from .cases import Case
+from .cases import BLOCK_OPS, Case
+from .models import MODELS
 
 WEIGHTS: dict[str, dict[str, Any]] = {
     "int4": {"dtype": "int4", "group_size": 128},
     "int4-zeros": {"dtype": "int4", "group_size": 128, "has_zero_point": True},
     "int8": {"dtype": "int8"},
     "ternary": {"dtype": "int2"},
+    "fp8-channel": {"dtype": "float8e4m3"},
 }
+INPUTS = {"int8": "int8", "e4m3": "float8e4m3"}
 _compiler: subprocess.Popen[bytes] | None = None
 
 
@@ -34,7 +37,7 @@ def empty_layer(op: str, n: int, k: int, dtype: str) -> Any:
         shape_n=n,
         shape_k=k,
         weight_config=dict(WEIGHTS[op]),
-        input_config={"dtype": "int8"} if dtype == "int8" else None,
+        input_config={"dtype": INPUTS[dtype]} if dtype in INPUTS else None,
         pad_n_to_multiple=128,
         torch_dtype=torch.float16 if dtype == "f16" else torch.bfloat16,
     )
@@ -48,14 +51,26 @@ def tuning(config: Any, m: int) -> str:
     return json.dumps(get_heuristics_config(config, shape_m=step))
 
 
+def jobs_for(cases: list[Case]) -> list[tuple[str, int, int, str, int]]:
+    """Each product's operation, N, K, type of x and M; or a step between products, with no K."""
+    jobs = []
+    for case in (case for case in cases if "humming" in case.peers):
+        if case.op not in BLOCK_OPS:
+            jobs.append((case.op, case.n, case.k, case.dtype, case.m))
+            continue
+        model, (op, dtype) = MODELS[case.model], BLOCK_OPS[case.op]
+        jobs += [(op, n, k, dtype, case.m) for n, k in model.layers]
+        jobs.append((model.activation, model.mlp, 0, dtype, 1))
+        if dtype == "e4m3":
+            jobs.append(("quantise", model.query_width, 0, dtype, 1))
+    return list(dict.fromkeys(jobs))
+
+
 @contextlib.contextmanager
 def in_background(cases: list[Case], device: str) -> Iterator[None]:
     """Humming's cache has locks, so a case that comes early waits for its kernel or builds it."""
     global _compiler
-    jobs = [
-        [case.op, case.n, case.k, case.dtype, case.m] for case in cases if "humming" in case.peers
-    ]
-    if jobs:
+    if jobs := jobs_for(cases):
         _compiler = subprocess.Popen(
             [sys.executable, "-m", __name__, device, json.dumps(jobs)],
             cwd=Path(__file__).parents[1],
@@ -80,6 +95,9 @@ def _compile(device: str, jobs: list[tuple[str, int, int, str, int]]) -> None:
     from humming.kernel.humming import HummingKernel
     from humming.transform import prepare_layer_config
 
+    from .glue import empty_rows
+    from .peers import humming_glue
+
     index = torch.device(device).index or 0
     torch.cuda.set_device(index)
 
@@ -89,10 +107,24 @@ def _compile(device: str, jobs: list[tuple[str, int, int, str, int]]) -> None:
         layer.weight.zero_()
         layer.transform()
 
+    def between(step: str, width: int, dtype: str) -> None:
+        torch.cuda.set_device(index)
+        out = empty_rows(1, width, dtype == "e4m3", torch.device("cuda", index))
+        x = out.values.new_zeros(
+            (1, width if step == "quantise" else 2 * width), dtype=torch.bfloat16
+        )
+        if step == "quantise":
+            humming_glue.quantise(x, out)
+        else:
+            humming_glue.gate(x, step, out)
+
     configs, started = {}, set()
     # Two cores stay free for the timing process.
     with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) - 2)) as pool:
         for op, n, k, dtype, m in jobs:
+            if op not in WEIGHTS:
+                pool.submit(between, op, n, dtype)
+                continue
             if (op, dtype) not in started:
                 started.add((op, dtype))
                 pool.submit(repacker, op, dtype)

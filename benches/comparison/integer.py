@@ -6,23 +6,15 @@ import torch
 
 from lowbit import Linear, Weights, _library, _tensors
 
-from . import humming_jit
 from .cases import BITNET, Case
-from .problem import DTYPES, PEER_TOLERANCE, Problem
-from .timing import Contender, copies_for
+from .forms import INT4_FORMS, OP_FORMS
+from .matrices import IntMatrix, packed
+from .peers import Rows
+from .problem import DTYPES, Problem
+from .timing import Contender
 
-GROUP = 128
 # A rounding of each weight and one of the output, with a margin of a half.
 TOLERANCES = {torch.float16: 5e-4, torch.bfloat16: 4e-3}
-
-
-def packed(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """Fills each byte of a row from its lowest bit."""
-    per_byte = 8 // bits
-    bytes_ = codes[..., ::per_byte].clone(memory_format=torch.contiguous_format)
-    for field in range(1, per_byte):
-        bytes_ |= codes[..., field::per_byte] << (bits * field)
-    return bytes_
 
 
 def bitnet_packed(codes: torch.Tensor) -> torch.Tensor:
@@ -34,73 +26,21 @@ def bitnet_packed(codes: torch.Tensor) -> torch.Tensor:
 
 
 class Coded(Problem):
-    """Weights of `(code - zero point) * scale`."""
-
-    bits: int
-    codes: torch.Tensor
-    # `[N, groups]`.
-    group_scales: torch.Tensor
-    zero_points: torch.Tensor | None = None
+    matrix: IntMatrix
     x: torch.Tensor
 
     def logical(self) -> torch.Tensor:
-        def dequantise() -> torch.Tensor:
-            groups = self.codes.view(*self.group_scales.shape, -1).float()
-            middle = (
-                2 ** (self.bits - 1) if self.zero_points is None else self.zero_points[..., None]
-            )
-            return groups.sub_(middle).mul_(self.group_scales[..., None]).view(self.n, self.k)
-
-        return self.kept("logical", dequantise)
-
-    def humming(self, x_scales: torch.Tensor | None = None) -> Contender:
-        from humming.forward import humming_forward
-
-        case, x = self.case, self.x
-
-        def build() -> tuple[object, list[dict[str, torch.Tensor]]]:
-            layer = humming_jit.empty_layer(self.op, self.n, self.k, case.dtype)
-            tensors = {
-                "weight": packed(self.codes, self.bits).view(torch.int32),
-                "weight_scale": self.group_scales.to(layer.torch_dtype),
-            }
-            if self.zero_points is not None:
-                tensors["zero_point"] = packed(self.zero_points.T, self.bits).view(torch.int32).T
-            for name, tensor in tensors.items():
-                setattr(layer, name, torch.nn.Parameter(tensor.contiguous(), requires_grad=False))
-            layer.transform()
-            return layer.humming_config, [
-                {name: tensor.detach().clone() for name, tensor in layer.named_parameters()}
-                | {"locks": layer.locks.clone()}
-                for _ in range(copies_for(self.weight_bytes, self.device))
-            ]
-
-        config, copies = self.kept(("humming", case.dtype), build)
-        tuning = humming_jit.tuning(config, case.m)
-        out = self.output(x.dtype if x.is_floating_point() else torch.bfloat16)
-
-        def run(copy: int) -> torch.Tensor:
-            return humming_forward(
-                config, x, outputs=out, input_scale=x_scales, tuning_config=tuning, **copies[copy]
-            )
-
-        return Contender(run, len(copies), self.weight_bytes, self.expected, PEER_TOLERANCE)
+        return self.kept("logical", self.matrix.logical)
 
 
 class WeightOnly(Coded):
-    """int4 in groups of 128, symmetric or with zero points, or symmetric int8 by channel."""
+    """int4 or int8, in the case's form or else in its operation's."""
 
     def __init__(self, case: Case, device: torch.device) -> None:
         super().__init__(case, device)
-        self.bits = 8 if case.op == "int8" else 4
-        self.group = None if case.op == "int8" else GROUP
-        n, k, levels = self.n, self.k, 2**self.bits
-        self.codes = torch.randint(levels, (n, k), dtype=torch.uint8, device=device)
-        self.group_scales = self.scales(0.1 / levels, n, k // (self.group or k))
-        self.weight_bytes = n * k * self.bits // 8 + 2 * self.group_scales.numel()
-        if case.op == "int4-zeros":
-            self.zero_points = torch.randint_like(self.group_scales, levels, dtype=torch.uint8)
-            self.weight_bytes += self.zero_points.numel() // 2
+        form = INT4_FORMS[case.form] if case.form else OP_FORMS[case.op]
+        self.matrix = IntMatrix.random(form, self.n, self.k, 0.1 / 2**form.bits, device)
+        self.weight_bytes = self.matrix.nbytes
 
     def start(self, case: Case) -> None:
         super().start(case)
@@ -108,14 +48,7 @@ class WeightOnly(Coded):
         self.expected = self.x.float() @ self.logical().T
 
     def pack(self) -> Callable[[], Linear]:
-        weights = Weights.integer(
-            packed(self.codes, self.bits),
-            self.group_scales,
-            bits=4 if self.bits == 4 else 8,
-            k=self.k,
-            group_size=self.group,
-            zero_points=self.zero_points,
-        )
+        weights = self.matrix.for_lowbit()
         return lambda: Linear(weights, self.device)
 
     def lowbit(self) -> Contender:
@@ -124,39 +57,31 @@ class WeightOnly(Coded):
     def cublas(self) -> Contender:
         return self.dense(self.x, self.logical)
 
+    def humming(self) -> Contender:
+        return self.peer("humming", self.matrix, Rows(self.x), self.case.dtype)
+
+    def marlin(self) -> Contender:
+        return self.peer("marlin", self.matrix, Rows(self.x), self.case.dtype)
+
+    def machete(self) -> Contender:
+        return self.peer("machete", self.matrix, Rows(self.x), self.case.dtype)
+
     def torch_int4(self) -> Contender:
         """It has no f16 form, so it runs in bf16 in the f16 cases too."""
-
-        def tiles() -> torch.Tensor:
-            return torch._convert_weight_to_int4pack(
-                self.codes[:, ::2] << 4 | self.codes[:, 1::2], 8
-            )
-
-        def scales_and_zeros() -> list[torch.Tensor]:
-            scales = self.group_scales.T.bfloat16()
-            table = torch.stack([scales, torch.zeros_like(scales)], 2).contiguous()
-            return [table.clone() for _ in copies]
-
-        copies = self.rotation("torch-int4", tiles)
-        tables, x = self.kept("torch-int4 scales", scales_and_zeros), self.x.bfloat16()
-
-        def run(copy: int) -> torch.Tensor:
-            return torch._weight_int4pack_mm(x, copies[copy], GROUP, tables[copy])
-
-        return Contender(run, len(copies), self.weight_bytes, self.expected, PEER_TOLERANCE)
+        return self.peer("torch-int4", self.matrix, Rows(self.x.bfloat16()), "bf16")
 
 
 class Ternary(Coded):
     """Weights of -1, 0 and 1, with a different scale for each of BitNet's parts."""
 
-    bits = 2
-
     def __init__(self, case: Case, device: torch.device) -> None:
         super().__init__(case, device)
         parts, _ = BITNET.get((self.n, self.k), (1, None))
-        self.codes = torch.randint(1, 4, (self.n, self.k), dtype=torch.uint8, device=device)
+        codes = torch.randint(1, 4, (self.n, self.k), dtype=torch.uint8, device=device)
         self.part_scales = self.scales(0.02, parts)
-        self.group_scales = self.part_scales.repeat_interleave(self.n // parts)[:, None]
+        self.matrix = IntMatrix(
+            2, codes, self.part_scales.repeat_interleave(self.n // parts)[:, None]
+        )
         self.weight_bytes = self.n * self.k // 4 + 2 * parts
 
     def start(self, case: Case) -> None:
@@ -172,7 +97,7 @@ class Ternary(Coded):
         self.expected = self.rounded_x @ self.logical().T
 
     def pack(self) -> Callable[[], Linear]:
-        weights = Weights.ternary(packed(self.codes, 2), self.group_scales, k=self.k)
+        weights = Weights.ternary(packed(self.matrix.codes, 2), self.matrix.scales, k=self.k)
         return lambda: Linear(weights, self.device)
 
     def lowbit(self) -> Contender:
@@ -180,14 +105,14 @@ class Ternary(Coded):
         out = self.output(torch.bfloat16)
         return self.ours(self.x, out, TOLERANCES[out.dtype], x_scales=x_scales)
 
-    def humming(self, x_scales: torch.Tensor | None = None) -> Contender:
-        return super().humming(1 / self.s)
+    def humming(self) -> Contender:
+        return self.peer("humming", self.matrix, Rows(self.x, 1 / self.s), self.case.dtype)
 
     def cublas(self) -> Contender:
         return self.dense(self.rounded_x.bfloat16(), self.logical)
 
     def drop_in(self) -> Contender:
-        copies = self.rotation("drop-in", lambda: bitnet_packed(self.codes))
+        copies = self.rotation("drop-in", lambda: bitnet_packed(self.matrix.codes))
         out = self.output(torch.bfloat16)
         x, s, ws = self.x, self.s.bfloat16(), self.part_scales.bfloat16()
         rest = (self.case.m, self.n, self.k, _tensors.current_stream(self.device))

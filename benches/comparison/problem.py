@@ -2,7 +2,8 @@
 
 import ctypes
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 from typing import Any, TypeVar
 
@@ -10,8 +11,11 @@ import torch
 
 from lowbit import Linear, _library, _tensors
 
+from . import peers
 from .cases import Case
-from .timing import Contender, copies_for
+from .matrices import Matrix, random_scales
+from .peers import Rows
+from .timing import Contender, Fastest, copies_for
 
 Made = TypeVar("Made")
 
@@ -25,6 +29,13 @@ DTYPES = {
 PEER_TOLERANCE = 2e-2
 # The most that `lowbit_bench_read` writes.
 READ_SUMS = 8192
+PACKING_THREADS = 8
+
+
+def side_by_side(makers: Iterable[Callable[[], Linear]]) -> list[Linear]:
+    """The library packs without the GIL, so one layer's upload overlaps another's packing."""
+    with ThreadPoolExecutor(PACKING_THREADS) as pool:
+        return list(pool.map(lambda make: make(), makers))
 
 
 class Problem:
@@ -35,6 +46,8 @@ class Problem:
 
     # The packed weights and their scales.
     weight_bytes: int
+    # The runner sets this before each case.
+    fastest: Fastest
 
     def __init__(self, case: Case, device: torch.device) -> None:
         self.op, self.n, self.k, self.device = case.op, case.n, case.k, device
@@ -68,8 +81,7 @@ class Problem:
         return torch.randn(shape, device=self.device)
 
     def scales(self, size: float, *shape: int) -> torch.Tensor:
-        """Near `size`, and exact in both f16 and bf16, so that every side has the same numbers."""
-        return ((torch.rand(shape, device=self.device) + 0.5) * size).bfloat16().half().float()
+        return random_scales(size, shape, self.device)
 
     def output(self, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty((self.case.m, self.n), dtype=dtype, device=self.device)
@@ -87,8 +99,7 @@ class Problem:
         **operands: torch.Tensor | None,
     ) -> Contender:
         def copies() -> list[Linear]:
-            make = self.pack()
-            return [make() for _ in range(copies_for(self.weight_bytes, self.device))]
+            return side_by_side([self.pack()] * copies_for(self.weight_bytes, self.device))
 
         layers = self.kept("lowbit", copies)
         if options:
@@ -103,6 +114,7 @@ class Problem:
             return out
 
         notes: dict[str, Any] = {"kernel": layers[0].describe(self.case.m)}
+        notes["weight_bytes"] = self.weight_bytes
         if self.device.type == "cuda":
             notes["device_bytes"] = layers[0].device_bytes
             notes["memory_ratio"] = layers[0].device_bytes / self.weight_bytes
@@ -113,6 +125,19 @@ class Problem:
                 notes["python_microseconds"], launch.m = _host_microseconds(run), self.case.m
                 notes["host_microseconds"] = with_python - notes["python_microseconds"]
         return Contender(run, len(layers), self.weight_bytes, self.expected, tolerance, notes=notes)
+
+    def peer(self, name: str, matrix: Matrix, x: Rows, dtype: str) -> Contender:
+        """One of `peers.PRODUCTS`, for an x of `dtype`."""
+        copies = copies_for(self.weight_bytes, self.device)
+        product = self.kept((name, dtype), lambda: peers.pack(name, matrix, dtype, copies))
+        out = self.output(torch.float16 if dtype == "f16" else torch.bfloat16)
+        return Contender(
+            lambda copy: product(copy, x, out),
+            copies,
+            self.weight_bytes,
+            self.expected,
+            PEER_TOLERANCE,
+        )
 
     def dense(self, x: torch.Tensor, weights: Callable[[], torch.Tensor]) -> Contender:
         """cuBLAS on the same weights, written out in x's 16-bit type."""
@@ -125,8 +150,11 @@ class Problem:
         return Contender(run, len(copies), copies[0].nbytes, self.expected, PEER_TOLERANCE)
 
     def read(self) -> Contender:
-        """A kernel that only reads as many bytes, and adds them up to prove that it did."""
-        words = -(-self.weight_bytes // 16) * 4
+        return self.reader(self.weight_bytes)
+
+    def reader(self, size: int) -> Contender:
+        """A kernel that only reads `size` bytes, and adds them up to prove that it did."""
+        words = -(-size // 16) * 4
 
         def noise() -> torch.Tensor:
             return torch.randint(-(2**31), 2**31, (words,), dtype=torch.int32, device=self.device)
@@ -137,7 +165,7 @@ class Problem:
         c, on, copies = (
             _library.library(),
             _tensors.device_handle(self.device),
-            self.rotation("read", noise),
+            self.rotation(("read", size), noise),
         )
         sums, written = (
             torch.empty(READ_SUMS, dtype=torch.int32, device=self.device),
@@ -154,7 +182,8 @@ class Problem:
             c.lowbit_bench_read(on, copies[copy].data_ptr(), words * 4, *rest)
             return sums[: written.value]
 
-        return Contender(run, len(copies), words * 4, total(copies[0]), 0, finish=total)
+        notes = {"weight_bytes": words * 4}
+        return Contender(run, len(copies), words * 4, total(copies[0]), 0, total, notes)
 
 
 def _host_microseconds(run: Callable[[int], torch.Tensor]) -> float:

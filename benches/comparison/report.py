@@ -2,9 +2,20 @@
 
 from statistics import geometric_mean
 
-from .cases import Case
-from .results import LOWBIT, Results
-from .targets import against, teraflops, verdicts
+from .cases import BLOCK_OPS, Case
+from .results import LOWBIT, Results, rivals
+from .targets import (
+    against,
+    against_strongest,
+    bytes_per_microsecond,
+    over_best_form,
+    share_of_read_rate,
+    teraflops,
+    verdicts,
+)
+
+# Parts of a block, or yardsticks of another size, which have no ratio to it.
+UNCOMPARED = (LOWBIT, "attention", "four-layers", "read-rate")
 
 
 def row_text(results: Results, case: Case) -> str:
@@ -14,18 +25,56 @@ def row_text(results: Results, case: Case) -> str:
         if cell.microseconds is None:
             words.append(f"{name} FAILED ({cell.failure})")
             continue
-        ratio = against(name)(results, case) if name != LOWBIT else None
+        ratio = against(name)(results, case) if name not in UNCOMPARED else None
         words.append(f"{name} {cell.microseconds:7.2f}" + (f" {ratio:4.2f}x" if ratio else ""))
+    if len(rivals(case)) > 1 and (peer := results.strongest(case)):
+        words.append(f"strongest: {peer}")
     if case.m >= 512 and (rate := teraflops(results, case)):
         words.append(f"{rate:.0f} TFLOP/s")
     return " | ".join(words)
 
 
+def _number(value: float | None, style: str) -> str:
+    return f"{format(value, style) if value else '-':>8}"
+
+
+def _blocks(results: Results) -> list[str]:
+    lines = []
+    for case in (case for case in results.rows if case.op in BLOCK_OPS):
+        peer, rate = results.strongest(case), bytes_per_microsecond(results, case, "read-rate")
+        line = f"{case.op:<12}{case.model:<13}{case.m:>3}{_number(results.time(case), '.1f')}"
+        line += f"{peer or '-':>12}{_number(results.time(case, peer) if peer else None, '.1f')}"
+        line += _number(against_strongest(results, case), ".2f")
+        line += "".join(_number(results.time(case, each), ".1f") for each in UNCOMPARED[1:3])
+        if rate and (share := share_of_read_rate(results, case)):
+            line += f"  {share:.0%} of {rate / 1e6:.2f} TB/s"
+        lines.append(line)
+    head = f"{'Block':<25}{'M':>3}{'lowbit':>8}{'Strongest':>12}{'time':>8}{'Ratio':>8}"
+    return ["", f"{head}{'Attn':>8}{'Layers':>8}", *lines] if lines else []
+
+
+def _forms(results: Results) -> list[str]:
+    table: dict[str, dict[str, float | None]] = {}
+    for case in (case for case in results.rows if case.form):
+        column = f"{case.n}x{case.k} M={case.m}"
+        table.setdefault(case.form, {})[column] = over_best_form(results, case)
+    columns = list(dict.fromkeys(column for row in table.values() for column in row))
+    lines = [
+        f"{form:<20}" + "".join(_number(row.get(column), ".2f") for column in columns)
+        for form, row in table.items()
+    ]
+    head = f"Time for each byte over the best form's: {', '.join(columns)}"
+    return ["", head, *lines] if lines else []
+
+
 def _means(results: Results) -> list[str]:
     ratios: dict[str, dict[str, list[float]]] = {}
     for case in results.rows:
-        for peer in case.peers:
-            if ratio := against(peer)(results, case):
+        measures = {peer: against(peer) for peer in case.peers if peer not in UNCOMPARED}
+        if len(rivals(case)) > 1:
+            measures = {"the fastest": against_strongest} | measures
+        for peer, measure in measures.items():
+            if ratio := measure(results, case):
                 group = " ".join(dict.fromkeys(filter(None, [case.suite, case.op, case.mode])))
                 ratios.setdefault(group, {}).setdefault(peer, []).append(ratio)
     return [
@@ -40,14 +89,17 @@ def _means(results: Results) -> list[str]:
 
 def summary(results: Results) -> str:
     lines = ["", ", ".join(f"{name}: {value}" for name, value in results.machine.items())]
+    lines += _blocks(results) + _forms(results)
     lines += ["", "Geometric means of each peer's time over lowbit's", *_means(results)]
-    lines += ["", "Targets, for an H100"]
+    lines += ["", "Targets, for an H100 or an H200"]
     for each in verdicts(results):
         line = f"{each['verdict']:<12} {each['suite']}: {each['target']}"
         if "value" in each:
             line += f": {each['value']:.3f}"
         if each.get("misses"):
             line += f" at {each['worst']}; {each['misses']} miss"
+        if peers := each.get("strongest"):
+            line += "; strongest: " + ", ".join(f"{name} in {n}" for name, n in peers.items())
         lines.append(f"{line} [{each['measured']} of {each['cases']} cases]")
 
     failures: dict[tuple[str, str], list[str]] = {}

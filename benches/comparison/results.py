@@ -9,7 +9,12 @@ from .cases import Case
 
 LOWBIT = "lowbit"
 # The contenders that are lowbit's own code.
-OURS = (LOWBIT, "drop-in", "read")
+OURS = (LOWBIT, "drop-in", "read", "read-rate", "four-layers")
+
+
+def rivals(case: Case) -> list[str]:
+    """The other libraries that compute the whole case."""
+    return [name for name in case.peers if name not in (*OURS, "attention")]
 
 
 @dataclass
@@ -37,6 +42,11 @@ class Results:
 
     def time(self, case: Case, name: str = LOWBIT) -> float | None:
         return self.cell(case, name).microseconds
+
+    def strongest(self, case: Case) -> str | None:
+        """The fastest of the rivals that ran."""
+        times = {name: time for name in rivals(case) if (time := self.time(case, name))}
+        return min(times, key=times.__getitem__, default=None)
 
     def lowbit_failed(self) -> bool:
         faulted = any(key.rpartition("/")[2] in OURS for key in self.faults)

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import faulthandler
+import functools
 import gc
 import importlib.metadata
 import os
@@ -10,7 +11,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from statistics import median
 from typing import NoReturn
 
@@ -18,13 +19,13 @@ import torch
 
 from lowbit import LowbitError, _library, _tensors
 
-from . import fp8, humming_jit, integer
-from .cases import Case
+from . import decode, fp8, humming_jit, integer
+from .cases import BLOCK_OPS, Case
 from .problem import Problem
 from .report import row_text
-from .results import LOWBIT, Cell, Results
+from .results import LOWBIT, Cell, Results, rivals
 from .targets import verdicts
-from .timing import BrokenCapture, Chain
+from .timing import REST, SHORT_REST, BrokenCapture, Chain, Contender
 
 PROBLEMS: dict[str, type[Problem]] = {
     "int4": integer.WeightOnly,
@@ -37,16 +38,29 @@ PROBLEMS: dict[str, type[Problem]] = {
     "sparse-experts": fp8.Fp8,
     "swiglu": fp8.SwiGlu,
     "block": fp8.BlockScaled,
+    "fp8-channel": fp8.ChannelScaled,
+    **dict.fromkeys(BLOCK_OPS, decode.Decode),
 }
 # A step that takes longer has hung. A peer's first one may hold a compile.
 PATIENCE_SECONDS = {LOWBIT: 25}
 PEER_PATIENCE_SECONDS = 60
+TRIAL_SAMPLES = 3
 
 
 class Runner:
-    def __init__(self, options: argparse.Namespace, results: Results, deadline: float) -> None:
+    def __init__(
+        self,
+        options: argparse.Namespace,
+        results: Results,
+        deadline: float,
+        earlier: Results | None = None,
+        every_traceback: bool = False,
+    ) -> None:
+        """`earlier` gives the times of the peers that do not run."""
         self.options, self.results, self.deadline = options, results, deadline
-        self.problems: dict[tuple[str, int, int], Problem] = {}
+        self.earlier, self.every_traceback = earlier or Results(), every_traceback
+        self.problems: dict[Hashable, Problem] = {}
+        self.choices: dict[Hashable, str] = {}
         self.traced: set[str] = set()
         # The step in progress: its case, its contender, and when it counts as hung.
         self.step: tuple[Case, str, float] | None = None
@@ -58,11 +72,15 @@ class Runner:
         except LowbitError as error:
             sys.exit(str(error))
         name = _library.described(_library.library().lowbit_device_describe, handle)
-        if (earlier := results.machine.setdefault("device", name)) != name:
-            sys.exit(f"{options.json} is from {earlier}, and this is {name}; name another file")
+        for file, held in [(options.json, results), ("the peers' file", self.earlier)]:
+            if (other := held.machine.setdefault("device", name)) != name:
+                sys.exit(f"{file} is from {other}, and this is {name}; name another file")
         results.machine |= {"torch": torch.__version__, "CUDA": torch.version.cuda}
-        with contextlib.suppress(ImportError):
-            results.machine["Humming"] = importlib.metadata.version("humming-kernels")
+        for title, package in [("Humming", "humming-kernels"), ("vLLM", "vllm")]:
+            with contextlib.suppress(ImportError):
+                results.machine[title] = importlib.metadata.version(package)
+        if earlier:
+            results.machine["peers"] = "from an earlier run"
         results.machine["samples"] = options.samples
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
@@ -75,6 +93,7 @@ class Runner:
 
     def run(self, cases: list[Case]) -> None:
         started, suite = time.time(), None
+        last_use = {case.weights: case for case in cases}
         for index, case in enumerate(cases):
             if time.time() > self.deadline:
                 print(f"Out of time, with {len(cases) - index} cases left; --resume runs them.")
@@ -87,11 +106,13 @@ class Runner:
             self.results.rows[case] = self._measure(case)
             print(row_text(self.results, case), flush=True)
             self.results.save(self.options.json)
+            if last_use[case.weights] == case:
+                self.problems.pop(case.weights, None)
         self.results.save(self.options.json, verdicts(self.results))
         print(f"== ended at {time.time() - started:.0f} s")
 
-    def _problem(self, case: Case) -> Problem:
-        key = (case.op, case.n, case.k)
+    def _problem(self, case: Case, failures: dict[str, Cell]) -> Problem:
+        key = case.weights
         if self.device.type == "cuda":
             # Each graph has a pool of its own, which only this gives back.
             free, total = torch.cuda.mem_get_info()
@@ -105,21 +126,21 @@ class Runner:
             torch.manual_seed(case.n + case.k)
             self.problems[key] = PROBLEMS[case.op](case, self.device)
         torch.manual_seed(case.m)
+        self.problems[key].fastest = functools.partial(self._fastest, case, failures)
         self.problems[key].start(case)
         return self.problems[key]
 
     def _measure(self, case: Case) -> dict[str, Cell]:
-        cells = {
-            name: Cell()
-            for name in (LOWBIT, *case.peers)
-            if name not in self.options.without
-            and f"{case.suite}/{name}" not in self.results.faults
-        }
+        cells = {name: Cell() for name in (LOWBIT, *case.peers) if self._runs(case, name)}
+        if not cells:
+            return {}
+        # Of the candidates for a block's small kernels.
+        failures: dict[str, Cell] = {}
         problem = None
         with self._step(case, "set-up", set_up := Cell()):
-            problem = self._problem(case)
+            problem = self._problem(case, failures)
         if problem is None:
-            return {LOWBIT: set_up}
+            return {LOWBIT: set_up} | failures
 
         between = torch.zeros(4096, device=self.device) if case.interleaved else None
         chains: list[tuple[str, Chain]] = []
@@ -135,26 +156,59 @@ class Runner:
         for _ in range(self.options.samples):
             for name, chain in chains:
                 with self._step(case, name, cells[name]):
-                    chain.sample()
+                    chain.sample(SHORT_REST if case.model else REST)
 
         for name, chain in chains:
             with self._step(case, name, cells[name]):
-                error = max(chain.error, chain.contender.check(chain.result))
+                error = max(chain.error, chain.check())
                 middle, best = median(chain.samples), cells[name].microseconds
                 if best is None or middle < best:
                     spread = (max(chain.samples) - min(chain.samples)) / middle
                     cells[name] = Cell(middle, spread, error, notes=chain.contender.notes)
-        return cells
+        for name in rivals(case):
+            if name not in cells and self.earlier.time(case, name):
+                cells[name] = self.earlier.cell(case, name)
+        return cells | failures
+
+    def _runs(self, case: Case, name: str) -> bool:
+        left_out = {name, name.removesuffix("-glue")}.intersection(self.options.without)
+        return not left_out and f"{case.suite}/{name}" not in self.results.faults
+
+    def _fastest(
+        self,
+        case: Case,
+        failures: dict[str, Cell],
+        key: Hashable,
+        candidates: Mapping[str, Callable[[], Contender]],
+    ) -> str:
+        if key not in self.choices:
+            times = {}
+            for name, make in candidates.items():
+                if self._runs(case, name):
+                    with self._step(case, name, cell := Cell()):
+                        chain = Chain(make(), 0, None)
+                        for _ in range(TRIAL_SAMPLES):
+                            chain.sample(0)
+                        times[name] = min(chain.samples)
+                    if cell.failure:
+                        failures[name] = cell
+            if not times:
+                raise LookupError(f"none of {', '.join(candidates)} ran")
+            self.choices[key] = min(times, key=times.__getitem__)
+        return self.choices[key]
 
     @contextlib.contextmanager
     def _step(self, case: Case, name: str, cell: Cell) -> Iterator[None]:
-        self.step = (case, name, time.time() + PATIENCE_SECONDS.get(name, PEER_PATIENCE_SECONDS))
+        outer = self.step
+        self._begin(case, name)
         try:
             yield
             self._synchronize()
         except Exception as error:  # noqa: BLE001 (a peer may raise anything)
             reason = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-            if name not in self.traced and not isinstance(error, ArithmeticError | LowbitError):
+            if self.every_traceback:
+                print(f"{name} at {case.label}:", traceback.format_exc(), sep="\n", flush=True)
+            elif name not in self.traced and not isinstance(error, ArithmeticError | LowbitError):
                 self.traced.add(name)
                 traceback.print_exc(limit=-3)
             if isinstance(error, BrokenCapture):
@@ -167,6 +221,11 @@ class Runner:
                 self._restart(case, name, reason)
         finally:
             self.step = None
+            if outer:
+                self._begin(*outer[:2])
+
+    def _begin(self, case: Case, name: str) -> None:
+        self.step = (case, name, time.time() + PATIENCE_SECONDS.get(name, PEER_PATIENCE_SECONDS))
 
     def _synchronize(self) -> None:
         if self.device.type == "cuda":

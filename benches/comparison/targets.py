@@ -1,12 +1,15 @@
-"""The speed targets, for an H100. A ratio is the peer's time over ours."""
+"""The speed targets, for an H100 or an H200. A ratio is the peer's time over ours."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import geometric_mean
 from typing import Any
 
 from .cases import BITNET, SUITES, Case
-from .results import LOWBIT, Results
+from .forms import INT4_FORMS
+from .models import LLAMA
+from .results import LOWBIT, Results, rivals
 
 Measure = Callable[[Results, Case], float | None]
 
@@ -25,6 +28,27 @@ def against(*peers: str) -> Measure:
         return _over(min(times), results.time(case)) if len(times) == len(peers) else None
 
     return measure
+
+
+def against_strongest(results: Results, case: Case) -> float | None:
+    peer = results.strongest(case)
+    return against(peer)(results, case) if peer else None
+
+
+def bytes_per_microsecond(results: Results, case: Case, name: str = LOWBIT) -> float | None:
+    return _over(results.cell(case, name).notes.get("weight_bytes"), results.time(case, name))
+
+
+def share_of_read_rate(results: Results, case: Case) -> float | None:
+    return _over(
+        *(bytes_per_microsecond(results, case, name) for name in ("four-layers", "read-rate"))
+    )
+
+
+def over_best_form(results: Results, case: Case) -> float | None:
+    """The time for each stored byte, over the least of any form of that layer at that M."""
+    rates = [bytes_per_microsecond(results, replace(case, form=form)) for form in INT4_FORMS]
+    return _over(max(filter(None, rates), default=None), bytes_per_microsecond(results, case))
 
 
 def against_bitnet(name: str) -> Measure:
@@ -76,6 +100,8 @@ class Target:
     rule: str
     bound: float
     where: Callable[[Case], bool] = lambda case: True
+    # The only card that it is for, as the device's name has it.
+    card: str = ""
 
     def judge(self, results: Results) -> dict[str, Any]:
         cases = list(filter(self.where, SUITES[self.suite]))
@@ -92,10 +118,15 @@ class Target:
         worst = min(values, key=lambda case: sign * values[case])
         by_mean = self.rule == "mean >="
         value = geometric_mean(values.values()) if by_mean else values[worst]
+        complete = len(values) == len(cases)
+        if self.measure is against_strongest:
+            verdict["strongest"] = dict(Counter(map(results.strongest, values)).most_common())
+            # A peer that did not run might have been the fastest.
+            complete &= all(results.time(case, name) for case in cases for name in rivals(case))
         if sign * value < sign * self.bound:
             verdict["verdict"] = "MISSED"
         else:
-            verdict["verdict"] = "met" if len(values) == len(cases) else "incomplete"
+            verdict["verdict"] = "met" if complete else "incomplete"
         misses = sum(sign * each < sign * self.bound for each in values.values())
         return (
             verdict
@@ -127,7 +158,38 @@ def _targets() -> list[Target]:
         return not few(case)
 
     int8_prompt, bf16_prompt = only(m=2048, dtype="int8"), only(m=2048, dtype="bf16")
+    llama, strongest = only(model=LLAMA, m=1), ("the fastest peer", against_strongest)
+    eight_bit_blocks = [(*strongest, "mean >=", 1.15), (*strongest, "each >=", 1)]
+    share = f"{LLAMA}'s four layers at M=1, over the read rate"
+    per_byte = "time for each byte over the best form's"
+
+    def act_order(case: Case) -> bool:
+        return INT4_FORMS[case.form].act_order
+
+    def in_order(case: Case) -> bool:
+        return case.form != "g128" and not act_order(case)
+
     table: dict[str, list[tuple[Any, ...]]] = {
+        "decode": [
+            (f"{LLAMA} at M=1, the fastest peer", against_strongest, "each >=", 1.35, llama),
+            (*strongest, "mean >=", 1.3),
+            (*strongest, "each >=", 1.15),
+            (share, share_of_read_rate, "each >=", 0.83, llama, "H100"),
+            (share, share_of_read_rate, "each >=", 0.7, llama, "H200"),
+        ],
+        "decode-fp8": eight_bit_blocks,
+        "decode-int8": eight_bit_blocks,
+        "layers": [(*strongest, "each >=", 1)],
+        "forms": [
+            (
+                f"small groups, f16 scales, zeros: {per_byte}",
+                over_best_form,
+                "each <=",
+                1.05,
+                in_order,
+            ),
+            (f"act-order: {per_byte}", over_best_form, "each <=", 1.12, act_order),
+        ],
         "int4": [
             ("the faster of Humming and PyTorch", best_int4, "each >=", 1),
             ("the faster of Humming and PyTorch", best_int4, "mean >=", 1.15),
@@ -181,6 +243,6 @@ TARGETS = _targets()
 
 
 def verdicts(results: Results) -> list[dict[str, Any]]:
-    """Of the suites that ran."""
-    ran = {case.suite for case in results.rows}
-    return [target.judge(results) for target in TARGETS if target.suite in ran]
+    """Of the suites that ran, and the card that they ran on."""
+    ran, device = {case.suite for case in results.rows}, results.machine.get("device", "")
+    return [each.judge(results) for each in TARGETS if each.suite in ran and each.card in device]

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ SAMPLE_SECONDS = 1.5e-3
 MOST_LAUNCHES = 256
 # The rest after a sample, over the sample's length. Without one, large products slow by a tenth.
 REST = 3
+# For kernels that mostly wait for memory, which draw less power.
+SHORT_REST = 0.5
 # The GPU spins for this long before a sample, so that it never waits for the host inside one.
 HEAD_START_CYCLES = 400_000
 
@@ -24,6 +26,17 @@ def copies_for(weight_bytes: int, device: torch.device) -> int:
 
 class BrokenCapture(Exception):
     """PyTorch's allocator and random numbers still think that they are being captured."""
+
+
+@dataclass
+class Feedback:
+    """For launches that each take the last one's result."""
+
+    # Makes the next launch the first.
+    reset: Callable[[], None]
+    # What `Contender.expected` becomes after so many launches, and within what error.
+    expected_after: Callable[[int], torch.Tensor]
+    tolerance: float
 
 
 @dataclass
@@ -39,6 +52,7 @@ class Contender:
     tolerance: float
     finish: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.float
     notes: dict[str, Any] = field(default_factory=dict)
+    feedback: Feedback | None = None
 
     def check(self, result: torch.Tensor) -> float:
         """The relative error. The worst element counts too, as a norm would hide one bad tile."""
@@ -53,6 +67,10 @@ class Contender:
         return error
 
 
+# Names the fastest of some candidates, which it times only the first time that it sees the key.
+Fastest = Callable[[Hashable, Mapping[str, Callable[[], Contender]]], str]
+
+
 class Chain:
     """A contender's launches, captured."""
 
@@ -62,8 +80,13 @@ class Chain:
         self.graph = None
         self.launches = 1
         # Loads and compiles whatever the launch needs.
+        self._reset()
         self.result = self._run()
+        if contender.feedback:
+            # One launch is held to a tolerance that a whole chain could not meet.
+            self.check()
         if self.result.is_cuda:
+            self._reset()
             torch.cuda.synchronize()
             guess = 2e-6 + max(contender.weight_bytes / 2.5e12, flops / 1e15)
             wanted = min(max(SAMPLE_SECONDS / guess, 2), MOST_LAUNCHES)
@@ -81,7 +104,19 @@ class Chain:
         # All ones is NaN in each float type. The first replay also uploads the graph.
         self.result.view(torch.uint8).fill_(0xFF)
         self._replay()
-        self.error = contender.check(self.result)
+        self.error = self.check()
+
+    def check(self) -> float:
+        """The relative error of what the last replay left."""
+        contender, feedback = self.contender, self.contender.feedback
+        if feedback and self.launches > 1:
+            expected = feedback.expected_after(self.launches)
+            contender = replace(contender, expected=expected, tolerance=feedback.tolerance)
+        return contender.check(self.result)
+
+    def _reset(self) -> None:
+        if self.contender.feedback:
+            self.contender.feedback.reset()
 
     def _run(self) -> torch.Tensor:
         for index in range(self.launches):
@@ -93,6 +128,7 @@ class Chain:
         return result
 
     def _replay(self) -> float:
+        self._reset()
         if self.graph is None:
             started = time.perf_counter()
             self.result = self._run()
@@ -105,8 +141,8 @@ class Chain:
         end.synchronize()
         return start.elapsed_time(end) / 1e3
 
-    def sample(self) -> None:
+    def sample(self, rest: float) -> None:
         seconds = self._replay()
         self.samples.append(seconds * 1e6 / self.launches)
         if self.graph is not None:
-            time.sleep(REST * min(seconds, 5 * SAMPLE_SECONDS))
+            time.sleep(rest * min(seconds, 5 * SAMPLE_SECONDS))

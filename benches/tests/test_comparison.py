@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from comparison import fp8, integer
-from comparison.cases import SUITES, Case, select
+from comparison.cases import BLOCK_OPS, SUITES, Case, select
 from comparison.report import summary
 from comparison.results import Cell, Results
 from comparison.runner import Runner
@@ -21,6 +21,8 @@ from comparison.timing import Contender
 
 BENCHES = Path(__file__).parents[1]
 NEED_A_GPU = ["humming", "torch-int4", "read", "drop-in", "cusparselt", "cublaslt+pass"]
+NEED_A_GPU += ["marlin", "machete", "cutlass", "deepgemm"]
+LAYER_SUITES = [name for name in SUITES if all(case.op not in BLOCK_OPS for case in SUITES[name])]
 
 
 def run(cases, path, without=NEED_A_GPU, deadline=math.inf):
@@ -39,11 +41,11 @@ def filled(suite, **times):
     return Results(rows={c: {name: Cell(t) for name, t in times.items()} for c in SUITES[suite]})
 
 
-@pytest.mark.parametrize("suite", SUITES)
+@pytest.mark.parametrize("suite", LAYER_SUITES)
 def test_each_kind_of_case_agrees_with_its_reference(suite, tmp_path):
     small = (replace(case, m=min(case.m, 2) * 20, n=256, k=384) for case in SUITES[suite])
     cases = list(dict.fromkeys(small))
-    without = NEED_A_GPU + ["cublaslt"] * (suite == "block")
+    without = NEED_A_GPU + ["cublaslt"] * (suite in ("block", "fp8-channel"))
     results = run(cases, tmp_path / "out.json", without)
     assert list(results.rows) == cases
     for cells in results.rows.values():
@@ -134,16 +136,37 @@ def test_the_command_runs_resumes_and_reports(tmp_path):
     assert "M=1 bf16" in script("compare.py", "--report", f"--json={path}").stdout
 
 
+def test_each_side_runs_alone_and_the_two_are_joined(tmp_path):
+    theirs, ours = tmp_path / "theirs.json", tmp_path / "ours.json"
+    common = ["fp8", "--device=cpu", "--shape=4096x4096", "--m=1", "--samples=1"]
+    ended = script("compare.py", *common, "--only=peers", f"--json={theirs}", "--tracebacks")
+    assert ended.returncode == 0 and "cutlass at fp8 4096x4096 M=1" in ended.stdout
+    assert script("compare.py", *common, f"--peers-from={theirs}", f"--json={ours}").returncode == 0
+    first, second = Results.load(theirs), Results.load(ours)
+    assert len(first.rows) == 2
+    for case, cells in first.rows.items():
+        assert "lowbit" not in cells and second.time(case)
+        assert second.time(case, "cublaslt") == cells["cublaslt"].microseconds > 0
+    replacing = script("compare.py", *common, f"--peers-from={theirs}", f"--json={theirs}")
+    assert replacing.returncode == 2 and Results.load(theirs) == first
+
+
 @pytest.mark.parametrize(
     "arguments, reason",
-    [(["int5"], "no suite named"), (["int4", "--m=7"], "no case"), (["--shape=4"], "--shape")],
+    [
+        (["int5"], "no suite named"),
+        (["int4", "--m=7"], "no case"),
+        (["--shape=4"], "--shape"),
+        (["--model=mistral"], "no model's name starts"),
+        (["--only=peers", "--peers-from=x"], "not allowed"),
+    ],
 )
 def test_bad_usage_is_explained(arguments, reason):
     ended = script("compare.py", *arguments)
     assert ended.returncode == 2 and reason in ended.stderr
 
 
-@pytest.mark.parametrize("chart, suite", [("sweep", "sweep"), ("overview", "batch")])
+@pytest.mark.parametrize("chart, suite", [("sweep", "sweep"), ("overview", "decode")])
 def test_charts_are_drawn_or_say_what_is_missing(chart, suite, tmp_path):
     path, picture = tmp_path / "in.json", tmp_path / "out.svg"
     Results().save(path)
