@@ -2,6 +2,7 @@
 """Draws a chart from the JSON that compare.py wrote."""
 
 import argparse
+from collections import Counter
 from pathlib import Path
 
 from matplotlib import rcParams
@@ -9,16 +10,31 @@ from matplotlib.figure import Figure
 
 from comparison.cases import SWEEP_PEER_SHAPES, Case
 from comparison.results import LOWBIT, Results
-from comparison.targets import Measure, against, against_bitnet
+from comparison.targets import Measure, against, against_bitnet, against_strongest
 
-NAMES = {LOWBIT: "lowbit", "humming": "Humming", "cublas": "cuBLAS bf16"}
+NAMES = {
+    LOWBIT: "lowbit",
+    "humming": "Humming",
+    "marlin": "Marlin",
+    "machete": "Machete",
+    "cublas": "cuBLAS 16-bit",
+    "torch-int4": "PyTorch",
+    "cutlass": "CUTLASS",
+    "deepgemm": "DeepGEMM",
+    "cublaslt": "cuBLASLt",
+    "cublaslt+pass": "cuBLASLt and a pass",
+}
 WIN, LOSS = "#1b6ca8", "#c8402f"
 
 # A row of the overview: its title, suite, what its cases have, and their ratio.
 OVERVIEW: list[tuple[str, str, dict[str, object], Measure]] = [
-    ("int4, M to 16: Humming or PyTorch", "int4", {}, against("humming", "torch-int4")),
-    ("int8, M to 16: Humming", "int8", {}, against("humming")),
-    ("int4, M from 32: Humming", "batch", {}, against("humming")),
+    ("decode block, int4", "decode", {}, against_strongest),
+    ("decode block, int8", "decode-int8", {}, against_strongest),
+    ("decode block, FP8", "decode-fp8", {}, against_strongest),
+    ("int4, five models' layers", "layers", {}, against_strongest),
+    ("int4, M to 16", "int4", {}, against_strongest),
+    ("int8, M to 16", "int8", {}, against_strongest),
+    ("int4, M from 32", "batch", {}, against_strongest),
     (
         "ternary, M = 1: BitNet, as stated",
         "ternary",
@@ -27,10 +43,11 @@ OVERVIEW: list[tuple[str, str, dict[str, object], Measure]] = [
     ),
     ("ternary, M to 8: Humming", "ternary", {}, against("humming")),
     ("ternary, M = 2048: cuBLAS bf16", "ternary", {}, against("cublas")),
-    ("FP8, fast sums: cuBLASLt", "fp8", {"mode": "fast"}, against("cublaslt")),
-    ("FP8, promoted sums: cuBLASLt", "fp8", {"mode": "promoted"}, against("cublaslt")),
-    ("FP8, block scales: cuBLASLt", "block", {}, against("cublaslt")),
-    ("SwiGLU: cuBLASLt and a pass", "swiglu", {}, against("cublaslt+pass")),
+    ("FP8, fast sums", "fp8", {"mode": "fast"}, against_strongest),
+    ("FP8, promoted sums", "fp8", {"mode": "promoted"}, against_strongest),
+    ("FP8, channel scales", "fp8-channel", {}, against_strongest),
+    ("FP8, block scales", "block", {}, against_strongest),
+    ("SwiGLU", "swiglu", {}, against_strongest),
     ("2:4 sparse: dense cuBLASLt", "sparse", {}, against("cublaslt")),
     ("2:4 experts: dense cuBLASLt", "experts", {"op": "sparse-experts"}, against("cublaslt")),
 ]
@@ -67,16 +84,16 @@ def sweep(results: Results) -> Figure:
 
 
 def overview(results: Results) -> Figure:
-    """Each case's ratio to its peer, losses included."""
-    rows = {
-        title: ratios
-        for title, suite, fields, measure in OVERVIEW
-        if (
-            ratios := list(
-                filter(None, (measure(results, c) for c in cases_of(results, suite, **fields)))
-            )
-        )
-    }
+    """Each case's ratio to its fastest peer, losses included."""
+    rows = {}
+    for title, suite, fields, measure in OVERVIEW:
+        cases = cases_of(results, suite, **fields)
+        measured = {case: ratio for case in cases if (ratio := measure(results, case))}
+        if measure is against_strongest:
+            peers = Counter(filter(None, map(results.strongest, measured))).most_common()
+            title += ": " + ", ".join(NAMES.get(peer, peer) for peer, _ in peers)
+        if measured:
+            rows[title] = list(measured.values())
     if not rows:
         raise ValueError("the file has no case that both lowbit and a peer finished")
     figure = Figure(figsize=(9, 1.2 + 0.32 * len(rows)), layout="constrained")
