@@ -87,3 +87,8 @@ pub fn exp2_approx(value: f32) -> f32 {
 pub fn reciprocal_approx(value: f32) -> f32 {
     canonical(flush_subnormal(flush_subnormal(value).recip()))
 }
+
+/// `rsqrt.approx.ftz.f32`.
+pub fn rsqrt_approx(value: f32) -> f32 {
+    canonical(f64::from(flush_subnormal(value)).sqrt().recip() as f32)
+}

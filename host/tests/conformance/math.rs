@@ -146,5 +146,6 @@ pub fn cases() -> Vec<Case> {
         approximation(12, "tanh_approx", 10.0, false, 1.0 / 2048.0, f64::tanh),
         approximation(13, "exp2_approx", 150.0, true, ulps(2.0), f64::exp2),
         approximation(14, "reciprocal_approx", 1000.0, true, ulps(1.0), f64::recip),
+        approximation(15, "rsqrt_approx", 1000.0, true, ulps(2.0), |value| value.sqrt().recip()),
     ]
 }

@@ -25,6 +25,7 @@ pub unsafe fn math(params: &ProbeParams) {
         12 => tanh_approx(x).to_bits(),
         13 => exp2_approx(x).to_bits(),
         14 => reciprocal_approx(x).to_bits(),
+        15 => rsqrt_approx(x).to_bits(),
         _ => return trap(),
     };
     store_global_u32(params.output + 4 * index, result);

@@ -77,3 +77,7 @@ pure! {
     /// The reciprocal, within 1 ulp. Subnormals count as zero.
     reciprocal_approx(value: f32) -> f32 = "rcp.approx.ftz.f32 {}, {};"
 }
+pure! {
+    /// The reciprocal of the square root, within 2 ulp. Subnormals count as zero.
+    rsqrt_approx(value: f32) -> f32 = "rsqrt.approx.ftz.f32 {}, {};"
+}
