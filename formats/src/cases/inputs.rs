@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::draw::Draw;
 use super::op::Family;
 use super::{Data, Grouping, Spec};
-use crate::op::{Matrix, MatrixMut};
+use crate::op::{Matrix, MatrixMut, RmsNorm};
 use crate::{ActivationScaling, DType, FP8_BLOCK, Result, buffer, threads};
 
 /// A contiguous matrix that a case owns.
@@ -95,6 +95,13 @@ pub(super) fn x(spec: &Spec, m: usize, draw: &mut Draw) -> Result<(Tensor, Vec<f
         }
     })?;
     Ok((Tensor::new(spec.x, [m, k], &x)?, Vec::new()))
+}
+
+/// Weights that all differ, some of them negative, and at times an epsilon so large that leaving it out would show.
+pub(super) fn norm(k: usize, draw: &mut Draw) -> Result<RmsNorm> {
+    let epsilon = [0.0, 1e-6, 1e-5, 0.25][draw.rng.random_range(0..4)];
+    let mut gain = || draw.rng.random_range(0.5..2.0) * if draw.rng.random_ratio(1, 8) { -1.0 } else { 1.0 };
+    RmsNorm::new(&buffer::try_collect(k, (0..k).map(|_| gain()))?, epsilon)
 }
 
 /// Prefix sums or counts, often with empty and full experts.

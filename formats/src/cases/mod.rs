@@ -22,7 +22,7 @@ pub use spec::{Data, Grouping, Spec};
 
 use self::draw::Draw;
 use crate::limits::{MAX_EXPERTS, check_range, check_shape, check_tokens};
-use crate::op::{Epilogue, Operation, Routing, XScales};
+use crate::op::{Epilogue, Operation, RmsNorm, Routing, XScales};
 use crate::reference::{Expected, Reference};
 use crate::{ActivationScaling, DType, Result, Weights};
 
@@ -52,6 +52,8 @@ pub struct Case {
     pub c: Option<Tensor>,
     /// Alpha, beta and the activation.
     pub epilogue: Epilogue,
+    /// The norm of x.
+    pub norm: Option<RmsNorm>,
 }
 
 impl Case {
@@ -104,12 +106,14 @@ impl Case {
             out_scale: factor(spec.out_scale, 1.0),
             activation: spec.activation,
         };
-        let case = Self { spec, weights, gate, x, x_scales, routing, c, epilogue };
+        let norm = spec.norm.then(|| inputs::norm(k, draw)).transpose()?;
+        let case = Self { spec, weights, gate, x, x_scales, routing, c, epilogue, norm };
         case.operation().validate(spec.y)?;
+        case.norm.as_ref().map_or(Ok(()), |norm| norm.validate(case.x.as_matrix()))?;
         Ok(case)
     }
 
-    /// The call.
+    /// The call, without any [`Case::norm`].
     pub fn operation(&self) -> Operation<'_> {
         let x_scales = match self.spec.scaling_and_grouping().0 {
             _ if self.x_scales.is_empty() => XScales::None,
@@ -146,9 +150,9 @@ impl Case {
     /// As [`Case::expected`], for at most this many tokens of each expert, and channels.
     pub fn expected_sample(&self, tokens: usize, channels: usize) -> Result<Expected> {
         let operation = self.operation();
-        Reference::new(&operation, self.spec.y)
+        let reference = Reference::new(&operation, self.spec.y)
             .exact(self.spec.data == Data::Exact)
-            .sample(tokens, channels)
-            .run()
+            .sample(tokens, channels);
+        self.norm.as_ref().map_or(reference, |norm| reference.rms_norm(norm)).run()
     }
 }

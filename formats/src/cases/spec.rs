@@ -78,6 +78,8 @@ pub struct Spec {
     pub accumulation: Accumulation,
     /// FP8: experts.
     pub grouping: Option<Grouping>,
+    /// Whether x is normalised first. It then has to be f16 or bf16, and no case is exact. See [`Spec::normed`].
+    pub norm: bool,
 }
 
 impl Spec {
@@ -112,6 +114,7 @@ impl Spec {
             x_scaling: ActivationScaling::Token,
             accumulation: Accumulation::Promoted,
             grouping: None,
+            norm: false,
         }
     }
 
@@ -134,6 +137,13 @@ impl Spec {
             };
         }
         spec
+    }
+
+    /// The same with a norm, and with bf16 in place of an x that is quantised already. [`Spec::varied`] never
+    /// draws one, because [`Case::operation`](super::Case::operation) cannot hold it.
+    #[must_use]
+    pub fn normed(self) -> Self {
+        Self { norm: true, x: if self.x == DType::F16 { self.x } else { DType::Bf16 }, ..self }
     }
 
     /// How x is scaled, where it has scales, and the experts. Only FP8 has a choice in either.
@@ -211,6 +221,7 @@ impl fmt::Display for Spec {
             }
         }
         flags.extend([
+            (self.norm, "norm"),
             (self.bias, "bias"),
             (self.alpha, "alpha"),
             (self.c, "c"),

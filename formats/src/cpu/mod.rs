@@ -5,6 +5,7 @@
 //! M nor on the number of threads.
 
 mod dot;
+mod norm;
 mod tokens;
 
 use std::ops::Range;
@@ -12,8 +13,9 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use self::dot::{Panel, ROWS};
+pub use self::norm::normalize;
 use self::tokens::Tokens;
-use crate::op::{Activation, Matrix, MatrixMut, Operation, check_matrix};
+use crate::op::{Activation, Matrix, MatrixMut, Operation, RmsNorm, check_matrix};
 use crate::{Result, Weights, buffer, threads};
 
 /// The f32 values of x that stay in a core's L2 cache while weights stream past.
@@ -33,8 +35,20 @@ const PRODUCTS_PER_TASK: usize = 1 << 17;
 /// assert_eq!(y, [bf16::ONE]);
 /// # Ok::<(), lowbit_formats::Error>(())
 /// ```
-pub fn run(operation: &Operation, mut y: MatrixMut) -> Result<()> {
+pub fn run(operation: &Operation, y: MatrixMut) -> Result<()> {
     let experts = operation.validate(y.as_matrix().dtype())?;
+    multiply(operation, experts, y)
+}
+
+/// As [`run`], with a norm of x first. The normalised values stay in f32 until they are quantised or multiplied.
+pub fn run_normed(operation: &Operation, norm: &RmsNorm, y: MatrixMut) -> Result<()> {
+    let experts = operation.validate(y.as_matrix().dtype())?;
+    let x = normalize(operation.x, norm)?;
+    multiply(&Operation { x: Matrix::new(&x, operation.x.shape())?, ..*operation }, experts, y)
+}
+
+/// `experts` are each one's rows. x may be f32 for any weights.
+fn multiply(operation: &Operation, experts: Vec<Range<usize>>, mut y: MatrixMut) -> Result<()> {
     let [n, k] = operation.weights[0].shape();
     check_matrix("y", y.as_matrix(), [operation.x.shape()[0], n])?;
     let block = (BLOCK_VALUES / k).clamp(24, 192).next_multiple_of(dot::TOKENS);

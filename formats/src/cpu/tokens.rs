@@ -11,7 +11,7 @@ use crate::quantize::activations::{NO_CAP, fp8_code, fp8_scale, int8_code, int8_
 use crate::{ActivationScaling, DType, FP8_BLOCK, Result, buffer};
 
 /// Fewer values than this are not worth waking a thread for.
-const VALUES_PER_TASK: usize = 1 << 14;
+pub(super) const VALUES_PER_TASK: usize = 1 << 14;
 
 /// A block of prepared tokens, each padded with zeros to whole vectors.
 pub(super) struct Tokens {

@@ -4,14 +4,18 @@
 //!
 //! - a plain layer gives `y = out_scale * activation(v)`;
 //! - a gated layer gives `y = out_scale * v_up * activation(v_gate)`.
+//!
+//! An [`RmsNorm`] of x goes beside an [`Operation`], to `cpu::run_normed` and `Reference::rms_norm`.
 
 mod matrix;
+mod norm;
 mod routing;
 
 use std::ops::Range;
 
 use lowbit_kernels::layout::{Input, Quantizer, Scaling};
 pub use matrix::{Matrix, MatrixMut};
+pub use norm::RmsNorm;
 pub use routing::Routing;
 
 use crate::error::check_length;

@@ -19,6 +19,7 @@ mod compare;
 mod definitions;
 mod estimate;
 mod gemm;
+mod normed;
 mod numbers;
 mod scaled;
 mod sums;
@@ -31,7 +32,7 @@ use rayon::prelude::*;
 use self::definitions::{Product, definition};
 use self::estimate::Estimate;
 use self::tokens::{Outcome, Token};
-use crate::op::Operation;
+use crate::op::{Operation, RmsNorm};
 use crate::{DType, Result, Weights, threads};
 
 /// The expected output of an operation, in the type `output`, with bounds for random real data.
@@ -44,6 +45,7 @@ pub fn run(operation: &Operation, output: DType) -> Result<Expected> {
 pub struct Reference<'a> {
     operation: &'a Operation<'a>,
     output: DType,
+    norm: Option<&'a RmsNorm>,
     exact: bool,
     most: [usize; 2],
 }
@@ -51,13 +53,21 @@ pub struct Reference<'a> {
 impl<'a> Reference<'a> {
     /// For an output of the type `output`.
     pub fn new(operation: &'a Operation<'a>, output: DType) -> Self {
-        Self { operation, output, exact: false, most: [usize::MAX; 2] }
+        Self { operation, output, norm: None, exact: false, most: [usize::MAX; 2] }
+    }
+
+    /// Normalises x first. No data are exact under a root, so this overrides [`Self::exact`].
+    ///
+    /// Before weight-only weights, each normalised value may be rounded once to bf16's precision. Before the others, a
+    /// code may differ only where its value is within f32's errors of a boundary.
+    pub fn rms_norm(self, norm: &'a RmsNorm) -> Self {
+        Self { norm: Some(norm), exact: false, ..self }
     }
 
     /// States that the data are small integers with power-of-two scales. No error is then allowed, except in
     /// a non-linear activation or a gate's product.
     pub fn exact(self, exact: bool) -> Self {
-        Self { exact, ..self }
+        Self { exact: exact && self.norm.is_none(), ..self }
     }
 
     /// Checks at most this many tokens of each expert, and channels, which makes a large problem affordable.
@@ -70,10 +80,11 @@ impl<'a> Reference<'a> {
     pub fn run(self) -> Result<Expected> {
         let operation = self.operation;
         operation.validate(self.output)?;
+        self.norm.map_or(Ok(()), |norm| norm.validate(operation.x))?;
         let shape = [operation.x.shape()[0], operation.weights[0].n()];
         let channels = sampled(0..shape[1], self.most[1]);
         let mut expected = Expected::new(shape, self.output, channels.clone());
-        let shared_scale = tokens::shared_scale(operation);
+        let shared_scale = tokens::shared_scale(operation, self.norm);
         for expert in 0..operation.weights.len() {
             let rows = sampled(tokens::rows_of_expert(operation, expert), self.most[0]);
             if rows.is_empty() {
@@ -81,7 +92,7 @@ impl<'a> Reference<'a> {
             }
             let (tokens, columns): (Vec<_>, Vec<_>) = threads::run(|| {
                 let tokens: Vec<_> =
-                    rows.par_iter().map(|&row| Token::new(operation, row, shared_scale)).collect();
+                    rows.par_iter().map(|&row| Token::new(operation, self.norm, row, shared_scale)).collect();
                 let columns = channels
                     .par_iter()
                     .map(|&channel| self.output_column(expert, channel, &tokens))
@@ -141,6 +152,7 @@ impl<'a> Reference<'a> {
                 Product::Int8 => sums::integer_sum(&token.x, &w),
                 Product::E4m3(_) => sums::truncated_sum(&token.x, &w, accumulation),
             };
+            let sum = token.leeway.as_ref().map_or(sum, |leeway| leeway.widen_sum(sum, &token.x, &w));
             let c = token.c.as_ref().map_or(0.0, |c| f64::from(epilogue.beta) * f64::from(c[channel]));
             sum.scaled(epilogue.alpha.into()).plus([c, bias], self.exact)
         };

@@ -3,15 +3,18 @@
 use std::ops::Range;
 
 use super::definitions::{Product, definition};
+use super::normed::{Leeway, after_norm};
 use super::numbers::{elements_of, stored_as};
 use super::scaled::{BLOCK, Scaled};
-use crate::op::{Operation, Routing, XScales};
+use crate::op::{Operation, RmsNorm, Routing, XScales};
 use crate::{ActivationScaling, DType};
 
 /// One row of x.
 pub(super) struct Token {
     pub row: usize,
     pub x: Scaled,
+    /// What a norm adds to the error.
+    pub leeway: Option<Leeway>,
     /// The token's row of c.
     pub c: Option<Vec<f32>>,
     pub outcome: Outcome,
@@ -25,8 +28,48 @@ pub(super) enum Outcome {
     Undefined,
 }
 
+type Parts = (Scaled, Option<Leeway>, Outcome);
+
 impl Token {
-    pub fn new(operation: &Operation, row: usize, shared_scale: f32) -> Self {
+    pub fn new(operation: &Operation, norm: Option<&RmsNorm>, row: usize, shared_scale: f32) -> Self {
+        let (x, leeway, outcome) = match norm {
+            Some(norm) => Self::normed(operation, norm, row, shared_scale),
+            None => Self::as_given(operation, row, shared_scale),
+        };
+        let c = operation.c.filter(|_| operation.epilogue.beta != 0.0);
+        Self { row, x, leeway, c: c.map(|c| elements_of(c, row)), outcome }
+    }
+
+    fn normed(operation: &Operation, norm: &RmsNorm, row: usize, shared_scale: f32) -> Parts {
+        let (product, given) = (definition(&operation.weights[0]).product(), elements_of(operation.x, row));
+        let Some(values) = after_norm(&given, norm) else {
+            let is_nan = matches!(product, Product::Int8) && given.iter().any(|value| !value.is_finite());
+            let outcome = if is_nan { Outcome::AllNan } else { Outcome::Undefined };
+            return (Scaled::new(given.iter().map(|_| 0.0), |_| 1.0), None, outcome);
+        };
+        let in_f32 = || Vec::from_iter(values.iter().map(|&value| value as f32));
+        let coded = |token: Quantizing| {
+            let leeway = Leeway::of_codes(token.codes, &token.values);
+            (token.rounded(), leeway)
+        };
+        let (x, leeway) = match product {
+            Product::Unrounded => {
+                (Scaled::new(values.iter().copied(), |_| 1.0), Leeway::of_f32(values.len()))
+            }
+            Product::WeightOnly { act_scale } => {
+                let factor = |column: usize| act_scale.map_or(1.0, |factors| f64::from(factors[column]));
+                let factors =
+                    norm.gains.iter().enumerate().map(|(column, &gain)| f64::from(gain) * factor(column));
+                let values = values.iter().enumerate().map(|(column, value)| value * factor(column));
+                (Scaled::new(values, |_| 1.0), Leeway::of_halves(operation.x.dtype(), factors))
+            }
+            Product::Int8 => coded(for_int8(&in_f32())),
+            Product::E4m3(scaling) => coded(for_e4m3(&in_f32(), scaling, shared_scale)),
+        };
+        (x, Some(leeway), Outcome::Computed)
+    }
+
+    fn as_given(operation: &Operation, row: usize, shared_scale: f32) -> Parts {
         let (product, dtype) = (definition(&operation.weights[0]).product(), operation.x.dtype());
         let given = elements_of(operation.x, row);
         let as_given = || given.iter().map(|&value| f64::from(value));
@@ -46,9 +89,9 @@ impl Token {
                 })
             }
             Product::Int8 if dtype == DType::I8 => Scaled::new(as_given(), |block| 1.0 / given_scale(block)),
-            Product::Int8 => as_int8(&given),
+            Product::Int8 => for_int8(&given).rounded(),
             Product::E4m3(_) if dtype == DType::E4m3 => Scaled::new(as_given(), given_scale),
-            Product::E4m3(scaling) => as_e4m3(&given, scaling, shared_scale),
+            Product::E4m3(scaling) => for_e4m3(&given, scaling, shared_scale).rounded(),
         };
         let outcome = if as_given().chain(x.scales.iter().copied()).all(f64::is_finite) {
             Outcome::Computed
@@ -64,8 +107,7 @@ impl Token {
                 Product::Unrounded | Product::WeightOnly { .. } | Product::E4m3(_) => Outcome::Undefined,
             }
         };
-        let c = operation.c.filter(|_| operation.epilogue.beta != 0.0);
-        Self { row, x, c: c.map(|c| elements_of(c, row)), outcome }
+        (x, None, outcome)
     }
 }
 
@@ -90,20 +132,39 @@ fn dynamic_scale(peak: f32) -> f32 {
 }
 
 /// The one scale of all of x, where the layer finds one.
-pub(super) fn shared_scale(operation: &Operation) -> f32 {
+pub(super) fn shared_scale(operation: &Operation, norm: Option<&RmsNorm>) -> f32 {
     let Product::E4m3(ActivationScaling::Tensor) = definition(&operation.weights[0]).product() else {
         return 1.0;
     };
-    let peaks = (0..operation.x.shape()[0]).map(|row| magnitude(&elements_of(operation.x, row)));
-    dynamic_scale(peaks.fold(0.0, f32::max))
+    let peak = |row: usize| {
+        let given = elements_of(operation.x, row);
+        let Some(norm) = norm else { return magnitude(&given) };
+        after_norm(&given, norm).into_iter().flatten().fold(0.0, |peak, value| (value.abs() as f32).max(peak))
+    };
+    dynamic_scale((0..operation.x.shape()[0]).map(peak).fold(0.0, f32::max))
 }
 
-fn as_int8(given: &[f32]) -> Scaled {
+/// A token that a quantiser has scaled, and has yet to round.
+struct Quantizing {
+    codes: DType,
+    values: Vec<f32>,
+    /// What multiplies each block's codes.
+    scales: Vec<f64>,
+}
+
+impl Quantizing {
+    fn rounded(self) -> Scaled {
+        Scaled::new(self.values.iter().map(|&value| stored_as(self.codes, value)), |block| self.scales[block])
+    }
+}
+
+fn for_int8(given: &[f32]) -> Quantizing {
     let s = 127.0 / magnitude(given).max(1e-5);
-    Scaled::new(given.iter().map(|value| stored_as(DType::I8, value * s)), |_| 1.0 / f64::from(s))
+    let scales = vec![1.0 / f64::from(s); given.len().div_ceil(BLOCK)];
+    Quantizing { codes: DType::I8, values: given.iter().map(|value| value * s).collect(), scales }
 }
 
-fn as_e4m3(given: &[f32], scaling: ActivationScaling, shared_scale: f32) -> Scaled {
+fn for_e4m3(given: &[f32], scaling: ActivationScaling, shared_scale: f32) -> Quantizing {
     let largest = magnitude(given);
     let scale_of_block = |block: &[f32]| match scaling {
         ActivationScaling::Static(scale) => scale,
@@ -113,6 +174,6 @@ fn as_e4m3(given: &[f32], scaling: ActivationScaling, shared_scale: f32) -> Scal
         ActivationScaling::Block => dynamic_scale(magnitude(block)),
     };
     let scales: Vec<f32> = given.chunks(BLOCK).map(scale_of_block).collect();
-    let code = |(column, value): (usize, &f32)| stored_as(DType::E4m3, value / scales[column / BLOCK]);
-    Scaled::new(given.iter().enumerate().map(code), |block| scales[block].into())
+    let values = given.iter().enumerate().map(|(column, value)| value / scales[column / BLOCK]).collect();
+    Quantizing { codes: DType::E4m3, values, scales: scales.into_iter().map(f64::from).collect() }
 }
