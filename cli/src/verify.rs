@@ -78,7 +78,8 @@ pub fn run(args: Args) -> Result<()> {
     )?)
 }
 
-/// For each shape, on exact and on real data: the ordinary form, and one whose options the seed picks.
+/// For each shape, on exact and on real data: the ordinary form, one whose options the seed picks, and another such
+/// with a norm.
 fn cases(op: Op, shapes: &[[usize; 3]], seed: u64) -> Vec<(Spec, Placement)> {
     let mut cases = Vec::new();
     for &shape in shapes {
@@ -86,6 +87,7 @@ fn cases(op: Op, shapes: &[[usize; 3]], seed: u64) -> Vec<(Spec, Placement)> {
             let seed = seed.wrapping_mul(1000).wrapping_add(cases.len() as u64);
             cases.push((Spec::new(op, shape, data, seed), Placement::default()));
             cases.push((Spec::varied(op, shape, data, seed), placement));
+            cases.push((Spec::varied(op, shape, data, seed.wrapping_add(1)).normed(), placement));
         }
     }
     cases

@@ -106,7 +106,15 @@ impl StoredTask {
                 clusters,
             },
             shape: Shape { format: product.format, record, experts, gated, row_tiles, steps },
-            request: Request { m, x: product.x, method: product.method, may_quantize, byte_output, routed },
+            request: Request {
+                m,
+                x: product.x,
+                method: product.method,
+                may_quantize,
+                may_normalize: false,
+                byte_output,
+                routed,
+            },
         })
     }
 }

@@ -37,7 +37,7 @@ fn placement() -> impl Strategy<Value = Placement> {
     prop_oneof![Just(ALIGNED), strided, misaligned]
 }
 
-/// What [`Spec::varied`] draws, and at times a mixture that no model has but every layer accepts.
+/// What [`Spec::varied`] draws, at times with a norm, and at times a mixture that no model has but every layer accepts.
 fn spec(op: Op, [m, n, k]: [usize; 3]) -> impl Strategy<Value = Spec> {
     use Activation::*;
     let shape = [prop_oneof![1..=8usize, 1..=40usize, size(m)].boxed(), size(n).boxed(), size(k).boxed()];
@@ -62,6 +62,7 @@ fn spec(op: Op, [m, n, k]: [usize; 3]) -> impl Strategy<Value = Spec> {
                 5 if !is_weight_only(op) => {
                     spec.y = if spec.x == DType::F16 { DType::Bf16 } else { DType::F16 }
                 }
+                6..=8 => spec = spec.normed(),
                 _ => {}
             }
             spec

@@ -11,6 +11,7 @@ mod contract;
 mod experts;
 mod faults;
 mod neighbours;
+mod norm;
 mod quantizers;
 mod sparse;
 mod ternary;

@@ -23,6 +23,11 @@ mod wide {
     tests!([emulator] together: [a_winner_gives_way_to_tiles_that_fit_better, a_released_file_keeps_every_entry]);
 }
 
+mod normed {
+    use super::*;
+    tests!([emulator] together: [a_norm_has_its_own_winners_only_where_a_product_can_apply_it]);
+}
+
 mod timed {
     use super::*;
     tests!([cuda] together: [later_layers_run_the_winners]);
@@ -122,6 +127,22 @@ fn later_layers_run_the_winners(rig: &Rig) {
         Ok(())
     });
     assert_eq!(warnings.unwrap_or_default(), [""; 0]);
+}
+
+fn a_norm_has_its_own_winners_only_where_a_product_can_apply_it(rig: &Rig) {
+    in_empty_folder(rig, |device| {
+        let tuner = Tuner::new(device)?.max_m(16);
+        tune(&tuner, &spec(Op::Ternary, 1))?;
+        let results = tune(&tuner.clone().rms_norm(true), &spec(Op::Ternary, 1))?;
+        // M = 16 has one entry for both, and each smaller power of two has one for each.
+        let entries = read(&tuner)?["entries"].as_array().map(Vec::len);
+        ensure!(entries == Some(9), "there are {entries:?} entries");
+        let trial = Trial::of(device, &spec(Op::Ternary, 3).normed())?;
+        for tuned in results {
+            ensure!(choice(&trial, tuned.m)? == tuned.kernel, "the layer does not run {tuned:?}");
+        }
+        Ok(())
+    });
 }
 
 fn only_a_valid_stored_choice_is_used(rig: &Rig) {

@@ -213,12 +213,25 @@ fn check_persistent(device: &Device, product: &Product, seed: u64, depth: Depth)
     bail!("this kernel is never offered with K whole")
 }
 
+/// Runs a norm inside a product that quantises x itself.
+fn check_norm_inside(device: &Device, product: &Product, seed: u64, depth: Depth) -> Result<()> {
+    let shape = [5, 200, 17 * product.format.step_k() as usize - 16];
+    let case = |seed| Ok(Case::generate(&case_for(product, shape, Data::Real, seed, true)?.spec.normed())?);
+    let (trial, choices) = offered(device, product, seed, case, |choice| Split::Quantizes.describes(choice))?
+        .context("this kernel is never offered with a norm inside")?;
+    let most = if depth == Depth::Full { usize::MAX } else { 2 };
+    cover(&choices).into_iter().take(most).try_for_each(|choice| trial.check(ALIGNED, Some(choice)).map(drop))
+}
+
 /// Fails unless the splits that ran are exactly those that this kernel has.
 fn check_kernel(device: &Device, name: &str, depth: Depth) -> Result<()> {
     let index = PRODUCTS.iter().position(|product| product.name == name).context("no such kernel")?;
     let (product, seed) = (&PRODUCTS[index], base_seed() + 4 * index as u64);
     let mut choices = check_small(device, product, seed, depth)?;
     choices.extend(check_persistent(device, product, seed + 2, depth)?);
+    if Split::Quantizes.is_due(product) {
+        check_norm_inside(device, product, seed, depth)?;
+    }
     let splits = |choices: &[Choice]| {
         Vec::from_iter(
             Split::ALL.into_iter().filter(|split| choices.iter().any(|choice| split.describes(choice))),
@@ -263,12 +276,14 @@ fn on_8_bit_x(rig: &Rig) {
 fn cases_of(other: &Other) -> Option<(Op, &'static [ActivationScaling])> {
     use ActivationScaling::{Block, CappedToken, Static, Tensor, Token};
     match other.job {
-        Job::Prologue(None) => Some((Op::Int4, &[Token])),
-        Job::Prologue(Some(Quantizer::Int8)) => Some((Op::Ternary, &[Token])),
-        Job::Prologue(Some(Quantizer::E4m3)) => {
+        Job::Prologue(None) | Job::NormedPrologue(None) => Some((Op::Int4, &[Token])),
+        Job::Prologue(Some(Quantizer::Int8)) | Job::NormedPrologue(Some(Quantizer::Int8)) => {
+            Some((Op::Ternary, &[Token]))
+        }
+        Job::Prologue(Some(Quantizer::E4m3)) | Job::NormedPrologue(Some(Quantizer::E4m3)) => {
             Some((Op::Fp8, &[Token, Block, Static(0.0625), CappedToken(1.75)]))
         }
-        Job::TensorScale => Some((Op::Fp8, &[Tensor])),
+        Job::TensorScale | Job::NormedTensorScale => Some((Op::Fp8, &[Tensor])),
         Job::Bitnet | Job::ReadLimit | Job::Probe => None,
     }
 }
@@ -279,8 +294,11 @@ fn prologue_names(rig: &Rig) -> Vec<&'static str> {
 }
 
 fn check_prologue(device: &Device, name: &str) -> Result<()> {
-    let (op, scalings) =
-        OTHERS.iter().find(|other| other.name == name).and_then(cases_of).context("no such kernel")?;
+    let other = OTHERS.iter().find(|other| other.name == name).context("no such kernel")?;
+    let (op, scalings) = cases_of(other).context("no layer runs this kernel")?;
+    if matches!(other.job, Job::NormedPrologue(_) | Job::NormedTensorScale) {
+        return check_normed_prologue(device, op, scalings);
+    }
     // Too many tokens for a product to quantise them itself, in one stretch. Then a few, in several stretches.
     for (scaling, shape) in pairs(scalings, &[[37, 24, 600], [2, 24, 4200]]) {
         let mut spec = Spec::new(op, shape, Data::Exact, base_seed());
@@ -288,6 +306,26 @@ fn check_prologue(device: &Device, name: &str) -> Result<()> {
         let trial = Trial::of(device, &spec)?;
         trial.check(ALIGNED, None)?;
         trial.check(MISALIGNED, None)?;
+    }
+    Ok(())
+}
+
+/// Each way to read a row: held in registers, in either type; too long for that; misaligned; and gathered.
+fn check_normed_prologue(device: &Device, op: Op, scalings: &[ActivationScaling]) -> Result<()> {
+    // Three times as many rows as there are blocks use each half of the shared memory again.
+    let many = 9 * device.gpu().context("the CPU has no kernels")?.facts().sm_count as usize;
+    let forms = [
+        ([many, 24, 136], DType::Bf16, ALIGNED, false),
+        ([9, 24, 6200], DType::F16, ALIGNED, false),
+        ([9, 24, 8200], DType::Bf16, ALIGNED, false),
+        ([2, 24, 2101], DType::F16, MISALIGNED, false),
+        ([9, 24, 2200], DType::Bf16, ALIGNED, true),
+    ];
+    for (scaling, (shape, x, placement, act_order)) in pairs(scalings, &forms) {
+        let mut spec = Spec::new(op, shape, Data::Real, base_seed()).normed();
+        (spec.x, spec.y, spec.x_scaling) = (x, x, scaling);
+        (spec.act_order, spec.act_scale) = (act_order, true);
+        Trial::of(device, &spec)?.check(placement, None)?;
     }
     Ok(())
 }

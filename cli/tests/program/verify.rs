@@ -3,13 +3,13 @@ use crate::{exits, lowbit};
 #[test]
 fn every_operation_passes_on_the_cpu() {
     let text = exits(&mut lowbit("verify --device cpu --seed 7"), 0, "match the reference on cpu");
-    assert_eq!(text.matches("36 of 36 cases passed").count(), 6, "{text}");
+    assert_eq!(text.matches("54 of 54 cases passed").count(), 6, "{text}");
 }
 
 #[test]
 fn with_no_gpu_the_emulator_runs_and_each_case_of_one_shape_is_shown() {
     let text = exits(&mut lowbit("verify --op int4 --m 3 --n 70 --k 200"), 0, "device: emulator");
-    assert_eq!(text.matches("passed   int4 3x70x200").count(), 4, "{text}");
+    assert_eq!(text.matches("passed   int4 3x70x200").count(), 6, "{text}");
     assert!(text.contains("|difference| 0.000e0") && text.contains("sm_90a"), "{text}");
 }
 

@@ -1,5 +1,7 @@
 //! What a layer asks of its weights, wherever they are.
 
+use lowbit_formats::op::RmsNorm;
+
 use super::call::{Call, Options};
 use super::choice::Choice;
 use super::task::Task;
@@ -7,6 +9,10 @@ use crate::error::Result;
 
 /// A layer's weights in the form that one back end wants. The options that it is given are valid.
 pub trait Engine: Send + Sync {
+    /// One that shares these weights, and has this norm in place of any other. The norm has K weights, and each of its
+    /// calls has 16-bit x.
+    fn with_norm(&self, norm: &RmsNorm) -> Result<Box<dyn Engine>>;
+
     /// The GPU memory that it takes.
     fn device_bytes(&self) -> usize;
 

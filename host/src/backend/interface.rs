@@ -106,7 +106,7 @@ pub trait Tiled:
     /// The kernel of a choice.
     fn product(choice: Self::Choice) -> &'static Product;
 
-    /// Whether that kernel quantises x, so that no prologue has to.
+    /// Whether that kernel quantises x, after any norm, so that no prologue has to.
     fn quantizes(choice: Self::Choice) -> bool;
 
     /// The shape of a plan's launch.

@@ -12,6 +12,7 @@ pub mod hopper;
 mod interface;
 mod machine;
 pub mod mma;
+mod norm;
 mod operand;
 mod packed_layer;
 mod planner;

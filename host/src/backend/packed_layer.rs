@@ -3,16 +3,19 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use lowbit_formats::op::{Accumulation, Activation};
+use lowbit_formats::op::{Accumulation, Activation, RmsNorm};
 use lowbit_formats::{ActivationScaling, Weights, pack};
 use lowbit_kernels::catalog::Method;
 use lowbit_kernels::layout::{Accumulator, Input, Quantizer, STEP_X_BYTES, Scaling};
-use lowbit_kernels::params::{self, Matrix, Number, Output, Problem, Routing, SCALE_BLOCK, Scales, VECTOR};
+use lowbit_kernels::params::{
+    self, Matrix, Norm, Number, Output, Problem, Routing, SCALE_BLOCK, Scales, VECTOR,
+};
 
 use super::call::{Call, Options};
 use super::choice::Choice;
 use super::engine::Engine;
 use super::interface::{PackedOperands, Tiled};
+use super::norm::DeviceNorm;
 use super::operand::{ScalesAt, has_whole_vectors, is_aligned};
 use super::planner::Planner;
 use super::planners::Planners;
@@ -25,7 +28,8 @@ use crate::gpu::{Gpu, Queue};
 
 pub struct PackedLayer<B: Tiled> {
     gpu: Gpu,
-    weights: DeviceWeights,
+    weights: Arc<DeviceWeights>,
+    norm: Option<DeviceNorm>,
     planner: Arc<Planner<B>>,
     routed: bool,
 }
@@ -62,8 +66,8 @@ impl<B: Tiled> PackedLayer<B> {
         if routed && !B::ROUTES {
             return Err(gpu.no_kernel_for(&format!("a stack of {name} experts")));
         }
-        let weights = DeviceWeights::new(gpu, up, gate)?;
-        Ok(Self { gpu: gpu.clone(), planner: planners.get(weights.shape)?, weights, routed })
+        let weights = Arc::new(DeviceWeights::new(gpu, up, gate)?);
+        Ok(Self { gpu: gpu.clone(), planner: planners.get(weights.shape)?, weights, norm: None, routed })
     }
 
     /// The bytes of a row of x's copy in the workspace.
@@ -107,6 +111,7 @@ impl<B: Tiled> PackedLayer<B> {
             },
             method: self.method(form, options),
             may_quantize: false,
+            may_normalize: false,
             byte_output: form.byte_output,
             routed: self.routed,
         };
@@ -115,7 +120,7 @@ impl<B: Tiled> PackedLayer<B> {
             && self.weights.takes_x_as_it_is()
             && XScaling::of(options.activations)? == XScaling::BY_TOKEN
             && B::can_quantize(&self.planner.task(request));
-        Ok(Request { may_quantize, ..request })
+        Ok(Request { may_quantize, may_normalize: may_quantize && self.norm.is_some(), ..request })
     }
 
     fn request_of(&self, call: &Call) -> Result<Request> {
@@ -155,7 +160,8 @@ impl<B: Tiled> PackedLayer<B> {
         let from = call.x.matrix(weights.k)?;
         let mut scales = call.x_scales.scales(weights.k);
         let quantizer = self.quantizer_for(from.number);
-        if quantizer.is_none() && weights.takes_x_as_it_is() && is_aligned(&from, m) {
+        let norm = self.norm.as_ref().map(DeviceNorm::params);
+        if quantizer.is_none() && norm.is_none() && weights.takes_x_as_it_is() && is_aligned(&from, m) {
             return Ok((from, scales));
         }
 
@@ -174,11 +180,12 @@ impl<B: Tiled> PackedLayer<B> {
         }
         let (columns, factors) = (weights.columns.address(), weights.factors.address());
         // SAFETY: the caller's promise, and the workspace has room for the copy and its scales.
-        unsafe { Prologue { m, from, to, columns, factors, quantizing }.launch(queue) }?;
+        unsafe { Prologue { m, from, to, columns, factors, norm, quantizing }.launch(queue) }?;
         Ok((to, scales))
     }
 
-    fn problem(&self, call: &Call, method: Method, x: Matrix, scales: Scales) -> Result<Problem> {
+    /// `norm` is what the product itself has to apply.
+    fn problem(&self, call: &Call, method: Method, x: Matrix, scales: Scales, norm: Norm) -> Result<Problem> {
         let (weights, epilogue) = (&self.weights, call.options.epilogue);
         // The block-scaled kernels apply any scales of x in their inner loop.
         let in_loop = method.has_block_scales() && scales.address != 0;
@@ -192,12 +199,13 @@ impl<B: Tiled> PackedLayer<B> {
                 y: call.y.matrix(weights.n)?,
                 c: call.c.map(|c| c.matrix(weights.n)).transpose()?.unwrap_or_default(),
                 token_scales: if in_loop { Scales::default() } else { scales },
-                alpha: epilogue.alpha,
+                alpha: epilogue.alpha * self.norm.as_ref().map_or(1.0, |norm| norm.gain),
                 beta: epilogue.beta,
                 out_scale: epilogue.out_scale,
                 activation: activation(epilogue.activation)?,
                 gated: weights.shape.gated.into(),
             },
+            norm,
         })
     }
 
@@ -213,8 +221,18 @@ impl<B: Tiled> PackedLayer<B> {
 }
 
 impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
+    fn with_norm(&self, norm: &RmsNorm) -> Result<Box<dyn Engine>> {
+        Ok(Box::new(Self {
+            gpu: self.gpu.clone(),
+            weights: Arc::clone(&self.weights),
+            norm: Some(DeviceNorm::new(&self.gpu, &self.weights, norm)?),
+            planner: Arc::clone(&self.planner),
+            routed: self.routed,
+        }))
+    }
+
     fn device_bytes(&self) -> usize {
-        self.weights.bytes()
+        self.weights.bytes() + self.norm.as_ref().map_or(0, DeviceNorm::bytes)
     }
 
     /// Room for a copy of x as the product takes it, then for its scales.
@@ -230,10 +248,15 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
     }
 
     fn prepare(&self, max_m: usize, options: &Options) -> Result<()> {
-        let mut kernels = BTreeSet::from([prologue::kernel(&self.gpu, None)?]);
-        if let Some(quantizer) = self.weights.shape.format.x.quantizer() {
-            kernels.insert(prologue::kernel(&self.gpu, Some(quantizer))?);
-            kernels.extend(prologue::scale_kernel(&self.gpu, XScaling::of(options.activations)?)?);
+        let (quantizer, normed) = (self.weights.shape.format.x.quantizer(), self.norm.is_some());
+        let mut kernels = BTreeSet::from([prologue::kernel(&self.gpu, quantizer, normed)?]);
+        if quantizer.is_some() {
+            let scaling = XScaling::of(options.activations)?;
+            kernels.extend(prologue::scale_kernels(&self.gpu, scaling, normed)?.into_iter().flatten());
+        }
+        if !normed {
+            // For x that is quantised already, but misaligned.
+            kernels.insert(prologue::kernel(&self.gpu, None, false)?);
         }
         kernels.extend(
             options
@@ -261,7 +284,12 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
         let request = self.request(m as u32, form, options)?;
         let (choice, plan) = self.planner.plan(request, self.gpu.facts().sm_count, options.choice)?;
         let grid = B::grid(&plan);
-        Ok(format!("{choice}: {} blocks of {} threads", grid.blocks, grid.threads))
+        let norm = match (&self.norm, B::quantizes(choice)) {
+            (None, _) => "",
+            (Some(_), true) => ", with the norm inside",
+            (Some(_), false) => ", with the norm in a prologue",
+        };
+        Ok(format!("{choice}: {} blocks of {} threads{norm}", grid.blocks, grid.threads))
     }
 
     fn choices(&self, call: &Call) -> Result<Option<(Task, Vec<Choice>)>> {
@@ -273,13 +301,14 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
         let request = self.request_of(call)?;
         let work = |queue: &Queue| {
             let (choice, plan) = self.planner.plan(request, queue.sm_count, call.options.choice)?;
-            let (x, scales) = if B::quantizes(choice) {
-                (call.x.matrix(self.weights.k)?, Scales::default())
+            let problem = if B::quantizes(choice) {
+                let norm = self.norm.as_ref().map(DeviceNorm::params).unwrap_or_default();
+                self.problem(call, request.method, call.x.matrix(self.weights.k)?, Scales::default(), norm)?
             } else {
                 // SAFETY: the caller's promise.
-                unsafe { self.ready_x(queue, call) }?
+                let (x, scales) = unsafe { self.ready_x(queue, call) }?;
+                self.problem(call, request.method, x, scales, Norm::default())?
             };
-            let problem = self.problem(call, request.method, x, scales)?;
             // SAFETY: the caller's promise, and the plan is this call's.
             unsafe { B::FITTED.launch(&plan, PackedOperands { queue, problem, routing: self.routing(call) }) }
         };

@@ -1,10 +1,10 @@
-//! Launches the row kernel that gets x ready for a product: it gathers, scales and quantises in one pass.
+//! Launches the row kernel that gets x ready for a product: it normalises, gathers, scales and quantises in one launch.
 
 use lowbit_kernels::catalog::Job;
 use lowbit_kernels::layout::Quantizer;
 use lowbit_kernels::params::{
-    COPY_THREADS, Matrix, PROLOGUE_SHARED_BYTES, PrologueParams, QUANTIZE_COLUMNS, QUANTIZE_THREADS,
-    ScaleSource, Scales, VECTOR,
+    COPY_THREADS, Matrix, NORMED_SHARED_BYTES, Norm, NormedParams, PROLOGUE_SHARED_BYTES, PrologueParams,
+    QUANTIZE_COLUMNS, QUANTIZE_THREADS, ScaleSource, Scales, VECTOR,
 };
 
 use super::call::QuantizeCall;
@@ -14,6 +14,8 @@ use crate::gpu::{Gpu, Grid, Queue};
 
 /// The blocks of these kernels that an SM holds at once.
 const BLOCKS_PER_SM: u32 = 8;
+/// Those of the kernels that normalise, which keep a row in registers. The catalogue bounds them to this.
+const NORMED_BLOCKS_PER_SM: u32 = 3;
 
 /// `to[m, j] = quantize(from[m, columns[j]] * factors[j])`, where each of the three parts may be left out.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +26,8 @@ pub struct Prologue {
     /// As in [`PrologueParams`].
     pub columns: u64,
     pub factors: u64,
+    /// Its factors take the place of those above. The rest must then be as [`NormedParams`] says.
+    pub norm: Option<Norm>,
     pub quantizing: Option<Quantizing>,
 }
 
@@ -35,16 +39,21 @@ pub struct Quantizing {
     pub scales: Scales,
 }
 
-/// The row kernel with this quantiser, if any.
-pub fn kernel(gpu: &Gpu, quantizer: Option<Quantizer>) -> Result<&'static str> {
-    Job::Prologue(quantizer).kernel(gpu.target()).ok_or_else(|| gpu.no_kernel_for("FP8"))
+fn kernel_for(gpu: &Gpu, job: Job) -> Result<&'static str> {
+    job.kernel(gpu.target()).ok_or_else(|| gpu.no_kernel_for("FP8"))
 }
 
-/// The kernel that has to find the scale before that, if any.
-pub fn scale_kernel(gpu: &Gpu, scaling: XScaling) -> Result<Option<&'static str>> {
+/// The row kernel with this quantiser, if any.
+pub fn kernel(gpu: &Gpu, quantizer: Option<Quantizer>, normed: bool) -> Result<&'static str> {
+    kernel_for(gpu, if normed { Job::NormedPrologue(quantizer) } else { Job::Prologue(quantizer) })
+}
+
+/// The kernels that have to reset the scale, and then find it, before that, if any.
+pub fn scale_kernels(gpu: &Gpu, scaling: XScaling, normed: bool) -> Result<Option<[&'static str; 2]>> {
     match scaling {
         XScaling::Tensor => {
-            Job::TensorScale.kernel(gpu.target()).map(Some).ok_or_else(|| gpu.no_kernel_for("FP8"))
+            let find = if normed { Job::NormedTensorScale } else { Job::TensorScale };
+            Ok(Some([kernel_for(gpu, Job::TensorScale)?, kernel_for(gpu, find)?]))
         }
         XScaling::Token { .. } | XScaling::Block | XScaling::Fixed(_) => Ok(None),
     }
@@ -60,26 +69,38 @@ impl Prologue {
             "this layer scales x's columns, so it takes only f16 or bf16"
         );
         let params = self.params();
-        let threads = if self.quantizing.is_some() { QUANTIZE_THREADS } else { COPY_THREADS };
-        let rows_at_once = self.m.min((BLOCKS_PER_SM * queue.sm_count).div_ceil(params.stretches));
-        let grid = Grid {
-            blocks: rows_at_once * params.stretches,
-            threads,
+        let grid = self.grid(params.stretches, queue.sm_count);
+        let normed = self.norm.is_some();
+        let rows = kernel(queue.gpu, self.quantizing.map(|quantizing| quantizing.quantizer), normed)?;
+        let scale = self.quantizing.map(|quantizing| scale_kernels(queue.gpu, quantizing.scaling, normed));
+        // SAFETY: the caller's promise. Each kernel gets its own kind of parameters, and each grid has whole rows.
+        unsafe {
+            let launch = |kernel| match self.norm {
+                Some(norm) => queue.launch(kernel, grid, &NormedParams { rows: params, norm }),
+                None => queue.launch(kernel, grid, &params),
+            };
+            if let Some([reset, find]) = scale.transpose()?.flatten() {
+                queue.launch(
+                    reset,
+                    Grid { blocks: 1, ..grid },
+                    &PrologueParams { m: 0, stretches: 1, ..params },
+                )?;
+                launch(find)?;
+            }
+            launch(rows)
+        }
+    }
+
+    fn grid(&self, stretches: u32, sm_count: u32) -> Grid {
+        if self.norm.is_some() {
+            let blocks = self.m.min(NORMED_BLOCKS_PER_SM * sm_count);
+            return Grid { blocks, threads: QUANTIZE_THREADS, cluster: 1, shared_bytes: NORMED_SHARED_BYTES };
+        }
+        Grid {
+            blocks: self.m.min((BLOCKS_PER_SM * sm_count).div_ceil(stretches)) * stretches,
+            threads: if self.quantizing.is_some() { QUANTIZE_THREADS } else { COPY_THREADS },
             cluster: 1,
             shared_bytes: PROLOGUE_SHARED_BYTES,
-        };
-
-        let rows = kernel(queue.gpu, self.quantizing.map(|quantizing| quantizing.quantizer))?;
-        let scale =
-            self.quantizing.map(|quantizing| scale_kernel(queue.gpu, quantizing.scaling)).transpose()?;
-        // SAFETY: the caller's promise, and each grid has whole rows of stretches.
-        unsafe {
-            if let Some(scale) = scale.flatten() {
-                let reset = PrologueParams { m: 0, stretches: 1, ..params };
-                queue.launch(scale, Grid { blocks: 1, ..grid }, &reset)?;
-                queue.launch(scale, grid, &params)?;
-            }
-            queue.launch(rows, grid, &params)
         }
     }
 
@@ -121,6 +142,7 @@ pub unsafe fn quantize(gpu: &Gpu, call: &QuantizeCall) -> Result<()> {
         to: call.values.matrix(k)?,
         columns: 0,
         factors: 0,
+        norm: None,
         quantizing: Some(Quantizing {
             quantizer: call.quantizer,
             scaling,
@@ -190,6 +212,7 @@ mod tests {
                 },
                 columns: columns.address(),
                 factors: factors.address(),
+                norm: None,
                 quantizing: Some(Quantizing {
                     quantizer,
                     scaling,

@@ -47,6 +47,8 @@ pub struct Request {
     pub method: Method,
     /// Whether the product could quantise x itself.
     pub may_quantize: bool,
+    /// Whether the layer has a norm that the product could apply itself. After a prologue, a norm changes no choice.
+    pub may_normalize: bool,
     /// Whether y has one byte an element.
     pub byte_output: bool,
     /// Whether a table on the device says where each expert's tokens are.

@@ -25,6 +25,9 @@ pub struct DeviceWeights {
     pub factors: Allocation,
     /// A record of ones, for whichever of the weights and x has no block scales when the other has.
     pub ones: Allocation,
+    /// The host's copies of the prologue's two tables, from which a norm's is made.
+    gather: Option<Vec<u32>>,
+    act_scale: Option<Vec<f32>>,
 }
 
 impl DeviceWeights {
@@ -43,9 +46,11 @@ impl DeviceWeights {
             codes: gpu.upload_immutable(&packed.codes)?,
             records: gpu.upload_immutable(&packed.records)?,
             channels: gpu.upload_immutable(packed.channel_bytes())?,
-            columns: gpu.upload_immutable(&whole_vectors(packed.gather, ZERO_COLUMN))?,
-            factors: gpu.upload_immutable(&whole_vectors(packed.act_scale, 0.0))?,
+            columns: gpu.upload_immutable(&whole_vectors(packed.gather.as_deref(), ZERO_COLUMN))?,
+            factors: gpu.upload_immutable(&whole_vectors(packed.act_scale.as_deref(), 0.0))?,
             ones: gpu.upload_immutable(ones)?,
+            gather: packed.gather,
+            act_scale: packed.act_scale,
         })
     }
 
@@ -57,6 +62,16 @@ impl DeviceWeights {
     /// Whether the product can read x's own columns, as they are.
     pub fn takes_x_as_it_is(&self) -> bool {
         self.columns.bytes() == 0 && self.factors.bytes() == 0
+    }
+
+    /// For each packed column, the gain of its logical column times any `act_scale`, or zero if it is padding.
+    pub fn packed_factors(&self, gains: &[f32]) -> Vec<f64> {
+        let factor = |packed: usize| {
+            let logical = self.gather.as_ref().map_or(packed, |gather| gather[packed] as usize);
+            let scale = self.act_scale.as_ref().map_or(1.0, |scales| scales[packed]);
+            gains.get(logical).map_or(0.0, |&gain| f64::from(gain) * f64::from(scale))
+        };
+        (0..self.packed_k as usize).map(factor).collect()
     }
 
     /// As a product takes them.
@@ -79,8 +94,8 @@ impl DeviceWeights {
 }
 
 /// The prologue reads its tables a vector at a time.
-fn whole_vectors<T: Clone>(table: Option<Vec<T>>, padding: T) -> Vec<T> {
-    let mut table = table.unwrap_or_default();
+fn whole_vectors<T: Clone>(table: Option<&[T]>, padding: T) -> Vec<T> {
+    let mut table = table.unwrap_or_default().to_vec();
     table.resize(table.len().next_multiple_of(VECTOR as usize), padding);
     table
 }

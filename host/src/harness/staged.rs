@@ -16,6 +16,7 @@ use crate::linear::Linear;
 /// The case's layer, with its settings.
 pub fn layer_for(device: &Device, case: &Case) -> Result<Linear> {
     let layer = Linear::from_parts(device, &case.weights, case.gate.as_deref(), !case.routing.is_empty())?;
+    let layer = case.norm.iter().try_fold(layer, Linear::with_norm)?;
     let op::Epilogue { alpha, beta, out_scale, activation } = case.epilogue;
     Ok(layer
         .alpha(alpha)

@@ -1,6 +1,7 @@
 //! What a layer accepts. The rules are the same on every device, so what runs on one runs on the others.
 
 use lowbit_formats::DType::{Bf16, E4m3, F16, I8};
+use lowbit_formats::op::RmsNorm;
 use lowbit_formats::{ActivationScaling, DType, Weights};
 use lowbit_kernels::layout::{Input, Outputs, Quantizer, Scaling};
 
@@ -10,7 +11,7 @@ use crate::launch::{Launch, Routing, ScalesAt, WORKSPACE_ALIGNMENT, check_addres
 
 const HALVES: &[DType] = &[F16, Bf16];
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Contract {
     pub n: usize,
     pub k: usize,
@@ -18,6 +19,7 @@ pub struct Contract {
     pub experts: Option<usize>,
     format: &'static str,
     gated: bool,
+    normed: bool,
     x_types: &'static [DType],
     /// `None` where y has x's type.
     y_types: Option<&'static [DType]>,
@@ -41,7 +43,23 @@ impl Contract {
             Scaling::ChannelsOrBlocks => true,
             Scaling::Channels | Scaling::Groups => false,
         };
-        Self { n, k, experts, format: weights.format_name(), gated, x_types, y_types, takes_block_scales }
+        Self {
+            n,
+            k,
+            experts,
+            format: weights.format_name(),
+            gated,
+            normed: false,
+            x_types,
+            y_types,
+            takes_block_scales,
+        }
+    }
+
+    /// That of the same layer with this norm.
+    pub fn with_norm(&self, norm: &RmsNorm) -> Result<Self> {
+        norm.check_width(self.k)?;
+        Ok(Self { normed: true, ..self.clone() })
     }
 
     pub fn check_options(&self, options: &Options) -> Result<()> {
@@ -140,6 +158,9 @@ impl Contract {
     fn check_types(&self, launch: &Launch) -> Result<()> {
         let Launch { x, x_scales, y, c, .. } = launch;
         x.check_type("x", self.x_types, self.format)?;
+        if self.normed {
+            RmsNorm::check_type(x.dtype)?;
+        }
         match self.y_types {
             Some(y_types) => y.check_type("y", y_types, self.format)?,
             None => {

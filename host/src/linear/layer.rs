@@ -5,7 +5,7 @@ use std::slice::from_ref;
 use std::sync::Arc;
 
 use lowbit_formats::limits::check_tokens;
-use lowbit_formats::op::{Accumulation, Activation, Epilogue};
+use lowbit_formats::op::{Accumulation, Activation, Epilogue, RmsNorm};
 use lowbit_formats::{ActivationScaling, Experts, Weights};
 
 use super::contract::Contract;
@@ -33,7 +33,7 @@ pub(super) struct Shared {
     pub contract: Contract,
     engine: Box<dyn Engine>,
     /// The word in which experts report a bad routing table.
-    status: Option<Buffer>,
+    status: Option<Arc<Buffer>>,
 }
 
 /// The two halves of a gated layer, by name, since libraries disagree about their order.
@@ -116,9 +116,45 @@ impl Linear {
             gpu: gpu.cloned(),
             contract: Contract::of(first, gate.is_some(), routed.then_some(up.len())),
             engine: device.processor.engine(up, gate, routed)?,
-            status: routed.then(|| Buffer::zeroed(gpu, size_of::<u32>())).transpose()?,
+            status: routed.then(|| Buffer::zeroed(gpu, size_of::<u32>()).map(Arc::new)).transpose()?,
         };
         Ok(Self { shared: Arc::new(shared), options })
+    }
+
+    /// Applies RMSNorm to x inside the layer, in place of any earlier norm. Before anything else touches x, `x[m, k]`
+    /// becomes `x[m, k] * rsqrt(mean(x[m, :]^2) + epsilon) * weight[k]`, in f32. c is not normalised.
+    ///
+    /// The layer then takes only f16 or bf16 x. Clones that were made earlier share its weights, but not this norm.
+    ///
+    /// ```
+    /// # use lowbit::{Device, Linear, PlainWeights, bf16};
+    /// # let device = Device::cpu();
+    /// # let weights = PlainWeights::new([1, 4], vec![1f32; 4])?.into();
+    /// let layer = Linear::new(&device, &weights)?.rms_norm(&[1.0, 2.0, 3.0, 4.0], 1e-6)?;
+    /// let x = device.upload(&[bf16::from_f32(300.0); 4], [1, 4])?;
+    /// assert_eq!(layer.forward(&x)?.to_vec()?, [bf16::from_f32(10.0)]);
+    /// # Ok::<(), lowbit::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// The weight must have K finite elements, and epsilon must be finite and not negative.
+    pub fn rms_norm(self, weight: &[f32], epsilon: f32) -> Result<Self> {
+        self.with_norm(&RmsNorm::new(weight, epsilon)?)
+    }
+
+    /// As [`Self::rms_norm`], in Gemma's form: the factor is `1 + weight[k]`, added in f32.
+    pub fn rms_norm_one_plus(self, weight: &[f32], epsilon: f32) -> Result<Self> {
+        self.with_norm(&RmsNorm::one_plus(weight, epsilon)?)
+    }
+
+    pub(crate) fn with_norm(self, norm: &RmsNorm) -> Result<Self> {
+        let shared = Shared {
+            gpu: self.shared.gpu.clone(),
+            contract: self.shared.contract.with_norm(norm)?,
+            engine: self.shared.engine.with_norm(norm)?,
+            status: self.shared.status.clone(),
+        };
+        Ok(Self { shared: Arc::new(shared), ..self })
     }
 
     /// Sets the function of the output, or of the gate. It starts as the identity, or SiLU in a gated layer.
@@ -202,7 +238,7 @@ impl Linear {
         self.shared.contract.k
     }
 
-    /// The GPU memory that the weights, scales and bias take; 0 on the CPU.
+    /// The GPU memory that the weights, scales, bias and norm take; 0 on the CPU.
     pub fn device_bytes(&self) -> usize {
         self.shared.engine.device_bytes()
     }
@@ -240,7 +276,7 @@ impl Linear {
     /// - Each address has the memory that its shape and stride imply, which stays valid until the work ends.
     /// - On the CPU, x's scales do not lie between y's rows, and no other thread uses the gaps in x or y.
     /// - No other stream or thread writes the inputs, or uses y or the workspace, until the work ends.
-    /// - The layer, or a clone of it, outlives any graph that captures the launch.
+    /// - The layer, or a clone of it with the same norm, outlives any graph that captures the launch.
     pub unsafe fn launch(&self, launch: &Launch) -> Result<()> {
         let workspace_bytes = self.workspace_bytes(launch.m)?;
         let status = self.routing_status().unwrap_or(0);
@@ -254,12 +290,12 @@ impl Linear {
     /// For experts, the device address of a u32 that a launch sets to 1 if its routing table decreased or passed the
     /// buffers. Such a launch stays within bounds, but its output means nothing.
     pub fn routing_status(&self) -> Option<u64> {
-        self.shared.status.as_ref().map(Buffer::address)
+        self.shared.status.as_deref().map(Buffer::address)
     }
 
     /// Whether a call that has finished set [`Self::routing_status`], which this clears. Wait for the stream first.
     pub fn take_routing_fault(&self) -> Result<bool> {
-        self.shared.status.as_ref().map_or(Ok(false), Buffer::take_flag)
+        self.shared.status.as_deref().map_or(Ok(false), Buffer::take_flag)
     }
 }
 

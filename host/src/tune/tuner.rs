@@ -5,7 +5,7 @@ use std::slice::from_ref;
 
 use lowbit_formats::cases::{Case, Data, Grouping, Op, Spec};
 use lowbit_formats::limits::check_tokens;
-use lowbit_formats::op::{Accumulation, Activation};
+use lowbit_formats::op::{Accumulation, Activation, RmsNorm};
 use lowbit_formats::{DType, Experts, Weights};
 
 use super::outcome::{TuneError, Tuned};
@@ -38,6 +38,7 @@ pub struct Tuner {
     max_m: usize,
     types: [DType; 2],
     accumulation: Accumulation,
+    normed: bool,
 }
 
 impl Tuner {
@@ -53,7 +54,14 @@ impl Tuner {
             Error::Invalid(format!("there is no cache folder; set {} or HOME", FOLDER_VARIABLE))
         })?;
         let accumulation = Accumulation::default();
-        Ok(Self { device: device.clone(), file, max_m: 4096, types: [DType::Bf16; 2], accumulation })
+        Ok(Self {
+            device: device.clone(),
+            file,
+            max_m: 4096,
+            types: [DType::Bf16; 2],
+            accumulation,
+            normed: false,
+        })
     }
 
     /// Sets the most tokens that the layer will get in a call.
@@ -72,6 +80,13 @@ impl Tuner {
     #[must_use]
     pub fn accumulation(self, accumulation: Accumulation) -> Self {
         Self { accumulation, ..self }
+    }
+
+    /// Sets whether the layer will have a norm. Where a product can apply one itself, such layers have winners of
+    /// their own. Elsewhere they share them with layers that have none.
+    #[must_use]
+    pub fn rms_norm(self, normed: bool) -> Self {
+        Self { normed, ..self }
     }
 
     /// The file that holds this card's winners.
@@ -113,8 +128,16 @@ impl Tuner {
         }
         let unwritable = |cause| TuneError::File { path: self.path().into(), cause };
         self.file.check_writable().map_err(unwritable)?;
-        let build =
-            || Ok(Linear::from_parts(&self.device, up, gate, routed)?.accumulation(self.accumulation));
+        // A norm's values change no time.
+        let norm = self
+            .normed
+            .then(|| RmsNorm::new(&vec![1.0; up[0].k()], 1e-6))
+            .transpose()
+            .map_err(Error::from)?;
+        let build = || {
+            let layer = Linear::from_parts(&self.device, up, gate, routed)?.accumulation(self.accumulation);
+            norm.iter().try_fold(layer, Linear::with_norm)
+        };
         let track = Track::new(&self.device, build)?;
         let copy = |matrices: &[Weights]| {
             matrices.iter().map(Weights::try_clone).collect::<Result<Vec<_>, _>>().map_err(Error::from)
@@ -122,7 +145,8 @@ impl Tuner {
         let mut weights = (copy(up)?, gate.map(copy).transpose()?);
         let (mut results, mut entries) = (Vec::new(), Vec::new());
         for m in (0..=self.max_m.next_power_of_two().ilog2()).map(|shift| 1 << shift) {
-            let case = self.case(m, weights, routed).map_err(Error::from)?;
+            let mut case = self.case(m, weights, routed).map_err(Error::from)?;
+            case.norm.clone_from(&norm);
             let (result, entry) = race(&self.device, &track, &case)?;
             results.push(result);
             entries.push(entry);

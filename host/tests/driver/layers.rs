@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use lowbit::formats::cases::{Case, Data, Op, Spec};
 use lowbit::gpu::{Gpu, LaunchConfig};
 use lowbit::harness::{Placement, Staged, layer_for};
-use lowbit::{Device, RawStream};
+use lowbit::{ActivationScaling, Device, RawStream};
 
 use crate::mock::{self, with_driver};
 
@@ -34,6 +34,10 @@ static ALLOCATOR: Counting = Counting;
 
 pub fn case(op: Op, m: usize) -> Case {
     Case::generate(&Spec::new(op, [m, 200, 512], Data::Real, 1)).unwrap()
+}
+
+fn normed(device: &Device, op: Op) -> lowbit::Linear {
+    layer_for(device, &case(op, 1)).unwrap().rms_norm(&[1.0; 512], 1e-6).unwrap()
 }
 
 /// The name of any embedded kernel.
@@ -77,8 +81,10 @@ fn the_drivers_compiler_log_is_shown() {
 fn after_prepare_a_launch_only_launches() {
     with_driver("none", || {
         let device = Device::best().unwrap();
-        for &op in Op::ALL {
-            let layer = layer_for(&device, &case(op, 1)).unwrap();
+        // First, so that no other layer has loaded the kernel that resets its scale.
+        let by_tensor = normed(&device, Op::Fp8).activation_scaling(ActivationScaling::Tensor);
+        let both = |&op| [(op, normed(&device, op)), (op, layer_for(&device, &case(op, 1)).unwrap())];
+        for (op, layer) in [(Op::Fp8, by_tensor)].into_iter().chain(Op::ALL.iter().flat_map(both)) {
             layer.prepare(300).unwrap();
             for (m, offset) in [(1, 0), (1, 1), (9, 0), (17, 0), (33, 1), (65, 0), (129, 0), (300, 0)] {
                 let (case, bytes) = (case(op, m), layer.workspace_bytes(300).unwrap());
@@ -103,6 +109,30 @@ fn after_prepare_a_launch_only_launches() {
                 assert!(mock::calls(c"cuLaunch") > before.1 && mock::last_launch()[5] == 0x5000);
             }
         }
+    });
+}
+
+#[test]
+fn a_norm_adds_no_launch_where_x_is_quantised_or_gathered() {
+    with_driver("none", || {
+        let device = Device::best().unwrap();
+        let launches = |layer: &lowbit::Linear, m: usize| {
+            let (x, before) = (device.zeros::<lowbit::bf16>([m, 512]).unwrap(), mock::calls(c"cuLaunch"));
+            layer.forward(&x).unwrap();
+            mock::calls(c"cuLaunch") - before
+        };
+        for op in [Op::Ternary, Op::Fp8, Op::Swiglu, Op::Sparse] {
+            let (layer, plain) = (normed(&device, op), layer_for(&device, &case(op, 1)).unwrap());
+            for m in [2, 4, 8, 9, 300] {
+                assert_eq!(launches(&layer, m), launches(&plain, m), "{op} with {m} tokens");
+            }
+            assert_eq!(launches(&layer, 1), 1, "{op}");
+            assert!(layer.describe(1).unwrap().ends_with("with the norm inside"));
+            assert!(layer.describe(9).unwrap().ends_with("with the norm in a prologue"));
+        }
+        let mut spec = Spec::new(Op::Int4, [1, 200, 512], Data::Real, 1).normed();
+        (spec.act_order, spec.act_scale) = (true, true);
+        assert_eq!(launches(&layer_for(&device, &Case::generate(&spec).unwrap()).unwrap(), 300), 2);
     });
 }
 

@@ -17,7 +17,8 @@ use crate::{
     bitnet::BitnetParams,
     conformance::{copies, products, threads, ProbeParams},
     fp8::{BlockScaled, Dense, Fast, Promoted, Swapped},
-    params::PrologueParams,
+    params::{NormedParams, PrologueParams},
+    prologue::normed_rows,
     prologue::rows::{self, prologue},
     read_limit::ReadParams,
     sparse::Sparse,
@@ -70,6 +71,10 @@ pub enum Job {
     Prologue(Option<Quantizer>),
     /// Finds the e4m3 scale of all of x.
     TensorScale,
+    /// As `Prologue`, for a layer with a norm.
+    NormedPrologue(Option<Quantizer>),
+    /// As `TensorScale`, for a layer with a norm. It does not reset the scale.
+    NormedTensorScale,
     /// Multiplies BitNet's own packed bytes.
     Bitnet,
     /// Only reads, as a yardstick.
@@ -243,6 +248,12 @@ catalog! {
     "sm90-prologue" Sm90a tensor_scale: TensorScale = rows::tensor_scale::<Sm90a>(PrologueParams);
     "sm80-prologue" Sm80 prologue_copy_sm80: Prologue(None) = prologue::<Sm80>(PrologueParams, None);
     "sm80-prologue" Sm80 prologue_int8_sm80: Prologue(Some(Int8)) = prologue::<Sm80>(PrologueParams, Some(Int8));
+    "sm90-prologue" Sm90a normed_copy [(minctasm(3))]: NormedPrologue(None) = normed_rows::prologue::<Sm90a>(NormedParams, None);
+    "sm90-prologue" Sm90a normed_int8 [(minctasm(3))]: NormedPrologue(Some(Int8)) = normed_rows::prologue::<Sm90a>(NormedParams, Some(Int8));
+    "sm90-prologue" Sm90a normed_e4m3 [(minctasm(3))]: NormedPrologue(Some(E4m3)) = normed_rows::prologue::<Sm90a>(NormedParams, Some(E4m3));
+    "sm90-prologue" Sm90a normed_tensor_scale [(minctasm(3))]: NormedTensorScale = normed_rows::tensor_scale::<Sm90a>(NormedParams);
+    "sm80-prologue" Sm80 normed_copy_sm80 [(minctasm(3))]: NormedPrologue(None) = normed_rows::prologue::<Sm80>(NormedParams, None);
+    "sm80-prologue" Sm80 normed_int8_sm80 [(minctasm(3))]: NormedPrologue(Some(Int8)) = normed_rows::prologue::<Sm80>(NormedParams, Some(Int8));
     "sm90-prologue" Sm90a read_limit: ReadLimit = crate::read_limit::read::<Sm90a>(ReadParams);
     "sm80-prologue" Sm80 read_limit_sm80: ReadLimit = crate::read_limit::read::<Sm80>(ReadParams);
     "sm90-bitnet" Sm90a bitnet: Bitnet = crate::bitnet::kernel::product::<Sm90a>(BitnetParams);

@@ -54,6 +54,22 @@ pub struct Packed {
     pub record: RecordForm,
 }
 
+/// RMSNorm: `x[m, j]` counts as `x[m, j] * factors[j] * rsqrt(inverse_k * sum(x[m, :]^2) + epsilon)`, or as zero where
+/// the root's argument is under f32's least normal number.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Norm {
+    /// An f32 for each packed column, padded with zeros to whole steps, or 0 for no norm. It never changes.
+    ///
+    /// Where the product takes 16-bit x, the factors include any `act_scale`, and a power of two that keeps every
+    /// normalised value within f16. The epilogue's alpha undoes that.
+    pub factors: u64,
+    /// What is added to the mean of the squares.
+    pub epsilon: f32,
+    /// One over the layer's logical K.
+    pub inverse_k: f32,
+}
+
 /// Everything about a product but its division into blocks.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
@@ -68,4 +84,6 @@ pub struct Problem {
     pub m: u32,
     /// The epilogue.
     pub output: Output,
+    /// The norm that the kernel has to apply to x. There is none after a prologue.
+    pub norm: Norm,
 }

@@ -1,6 +1,6 @@
 //! The parameters of the prologue, which gets x ready for a product.
 
-use super::{Matrix, Scales};
+use super::{Matrix, Norm, Scales};
 
 /// The elements that a thread takes at a time, which are one 16-byte load of 16-bit x.
 pub const VECTOR: u32 = 8;
@@ -16,6 +16,9 @@ pub const COPY_THREADS: u32 = 128;
 
 /// The dynamic shared memory of a block.
 pub const PROLOGUE_SHARED_BYTES: u32 = QUANTIZE_THREADS / 32 * 4;
+
+/// That of a block that normalises: two words for each warp, for each of two rows.
+pub const NORMED_SHARED_BYTES: u32 = 2 * QUANTIZE_THREADS / 32 * 8;
 
 /// The columns that share a scale in block quantisation.
 pub const SCALE_BLOCK: u32 = 128;
@@ -66,4 +69,15 @@ pub struct PrologueParams {
     pub fixed_scale: f32,
     /// The most that a token's largest magnitude counts as.
     pub cap: f32,
+}
+
+/// The prologue of a layer with a norm. Blocks of [`QUANTIZE_THREADS`] take whole rows in turn, and each must have one.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct NormedParams {
+    /// Its factors and stretches are not used. x has 16 bits, and a gather takes each of its columns once. The rows of
+    /// the result are aligned to 16 bytes, and have room for whole vectors.
+    pub rows: PrologueParams,
+    /// The norm.
+    pub norm: Norm,
 }

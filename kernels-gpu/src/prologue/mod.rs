@@ -1,7 +1,9 @@
-//! Gets x ready for a product, in one pass: gathers its columns, applies their factors, and quantises it.
+//! Gets x ready for a product, in one pass: normalises it, gathers its columns, applies their factors, and quantises it.
 //!
-//! A function here is `unsafe` under one rule: the parameters and the grid are as `PrologueParams` says.
+//! A function here is `unsafe` under one rule: the parameters and the grid are as `PrologueParams` or `NormedParams` says.
 
+pub mod norm;
+pub mod normed_rows;
 pub mod quantize;
 mod read;
 pub mod rows;

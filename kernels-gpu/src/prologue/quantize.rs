@@ -23,12 +23,27 @@ pub fn codes(quantizer: Quantizer, number: Number, vector: [u32; 4], scale: f32)
     unroll!(for i in 4 => {
         let [low, high] = unpack(number, vector[i]);
         pairs[i] = match quantizer {
-            Quantizer::Int8 => {
-                arch::permute_bytes(arch::round_to_i8(low * scale) as u32, arch::round_to_i8(high * scale) as u32, 0x40)
-            }
-            Quantizer::E4m3 => arch::pack_e4m3x2(low / scale, high / scale),
+            Quantizer::Int8 => pair(quantizer, low * scale, high * scale),
+            Quantizer::E4m3 => pair(quantizer, low / scale, high / scale),
         };
     });
+    join_pairs(pairs)
+}
+
+/// The codes of two values that are scaled already, in the low 16 bits.
+#[inline(always)]
+pub fn pair(quantizer: Quantizer, low: f32, high: f32) -> u32 {
+    match quantizer {
+        Quantizer::Int8 => {
+            arch::permute_bytes(arch::round_to_i8(low) as u32, arch::round_to_i8(high) as u32, 0x40)
+        }
+        Quantizer::E4m3 => arch::pack_e4m3x2(low, high),
+    }
+}
+
+/// Four such pairs, side by side.
+#[inline(always)]
+pub fn join_pairs(pairs: [u32; 4]) -> [u32; 2] {
     [arch::permute_bytes(pairs[0], pairs[1], 0x5410), arch::permute_bytes(pairs[2], pairs[3], 0x5410)]
 }
 

@@ -178,6 +178,15 @@ impl Lookup {
     }
 }
 
+/// The 16-bit neighbours at a column of the result, before any factors.
+#[inline(always)]
+pub unsafe fn unscaled(params: &PrologueParams, row: u32, column: u32) -> [u32; 4] {
+    if params.columns == 0 {
+        return load(&params.from, row, column);
+    }
+    Lookup { column, sources: entries(params.columns, column), factors: zeros() }.gather(&params.from, row, 1)
+}
+
 /// A table's words for the vector at `column`, or zeros if there is no table.
 #[inline(always)]
 unsafe fn entries(table: u64, column: u32) -> [u32; ELEMENTS] {
@@ -202,7 +211,7 @@ unsafe fn element(address: u64, size_shift: u32) -> u32 {
 
 /// The vector of 16-bit neighbours at `column`.
 #[inline(always)]
-unsafe fn load(from: &Matrix, row: u32, column: u32) -> [u32; 4] {
+pub unsafe fn load(from: &Matrix, row: u32, column: u32) -> [u32; 4] {
     let address = from.address + row as u64 * from.pitch + 2 * column as u64;
     if address % 16 == 0 && column + VECTOR <= from.columns {
         return arch::load_global_u32x4(address);

@@ -30,7 +30,14 @@ unsafe fn ready_rows<C: Card>(params: &PrologueParams, stretch: &Stretch, quanti
         // Inside the loop, so that all that the compiler hoists out of it runs while the previous kernel does.
         wait_for_previous_kernel::<C>();
         let row_scale = match quantizer {
-            Some(quantizer) => row_scale(params, stretch, row, quantizer),
+            Some(quantizer) => row_scale(
+                params,
+                row,
+                stretch.starts_the_row(),
+                quantizer,
+                #[inline(always)]
+                || row_largest(params, stretch, row),
+            ),
             None => 1.0,
         };
         stretch.for_each_vector(
@@ -40,7 +47,8 @@ unsafe fn ready_rows<C: Card>(params: &PrologueParams, stretch: &Stretch, quanti
                 Some(quantizer) => {
                     let by_block = params.source == ScaleSource::Block;
                     let scale = if by_block {
-                        block_scale(params, row, column, vector, quantizer)
+                        let widen = |largest| widen_magnitude(params.from.number, largest);
+                        block_scale(params, row, column, quantizer, largest_magnitude(vector), widen)
                     } else {
                         row_scale
                     };
@@ -56,22 +64,33 @@ unsafe fn ready_rows<C: Card>(params: &PrologueParams, stretch: &Stretch, quanti
     }
 }
 
-/// The scale of a whole row, which is also stored if it is new.
 #[inline(always)]
-unsafe fn row_scale(params: &PrologueParams, stretch: &Stretch, row: u32, quantizer: Quantizer) -> f32 {
+unsafe fn row_largest(params: &PrologueParams, stretch: &Stretch, row: u32) -> f32 {
+    let mut largest = 0;
+    stretch.for_each_vector(
+        row,
+        #[inline(always)]
+        |_, vector| largest = largest.max(largest_magnitude(vector)),
+    );
+    widen_magnitude(params.from.number, block_max(largest))
+}
+
+/// The scale of a whole row, which is also stored if it is new. `largest` finds the row's largest magnitude.
+#[inline(always)]
+pub unsafe fn row_scale(
+    params: &PrologueParams,
+    row: u32,
+    starts_the_row: bool,
+    quantizer: Quantizer,
+    largest: impl FnOnce() -> f32,
+) -> f32 {
     let (scale, is_new) = match params.source {
         ScaleSource::Token => {
-            let mut largest = 0;
-            stretch.for_each_vector(
-                row,
-                #[inline(always)]
-                |_, vector| largest = largest.max(largest_magnitude(vector)),
-            );
-            let largest = widen_magnitude(params.from.number, block_max(largest));
+            let largest = largest();
             (quantize::scale(quantizer, if largest > params.cap { params.cap } else { largest }), true)
         }
         ScaleSource::Stored => (f32::from_bits(arch::load_global_u32(params.scales.address)), false),
-        ScaleSource::Fixed => (params.fixed_scale, row == 0 && stretch.starts_the_row()),
+        ScaleSource::Fixed => (params.fixed_scale, row == 0 && starts_the_row),
         ScaleSource::Block => (0.0, false),
     };
     if is_new && arch::thread_index() == 0 {
@@ -81,22 +100,21 @@ unsafe fn row_scale(params: &PrologueParams, stretch: &Stretch, row: u32, quanti
 }
 
 /// Finds and stores the scale of a vector's block. Each half of a warp holds one block.
+///
+/// `largest` is a word that orders as the vector's largest magnitude does, and `widen` gives such a word's value.
 #[inline(always)]
-unsafe fn block_scale(
+pub unsafe fn block_scale(
     params: &PrologueParams,
     row: u32,
     column: u32,
-    vector: [u32; 4],
     quantizer: Quantizer,
+    largest: u32,
+    widen: impl FnOnce(u32) -> f32,
 ) -> f32 {
-    let largest = largest_magnitude(vector);
     let in_first = arch::thread_index() % 32 < 16;
     let first = arch::warp_max(if in_first { largest } else { 0 });
     let second = arch::warp_max(if in_first { 0 } else { largest });
-    let scale = quantize::scale(
-        quantizer,
-        widen_magnitude(params.from.number, if in_first { first } else { second }),
-    );
+    let scale = quantize::scale(quantizer, widen(if in_first { first } else { second }));
     if column % SCALE_BLOCK == 0 && column < params.to.columns {
         arch::store_global_u32(params.scales.at(row, column / SCALE_BLOCK), scale.to_bits());
     }

@@ -1,6 +1,9 @@
 //! A layer on the CPU, which works straight from logical weights.
 
+use std::sync::Arc;
+
 use lowbit_formats::Weights;
+use lowbit_formats::op::RmsNorm;
 
 use super::product::{self, Cpu, Operands};
 use crate::backend::call::{Call, Options};
@@ -12,19 +15,24 @@ use crate::backend::task::Task;
 use crate::error::{Result, ensure};
 
 pub struct CpuLayer {
-    up: Vec<Weights>,
-    gate: Option<Vec<Weights>>,
+    up: Arc<[Weights]>,
+    gate: Option<Arc<[Weights]>>,
+    norm: Option<RmsNorm>,
 }
 
 impl CpuLayer {
     pub fn new(up: &[Weights], gate: Option<&[Weights]>) -> Result<Self> {
         let copy =
-            |matrices: &[Weights]| matrices.iter().map(Weights::try_clone).collect::<Result<Vec<_>, _>>();
-        Ok(Self { up: copy(up)?, gate: gate.map(copy).transpose()? })
+            |matrices: &[Weights]| matrices.iter().map(Weights::try_clone).collect::<Result<Arc<_>, _>>();
+        Ok(Self { up: copy(up)?, gate: gate.map(copy).transpose()?, norm: None })
     }
 }
 
 impl Engine for CpuLayer {
+    fn with_norm(&self, norm: &RmsNorm) -> Result<Box<dyn Engine>> {
+        Ok(Box::new(Self { up: Arc::clone(&self.up), gate: self.gate.clone(), norm: Some(norm.clone()) }))
+    }
+
     fn device_bytes(&self) -> usize {
         0
     }
@@ -38,7 +46,7 @@ impl Engine for CpuLayer {
     }
 
     fn describe(&self, _: usize, _: &Options) -> Result<String> {
-        Ok("cpu".into())
+        Ok(if self.norm.is_some() { "cpu, with the norm first" } else { "cpu" }.into())
     }
 
     fn choices(&self, _: &Call) -> Result<Option<(Task, Vec<Choice>)>> {
@@ -57,6 +65,11 @@ impl Engine for CpuLayer {
             lies_among_y: call.x.region([call.m, k]).interleaves(&call.y.region([call.m, n])),
         };
         // SAFETY: the caller's promise.
-        unsafe { Cpu.run(&task, Operands { up: &self.up, gate: self.gate.as_deref(), call }) }
+        unsafe {
+            Cpu.run(
+                &task,
+                Operands { up: &self.up, gate: self.gate.as_deref(), norm: self.norm.as_ref(), call },
+            )
+        }
     }
 }

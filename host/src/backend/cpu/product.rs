@@ -1,8 +1,8 @@
 //! The threaded product of `lowbit_formats`, as a back end.
 
-use lowbit_formats::op::{Matrix, MatrixMut, Operation, Routing, XScales};
+use lowbit_formats::op::{Matrix, MatrixMut, Operation, RmsNorm, Routing, XScales};
 use lowbit_formats::quantize::activations::to_fp8;
-use lowbit_formats::{ActivationScaling, FP8_BLOCK, Weights};
+use lowbit_formats::{ActivationScaling, FP8_BLOCK, Weights, cpu};
 
 use super::memory::{borrow, clamped_table, copy, span};
 use crate::backend::call::Call;
@@ -34,6 +34,7 @@ pub struct Plan {
 pub struct Operands<'a> {
     pub up: &'a [Weights],
     pub gate: Option<&'a [Weights]>,
+    pub norm: Option<&'a RmsNorm>,
     pub call: &'a Call,
 }
 
@@ -52,7 +53,7 @@ impl Backend for Cpu {
         Some(Plan { copies_x: task.lies_among_y, quantizes_first })
     }
 
-    unsafe fn launch(&self, plan: &Plan, Operands { up, gate, call }: Operands) -> Result<()> {
+    unsafe fn launch(&self, plan: &Plan, Operands { up, gate, norm, call }: Operands) -> Result<()> {
         let ([n, k], m) = (up[0].shape(), call.m);
         // SAFETY: the caller vouches for each address and size. What may lie within y's span is copied before y
         // is borrowed.
@@ -86,17 +87,22 @@ impl Backend for Cpu {
         let y = unsafe { host_slice_mut(call.y.address, span(call.y, [m, n])) };
         let y = MatrixMut::from_bytes(call.y.dtype, y, [m, n], call.y.stride)?;
 
-        let Some(scaling) = plan.quantizes_first else { return Ok(lowbit_formats::cpu::run(&operation, y)?) };
-        let (values, scales) = to_fp8(x, scaling)?;
+        let Some(scaling) = plan.quantizes_first else {
+            return Ok(match norm {
+                Some(norm) => cpu::run_normed(&operation, norm, y),
+                None => cpu::run(&operation, y),
+            }?);
+        };
+        let (values, scales) = match norm {
+            Some(norm) => to_fp8(Matrix::new(&cpu::normalize(x, norm)?, [m, k])?, scaling)?,
+            None => to_fp8(x, scaling)?,
+        };
         let x_scales = match XScaling::of(Some(scaling))? {
             XScaling::Tensor | XScaling::Fixed(_) => XScales::Tensor(scales[0]),
             XScaling::Token { .. } => XScales::Token(&scales),
             XScaling::Block => XScales::Block(&scales),
         };
-        Ok(lowbit_formats::cpu::run(
-            &Operation { x: Matrix::new(&values, [m, k])?, x_scales, ..operation },
-            y,
-        )?)
+        Ok(cpu::run(&Operation { x: Matrix::new(&values, [m, k])?, x_scales, ..operation }, y)?)
     }
 }
 

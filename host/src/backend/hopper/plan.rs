@@ -167,6 +167,7 @@ mod tests {
                 x: Number::E4m3,
                 method: Method::Promoted,
                 may_quantize: false,
+                may_normalize: false,
                 byte_output: false,
                 routed: false,
             },

@@ -1,0 +1,5 @@
+//! Layers with a norm.
+
+mod forms;
+mod setting;
+mod values;
