@@ -143,7 +143,7 @@ typedef struct {
   size_t n;
   // Input channels.
   size_t k;
-  // The GPU memory of the weights, scales and bias.
+  // The GPU memory of the weights, scales, bias and norm.
   size_t device_bytes;
 } LowbitLayerSizes;
 
@@ -278,10 +278,22 @@ LowbitStatus lowbit_layer_experts(const LowbitDevice *device,
                                   const LowbitWeights *const *gates,
                                   LowbitLayer **out);
 
-// Makes a layer that shares the packed weights of `layer`, and has these settings.
+// Makes a layer that shares the packed weights and any norm of `layer`, and has these settings.
 LowbitStatus lowbit_layer_with_options(const LowbitLayer *layer,
                                        const LowbitOptions *options,
                                        LowbitLayer **out);
+
+// Makes the layer apply RMSNorm to x, in place of any earlier norm: `x * rsqrt(mean(x^2) + epsilon) * weight`, or with
+// `one_plus`, Gemma's `1 + weight`. `weight` has `length` elements on the host, which must be K, and is copied.
+// The layer then takes only f16 or bf16 x. If the call fails, the layer is as it was.
+//
+// It changes the handle, so no other call may be using that. Prepare it again, and capture its graphs again.
+// Layers that were made from it earlier do not change.
+LowbitStatus lowbit_layer_rms_norm(LowbitLayer *layer,
+                                   const float *weight,
+                                   size_t length,
+                                   float epsilon,
+                                   bool one_plus);
 
 // Gives the layer's sizes.
 LowbitStatus lowbit_layer_sizes(const LowbitLayer *layer, LowbitLayerSizes *out);

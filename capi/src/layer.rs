@@ -7,7 +7,7 @@ use lowbit::{Accumulation, Activation, Error, Experts, Gated, Linear, RawStream,
 
 use crate::device::LowbitDevice;
 use crate::operand::{LOWBIT_SCALING_NONE, LowbitMatrix, activation_scaling, scales_at};
-use crate::pointer::{answer, array, borrow, create, describe, destroy};
+use crate::pointer::{answer, array, borrow, borrow_mut, create, describe, destroy};
 use crate::status::{LowbitStatus, guard, unknown};
 use crate::weights::LowbitWeights;
 
@@ -83,7 +83,7 @@ pub struct LowbitLayerSizes {
     pub n: usize,
     /// Input channels.
     pub k: usize,
-    /// The GPU memory of the weights, scales and bias.
+    /// The GPU memory of the weights, scales, bias and norm.
     pub device_bytes: usize,
 }
 
@@ -150,7 +150,7 @@ pub unsafe extern "C" fn lowbit_layer_experts(
     }
 }
 
-/// Makes a layer that shares the packed weights of `layer`, and has these settings.
+/// Makes a layer that shares the packed weights and any norm of `layer`, and has these settings.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lowbit_layer_with_options(
     layer: *const LowbitLayer,
@@ -183,6 +183,29 @@ impl LowbitOptions {
         layer.workspace_bytes(0)?;
         Ok(layer)
     }
+}
+
+/// Makes the layer apply RMSNorm to x, in place of any earlier norm: `x * rsqrt(mean(x^2) + epsilon) * weight`, or with
+/// `one_plus`, Gemma's `1 + weight`. `weight` has `length` elements on the host, which must be K, and is copied.
+/// The layer then takes only f16 or bf16 x. If the call fails, the layer is as it was.
+///
+/// It changes the handle, so no other call may be using that. Prepare it again, and capture its graphs again.
+/// Layers that were made from it earlier do not change.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lowbit_layer_rms_norm(
+    layer: *mut LowbitLayer,
+    weight: *const f32,
+    length: usize,
+    epsilon: f32,
+    one_plus: bool,
+) -> LowbitStatus {
+    guard(|| {
+        // SAFETY: the crate's rule.
+        let (layer, weight) = unsafe { (borrow_mut("layer", layer)?, array("weight", weight, length)?) };
+        let with_norm = if one_plus { Linear::rms_norm_one_plus } else { Linear::rms_norm };
+        layer.0 = with_norm(layer.0.clone(), weight, epsilon)?;
+        Ok(())
+    })
 }
 
 /// Gives the layer's sizes.

@@ -27,6 +27,12 @@ pub unsafe fn borrow<'a, T>(name: &str, pointer: *const T) -> Result<&'a T> {
     Ok(unsafe { &*pointer })
 }
 
+pub unsafe fn borrow_mut<'a, T>(name: &str, pointer: *mut T) -> Result<&'a mut T> {
+    check(name, pointer)?;
+    // SAFETY: not null, so valid by the crate's rule, and the call's description asks that nothing else uses it.
+    Ok(unsafe { &mut *pointer })
+}
+
 pub unsafe fn array<'a, T>(name: &str, pointer: *const T, length: usize) -> Result<&'a [T]> {
     check(name, pointer)?;
     if length > isize::MAX as usize / size_of::<T>() {

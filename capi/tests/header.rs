@@ -61,6 +61,11 @@ fn bad_calls_give_codes_and_messages() {
 }
 
 #[test]
+fn a_layer_takes_a_norm() {
+    assert_eq!(run("cc", "-std=c99", "tests/norm.c"), "");
+}
+
+#[test]
 #[cfg(target_os = "linux")]
 fn a_lack_of_host_memory_gives_a_code() {
     assert_eq!(run("cc", "-std=c99", "tests/no_memory.c"), "");

@@ -105,6 +105,7 @@ CHECKED: dict[str, list[Any]] = {
     "lowbit_layer_new": [_P, _P, _P, _P],
     "lowbit_layer_experts": [_P, _N, _P, _P, _P],
     "lowbit_layer_with_options": [_P, _P, _P],
+    "lowbit_layer_rms_norm": [_P, _P, _N, c_float, c_bool],
     "lowbit_layer_sizes": [_P, _P],
     "lowbit_layer_describe": [_P, _N, _P, _N],
     "lowbit_layer_prepare": [_P, _N],
@@ -161,7 +162,7 @@ class Handle:
         weakref.finalize(self, free, self._as_parameter_).atexit = False
 
     def __deepcopy__(self, memo: object) -> "Handle":
-        return self  # What a handle names never changes.
+        return self  # What a handle names never changes once a layer holds it.
 
 
 def c_text(text: str | os.PathLike[str]) -> bytes:

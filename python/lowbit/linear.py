@@ -21,6 +21,31 @@ def _pointers(experts: Sequence[Weights]) -> Any:
     return (ctypes.c_void_p * len(experts))(*(each._handle._as_parameter_ for each in experts))
 
 
+def _options(
+    activation: Activation | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    out_scale: float = 1.0,
+    x_scaling: Scaling | float | None = None,
+    fast_accumulation: bool = False,
+    dependent_launch: bool = True,
+) -> Options:
+    return Options(
+        alpha,
+        beta,
+        out_scale,
+        _tensors.constant("activation", ACTIVATIONS, activation),
+        *_tensors.scaling_arguments(x_scaling),
+        fast_accumulation,
+        dependent_launch,
+    )
+
+
+def _derived(layer: Handle, options: Options) -> Handle:
+    c = library()
+    return Handle(c.lowbit_layer_with_options, c.lowbit_layer_free, layer, ctypes.byref(options))
+
+
 class Linear(torch.nn.Module):
     """A linear layer for inference; with `gate`, `up * silu(gate)`; with lists, a stack of experts.
 
@@ -51,8 +76,8 @@ class Linear(torch.nn.Module):
             gates = None if gate is None else _pointers(gate)
             create, arguments = c.lowbit_layer_experts, [self.experts, _pointers(weights), gates]
         self._packed = self._handle = Handle(create, c.lowbit_layer_free, on, *arguments)
-        sizes = LayerSizes()
-        c.lowbit_layer_sizes(self._handle, ctypes.byref(sizes))
+        self._options = _options()
+        sizes = self._sizes()
         self.out_features: int = sizes.n
         self.in_features: int = sizes.k
         self.device_bytes: int = sizes.device_bytes
@@ -76,20 +101,37 @@ class Linear(torch.nn.Module):
         fast_accumulation: bool = False,
         dependent_launch: bool = True,
     ) -> "Linear":
-        """A layer that shares these packed weights. Each option left out has its default."""
-        options = Options(
-            alpha,
-            beta,
-            out_scale,
-            _tensors.constant("activation", ACTIVATIONS, activation),
-            *_tensors.scaling_arguments(x_scaling),
-            fast_accumulation,
-            dependent_launch,
+        """A layer with these packed weights and any norm. Each option left out has its default."""
+        layer = copy.deepcopy(self)
+        layer._options = _options(
+            activation, alpha, beta, out_scale, x_scaling, fast_accumulation, dependent_launch
         )
-        c, layer = library(), copy.deepcopy(self)
-        create = c.lowbit_layer_with_options
-        layer._handle = Handle(create, c.lowbit_layer_free, self._packed, ctypes.byref(options))
+        layer._handle = _derived(self._packed, layer._options)
         return layer
+
+    def rms_norm(self, weight: torch.Tensor, epsilon: float, *, one_plus: bool = False) -> "Linear":
+        """Makes this layer apply RMSNorm to x, in place of any earlier norm, and returns it.
+
+        The `[K]` weight is copied. With `one_plus` the factor is `1 + weight`, as in Gemma.
+        Call it before `prepare`, and before any graph captures the layer.
+        """
+        if weight.shape != (self.in_features,) or not weight.is_floating_point():
+            raise LowbitError(
+                f"the norm's weight is {weight.dtype} {list(weight.shape)}, "
+                f"but must be [{self.in_features}] floating-point numbers"
+            )
+        values = weight.detach().to("cpu", torch.float32).contiguous()
+        # Copies of this layer share its handles, so a new one gets the norm.
+        packed = _derived(self._packed, _options())
+        library().lowbit_layer_rms_norm(packed, values.data_ptr(), len(values), epsilon, one_plus)
+        self._packed, self._handle = packed, _derived(packed, self._options)
+        self.device_bytes = self._sizes().device_bytes
+        return self
+
+    def _sizes(self) -> LayerSizes:
+        sizes = LayerSizes()
+        library().lowbit_layer_sizes(self._handle, ctypes.byref(sizes))
+        return sizes
 
     def prepare(self, max_tokens: int) -> None:
         """Loads every kernel that up to `max_tokens` need."""
