@@ -13,10 +13,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
 use lowbit::Device;
-use lowbit::backend::Tiled;
+use lowbit::backend::decode::Decode;
 use lowbit::backend::hopper::Hopper;
 use lowbit::backend::mma::Mma;
+use lowbit::backend::{Coefficients, Tiled};
+use lowbit_kernels::catalog::Skeleton;
 
+use crate::models::{Form, Layer};
 use crate::replay::{Race, Regret};
 
 /// Refits each back end's costs to the timings in fit/timings, and rewrites its fitted.rs.
@@ -45,6 +48,12 @@ enum Command {
         /// Only the models whose names contain one of these
         #[arg(long, value_delimiter = ',')]
         models: Vec<String>,
+        /// Only these forms
+        #[arg(long, value_delimiter = ',')]
+        forms: Vec<Form>,
+        /// Times a few tokens with norms and act-order instead, for fit/timings/decode.jsonl.xz
+        #[arg(long)]
+        decode: bool,
     },
 }
 
@@ -52,9 +61,18 @@ fn checkout() -> &'static Path {
     Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
 }
 
-/// The back end's folder, and the name of its timings.
+/// The back end's table of costs.
+fn table<B: Tiled>() -> &'static str {
+    match B::SKELETON {
+        Skeleton::Hopper => "Hopper",
+        Skeleton::Mma => "Mma",
+        Skeleton::Decode(_) => "Decode",
+    }
+}
+
+/// Its folder, and the name of its timings.
 fn name<B: Tiled>() -> String {
-    format!("{:?}", B::SKELETON).to_lowercase()
+    table::<B>().to_lowercase()
 }
 
 fn races<B: Tiled>() -> Result<Vec<Race<B>>> {
@@ -76,14 +94,14 @@ fn report<B: Tiled>(costs: &B, races: &[Race<B>], worst: usize) {
     }
 }
 
-fn refit<B: Tiled<Plan: Sync>>(steps: usize) -> Result<()> {
+fn refit<B: Tiled<Plan: Sync> + Coefficients>(steps: usize) -> Result<()> {
     let races = races::<B>()?;
     println!("Before:");
     report(&B::FITTED, &races, 0);
     let mut costs =
         search::fit(B::FITTED, &Vec::from_iter(races.iter().filter(|race| !race.held_out)), steps);
 
-    let table = format!("{:?}", B::SKELETON);
+    let table = table::<B>();
     let mut source = format!(
         "//! Written by `cargo xtask fit`.\n\nuse super::cost::{table};\n\npub const FITTED: {table} = {table} {{\n"
     );
@@ -100,12 +118,10 @@ fn refit<B: Tiled<Plan: Sync>>(steps: usize) -> Result<()> {
     )
 }
 
-fn measure(output: &Path, models: &[String]) -> Result<()> {
+fn measure(output: &Path, mut layers: Vec<Layer>) -> Result<()> {
     let device = Device::cuda(0)?;
-    let mut layers = models::layers();
-    layers.retain(|layer| models.is_empty() || models.iter().any(|part| layer.model.name.contains(part)));
     layers.retain(|layer| device.supports_fp8() || !layer.form.is_fp8());
-    ensure!(!layers.is_empty(), "this card runs no layer of a model with such a name");
+    ensure!(!layers.is_empty(), "this card runs no layer of such a model and form");
     // Found out now, and not after the timing.
     tempfile::tempfile_in(std::path::absolute(output)?.with_file_name(""))?;
     timings::write(output, &measure::measure(&device, &layers)?)
@@ -114,12 +130,23 @@ fn measure(output: &Path, models: &[String]) -> Result<()> {
 fn main() -> Result<()> {
     let Arguments { command, steps } = Arguments::parse();
     match command {
-        Some(Command::Measure { output, models }) => measure(&output, &models),
+        Some(Command::Measure { output, models, forms, decode }) => {
+            let mut layers = if decode { models::decode_layers() } else { models::layers() };
+            layers.retain(|layer| {
+                models.is_empty() || models.iter().any(|part| layer.model.name.contains(part))
+            });
+            layers.retain(|layer| forms.is_empty() || forms.contains(&layer.form));
+            measure(&output, layers)
+        }
         Some(Command::Report { worst }) => {
             report(&Hopper::FITTED, &races()?, worst);
             report(&Mma::FITTED, &races()?, worst);
+            report(&Decode::FITTED, &races()?, worst);
             Ok(())
         }
-        None => refit::<Hopper>(steps).and_then(|()| refit::<Mma>(steps)),
+        None => {
+            let refits = [refit::<Hopper>, refit::<Mma>, refit::<Decode>];
+            refits.into_iter().try_for_each(|refit| refit(steps))
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! Times the likely ways to run each layer, on a GPU.
 
+use std::cell::Cell;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
@@ -21,6 +22,8 @@ use crate::timings::{StoredTask, Timed};
 
 /// The cost model's favourites that are timed, and the most with those that are there for being different.
 const CANDIDATES: [usize; 2] = [50, 64];
+/// The same for decode. They are all of its choices, and the best few of the card's own back end.
+const DECODE_CANDIDATES: [usize; 2] = [18, 18];
 /// The least time that a sample should take, which hides the start of a graph.
 const SAMPLE_US: f64 = 250.0;
 /// Where a lap of the weights' copies takes longer than this, x and y keep them out of L2 anyway.
@@ -78,8 +81,10 @@ fn case_of(layer: &Layer) -> Result<Case> {
 }
 
 fn time_layer(device: &Device, layer: &Layer, case: &Case, numbers: &[bf16]) -> Result<Vec<Timed>> {
-    let (track, [_, n, k], most) =
-        (Track::new(device, || layer_for(device, case))?, layer.spec.shape, most_rows(layer));
+    let waits = Cell::new(false);
+    let copy =
+        || Ok(layer_for(device, case)?.dependent_launch(!waits.replace(layer.interrupted && !waits.get())));
+    let (track, [_, n, k], most) = (Track::new(device, copy)?, layer.spec.shape, most_rows(layer));
     let x = device.upload(&numbers[..most * k], [most, k])?;
     let y = device.zeros::<bf16>([most, n])?;
     let bytes = track.layer().workspace_bytes(most)?;
@@ -106,6 +111,7 @@ fn time_layer(device: &Device, layer: &Layer, case: &Case, numbers: &[bf16]) -> 
     }
     device.stream().synchronize()?;
 
+    let [favourites, most_candidates] = if layer.interrupted { DECODE_CANDIDATES } else { CANDIDATES };
     let mut timings = Vec::new();
     for &tokens in &layer.tokens {
         let sums = layer.experts.map(|(count, top_k)| route(device, tokens, count, top_k)).transpose()?;
@@ -120,7 +126,7 @@ fn time_layer(device: &Device, layer: &Layer, case: &Case, numbers: &[bf16]) -> 
             layer: layer.name.into(),
             form: format!("{:?}", layer.form),
             task: StoredTask::of(&task),
-            times: race(&shortlist(&ranked, CANDIDATES[0], CANDIDATES[1]), track.lap(), time)?,
+            times: race(&shortlist(&ranked, favourites, most_candidates), track.lap(), time)?,
         });
     }
     Ok(timings)

@@ -50,7 +50,7 @@ const TOKENS: [usize; 24] = [
     4096,
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Form {
     Int4,
     Fp8,
@@ -62,6 +62,8 @@ pub enum Form {
     Fp8Fast,
     Int8,
     Sparse,
+    Int4Groups64,
+    Int4ActOrder,
 }
 
 /// In this order, any few neighbours are unlike one another.
@@ -72,6 +74,15 @@ const FORMS: [Form; 9] = {
 
 /// The forms in which each dense layer is timed. They rotate from layer to layer.
 const FORMS_OF_A_LAYER: usize = 5;
+
+/// The forms that the decode products take, with the commonest twice.
+const DECODE_FORMS: [Form; 7] = {
+    use Form::*;
+    [Int4, Int4Groups32, Int4Awq, Int4ActOrder, Int4, Int8, Int4Groups64]
+};
+
+/// The forms in which each dense layer is timed with a few tokens.
+const DECODE_FORMS_OF_A_LAYER: usize = 2;
 
 /// One layer in one form.
 pub struct Layer {
@@ -85,6 +96,8 @@ pub struct Layer {
     pub tokens: Vec<usize>,
     /// Whether a layer that takes bytes gets them ready, and not as bf16.
     pub ready_x: bool,
+    /// Whether every other launch waits for the end of the one before, as it does after another library's kernel.
+    pub interrupted: bool,
 }
 
 impl Form {
@@ -95,7 +108,9 @@ impl Form {
     fn spec(self, [n, k]: [usize; 2]) -> Spec {
         let of = |op| Spec::new(op, [1, n, k], Data::Real, 1);
         let mut spec = match self {
-            Self::Int4 | Self::Int4Awq | Self::Int4Groups32 => of(Op::Int4),
+            Self::Int4 | Self::Int4Awq | Self::Int4Groups32 | Self::Int4Groups64 | Self::Int4ActOrder => {
+                of(Op::Int4)
+            }
             Self::Int8 => of(Op::Int8),
             Self::Ternary => of(Op::Ternary),
             Self::Fp8 | Self::Fp8Fast | Self::Fp8Block => of(Op::Fp8),
@@ -104,6 +119,8 @@ impl Form {
         match self {
             Self::Int4Awq => (spec.scale_type, spec.zero_points) = (DType::F16, true),
             Self::Int4Groups32 => spec.group_size = Some(32),
+            Self::Int4Groups64 => spec.group_size = Some(64),
+            Self::Int4ActOrder => spec.act_order = true,
             Self::Fp8Fast => spec.accumulation = Accumulation::Fast,
             Self::Fp8Block => {
                 (spec.weight_scales, spec.x_scaling) = (Granularity::Block, ActivationScaling::Block)
@@ -114,16 +131,23 @@ impl Form {
     }
 }
 
+impl Model {
+    /// Each layer's name and shape, and whether it is gated.
+    fn shapes(&self) -> Vec<(&'static str, [usize; 2], bool)> {
+        let Self { hidden, inner, .. } = *self;
+        let mut shapes = vec![("gate and up", [inner, hidden], true), ("down", [hidden, inner], false)];
+        if let Kind::Dense { queries, keys } = self.kind {
+            shapes.extend([("qkv", [queries + 2 * keys, hidden], false), ("o", [hidden, queries], false)]);
+        }
+        shapes
+    }
+}
+
 pub fn layers() -> Vec<Layer> {
     let mut layers = Vec::new();
     let mut rotation = FORMS.into_iter().cycle();
     for model in &MODELS {
-        let Model { hidden, inner, .. } = *model;
-        let mut shapes = vec![("gate and up", [inner, hidden], true), ("down", [hidden, inner], false)];
-        if let Kind::Dense { queries, keys } = model.kind {
-            shapes.extend([("qkv", [queries + 2 * keys, hidden], false), ("o", [hidden, queries], false)]);
-        }
-        for (name, shape, gated) in shapes {
+        for (name, shape, gated) in model.shapes() {
             let (forms, experts): (Vec<Form>, _) = match model.kind {
                 Kind::Dense { .. } => (rotation.by_ref().take(FORMS_OF_A_LAYER).collect(), None),
                 Kind::Experts { count, top_k } => (vec![Form::Fp8, Form::Fp8Block], Some((count, top_k))),
@@ -133,7 +157,42 @@ pub fn layers() -> Vec<Layer> {
                 spec.gated = gated;
                 // A form's next layer starts one further on.
                 let tokens = TOKENS.into_iter().skip((index + index / FORMS.len()) % 3).step_by(3).collect();
-                layers.push(Layer { model, name, form, spec, experts, tokens, ready_x: index / 2 % 2 == 1 });
+                layers.push(Layer {
+                    model,
+                    name,
+                    form,
+                    spec,
+                    experts,
+                    tokens,
+                    ready_x: index / 2 % 2 == 1,
+                    interrupted: false,
+                });
+            }
+        }
+    }
+    layers
+}
+
+/// The dense layers as a decode step calls them, with a norm where a block has one.
+pub fn decode_layers() -> Vec<Layer> {
+    let mut layers = Vec::new();
+    let mut rotation = DECODE_FORMS.into_iter().cycle();
+    for model in MODELS.iter().filter(|model| matches!(model.kind, Kind::Dense { .. })) {
+        for (name, shape, gated) in model.shapes() {
+            for form in rotation.by_ref().take(DECODE_FORMS_OF_A_LAYER) {
+                let mut spec = form.spec(shape);
+                (spec.gated, spec.norm) = (gated, gated || name == "qkv");
+                let tokens = if layers.len() % 3 == 0 { vec![1, 3, 6] } else { vec![1, 4, 8] };
+                layers.push(Layer {
+                    model,
+                    name,
+                    form,
+                    spec,
+                    experts: None,
+                    tokens,
+                    ready_x: false,
+                    interrupted: true,
+                });
             }
         }
     }

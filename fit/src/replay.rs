@@ -5,11 +5,12 @@ use std::fmt;
 
 use anyhow::{Context, Result, ensure};
 use lowbit::backend::{Task, Tiled};
+use lowbit_kernels::catalog::PRODUCTS;
 
 use crate::models::MODELS;
 use crate::timings::Timed;
 
-/// One product, with the choices that were timed and that the planner still has.
+/// One product, with the choices of one back end that were timed and that the planner still has.
 pub struct Race<B: Tiled> {
     pub name: String,
     pub held_out: bool,
@@ -34,8 +35,12 @@ impl<B: Tiled> Race<B> {
         let held_out =
             model.with_context(|| format!("{} is not in the list of models", timed.model))?.held_out;
         let task = timed.task.task(B::SKELETON)?.rounded();
-        let times: HashMap<&str, f64> =
-            timed.times.iter().map(|(text, us)| (&**text, f64::from(*us))).collect();
+        let is_foreign = |text: &str| {
+            let kernel = text.split(' ').next();
+            PRODUCTS.iter().any(|product| Some(product.name) == kernel && product.skeleton != B::SKELETON)
+        };
+        let times = timed.times.iter().filter(|(text, _)| !is_foreign(text));
+        let times: HashMap<&str, f64> = times.map(|(text, us)| (&**text, f64::from(*us))).collect();
         ensure!(times.values().all(|&us| us > 0.0), "{name} has a time that is not above zero");
         let mut runners = Vec::new();
         B::FITTED.for_each_choice(&task, |choice| {

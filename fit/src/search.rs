@@ -3,7 +3,7 @@
 //! Regret jumps as one plan overtakes another, so the search minimises its expected value when each plan is picked
 //! with a chance that falls with its cost. That is smooth, and Adam descends it in the coefficients' logarithms.
 
-use lowbit::backend::Tiled;
+use lowbit::backend::{Coefficients, Tiled};
 use rayon::prelude::*;
 
 use crate::replay::Race;
@@ -24,7 +24,7 @@ const ERROR_WEIGHT: f64 = 0.05;
 const NUDGE: f64 = 1e-4;
 
 /// Starts from `costs`. The same races and start give the same result.
-pub fn fit<B: Tiled<Plan: Sync>>(mut costs: B, races: &[&Race<B>], steps: usize) -> B {
+pub fn fit<B: Tiled<Plan: Sync> + Coefficients>(mut costs: B, races: &[&Race<B>], steps: usize) -> B {
     let count = costs.named().len();
     let (mut mean, mut variance) = (vec![0.0; count], vec![0.0; count]);
     for step in 1..=steps {

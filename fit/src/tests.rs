@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use lowbit::backend::Tiled;
+use lowbit::backend::decode::Decode;
 use lowbit::backend::hopper::Hopper;
 use lowbit::backend::mma::Mma;
 
@@ -35,6 +36,11 @@ fn hopper_chooses_nearly_the_fastest() {
 #[test]
 fn mma_chooses_nearly_the_fastest() {
     check_regret::<Mma>(MEAN_AIM);
+}
+
+#[test]
+fn decode_chooses_nearly_the_fastest() {
+    check_regret::<Decode>(MEAN_AIM);
 }
 
 #[test]

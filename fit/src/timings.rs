@@ -39,6 +39,10 @@ pub struct StoredTask {
     x: String,
     method: String,
     may_quantize: bool,
+    #[serde(default)]
+    may_normalize: bool,
+    #[serde(default)]
+    may_gather: bool,
     byte_output: bool,
     routed: bool,
 }
@@ -69,6 +73,8 @@ impl StoredTask {
             x: format!("{:?}", request.x),
             method: format!("{:?}", request.method),
             may_quantize: request.may_quantize,
+            may_normalize: request.may_normalize,
+            may_gather: request.may_gather,
             byte_output: request.byte_output,
             routed: request.routed,
         }
@@ -84,6 +90,8 @@ impl StoredTask {
             steps,
             m,
             may_quantize,
+            may_normalize,
+            may_gather,
             byte_output,
             routed,
             ..
@@ -111,7 +119,8 @@ impl StoredTask {
                 x: product.x,
                 method: product.method,
                 may_quantize,
-                may_normalize: false,
+                may_normalize,
+                may_gather,
                 byte_output,
                 routed,
             },

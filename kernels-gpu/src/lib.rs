@@ -27,6 +27,8 @@ pub mod target;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
 mod arch;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
+mod decode;
+#[cfg(any(target_os = "cuda", feature = "emulator"))]
 mod fp8;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
 mod mma;

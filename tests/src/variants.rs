@@ -35,12 +35,15 @@ enum Split {
     Sharing,
     /// x quantised inside the product.
     Quantizes,
+    /// A norm inside a decode product.
+    Normalizes,
     /// No split of K, and so many tiles that each block takes several, and its ring wraps.
     Persistent,
 }
 
 impl Split {
-    const ALL: [Self; 5] = [Self::Turns, Self::Slices, Self::Sharing, Self::Quantizes, Self::Persistent];
+    const ALL: [Self; 6] =
+        [Self::Turns, Self::Slices, Self::Sharing, Self::Quantizes, Self::Normalizes, Self::Persistent];
 
     fn describes(self, choice: &Choice) -> bool {
         match self {
@@ -48,13 +51,19 @@ impl Split {
             Self::Slices => setting(choice, "slices") > 1,
             Self::Sharing => setting(choice, "sharing") > 1,
             Self::Quantizes => choice.to_string().contains(" quantizes"),
+            Self::Normalizes => choice.to_string().contains(" normalizes"),
             Self::Persistent => !Self::Turns.describes(choice) && !Self::Slices.describes(choice),
         }
     }
 
-    fn is_due(self, &Product { skeleton, format, method, tokens, .. }: &Product) -> bool {
+    fn is_due(self, &Product { skeleton, format, x, method, tokens, .. }: &Product) -> bool {
         match (skeleton, self) {
             (_, Self::Persistent) | (Skeleton::Mma, Self::Turns) | (Skeleton::Hopper, Self::Slices) => true,
+            (Skeleton::Decode(_), Self::Turns) => true,
+            (Skeleton::Decode(target), Self::Slices) => target.clusters,
+            (Skeleton::Decode(_), Self::Normalizes) => x == Number::Bf16,
+            (Skeleton::Decode(_), Self::Sharing | Self::Quantizes) => false,
+            (Skeleton::Mma | Skeleton::Hopper, Self::Normalizes) => false,
             (Skeleton::Mma, Self::Slices | Self::Sharing | Self::Quantizes) => false,
             (Skeleton::Hopper, Self::Turns) => !TileClass::of(tokens).is_wide(),
             (Skeleton::Hopper, Self::Sharing) => can_share_x(tokens),
@@ -67,6 +76,10 @@ impl Split {
 pub fn setting(choice: &Choice, key: &str) -> u32 {
     let value = |word: &str| word.strip_prefix(key)?.strip_prefix('=')?.parse().ok();
     choice.to_string().split(' ').find_map(value).unwrap_or(1)
+}
+
+fn is_decode(product: &Product) -> bool {
+    matches!(product.skeleton, Skeleton::Decode(_))
 }
 
 /// How much to run of each kernel.
@@ -106,6 +119,11 @@ pub fn case_for(product: &Product, shape: [usize; 3], data: Data, seed: u64, hal
         (spec.weight_scales, spec.x_scaling) = (Granularity::Channel, ActivationScaling::Token);
     }
     match product.method {
+        // The decode product with the longest run that the groups allow is the only one on offer.
+        Method::Summed if product.run != 0 && product.run < 128 => {
+            (spec.group_size, spec.zeros, spec.act_order) = (Some(product.run as usize), false, false)
+        }
+        Method::Precise if is_decode(product) => spec.group_size = Some(product.run as usize),
         // The packer may give act-order smaller groups, which need less padding.
         Method::Summed => {
             (spec.group_size, spec.zeros, spec.act_order) = (spec.group_size.map(|_| 128), false, false)
@@ -158,6 +176,7 @@ fn check_small(device: &Device, product: &Product, seed: u64, depth: Depth) -> R
     let tokens = product.tokens as usize;
     let step_k = product.format.step_k() as usize;
     let (shape, data) = match depth {
+        Depth::Brief if is_decode(product) => ([tokens - 3, 200, 22 * step_k - 16], &[Data::Exact][..]),
         Depth::Brief => ([tokens - 3, 200, 8 * step_k - 16], &[Data::Exact][..]),
         Depth::Full => ([tokens - 3, 328, 34 * step_k - 16], &[Data::Exact, Data::Real][..]),
     };
@@ -191,9 +210,12 @@ fn check_persistent(device: &Device, product: &Product, seed: u64, depth: Depth)
     let (tiles, steps) = match product.skeleton {
         Skeleton::Hopper => (2 * facts.sm_count + 1, facts.shared_bytes_per_block / step_bytes / 2 + 1),
         Skeleton::Mma => (8, 11),
+        // Each block has more strips than its warps can take with K divided. No panel or ring holds these steps.
+        Skeleton::Decode(_) => (13 * facts.sm_count / 2, 32),
     };
+    let shapes: &[_] = if !is_decode(product) { &[(1, 3), (2, 3), (1, 1), (2, 1)] } else { &[(1, 1)] };
     let k = steps * product.format.step_k() + 16;
-    for (block_tiles, token_tiles) in [(1, 3), (2, 3), (1, 1), (2, 1)] {
+    for &(block_tiles, token_tiles) in shapes {
         let row_tiles = (block_tiles * tiles.div_ceil(token_tiles)).next_multiple_of(2);
         let shape =
             [token_tiles * product.tokens - 3, row_tiles * TILE_ROWS - 8, k].map(|size| size as usize);
@@ -223,6 +245,30 @@ fn check_norm_inside(device: &Device, product: &Product, seed: u64, depth: Depth
     cover(&choices).into_iter().take(most).try_for_each(|choice| trial.check(ALIGNED, Some(choice)).map(drop))
 }
 
+/// Runs a norm inside a decode product, on x of either type, and gives the choices that ran.
+fn check_decode_norm(device: &Device, product: &Product, seed: u64, depth: Depth) -> Result<Vec<Choice>> {
+    let shape = [product.tokens as usize - 1, 136, 50 * product.format.step_k() as usize - 16];
+    let mut ran = Vec::new();
+    for x in [DType::Bf16, DType::F16] {
+        let case = |seed| {
+            let mut spec = case_for(product, shape, Data::Real, seed, true)?.spec.normed();
+            (spec.x, spec.y, spec.act_order, spec.zeros) = (x, x, false, product.method == Method::Precise);
+            Ok(Case::generate(&spec)?)
+        };
+        let (trial, choices) =
+            offered(device, product, seed, case, |choice| Split::Normalizes.describes(choice))?
+                .context("this kernel is never offered with a norm inside")?;
+        let picked = if depth == Depth::Full {
+            cover(&choices)
+        } else {
+            vec![choices[(seed as usize + ran.len()) % choices.len()]]
+        };
+        picked.iter().try_for_each(|&choice| trial.check(ALIGNED, Some(choice)).map(drop))?;
+        ran.extend(picked);
+    }
+    Ok(ran)
+}
+
 /// Fails unless the splits that ran are exactly those that this kernel has.
 fn check_kernel(device: &Device, name: &str, depth: Depth) -> Result<()> {
     let index = PRODUCTS.iter().position(|product| product.name == name).context("no such kernel")?;
@@ -232,6 +278,9 @@ fn check_kernel(device: &Device, name: &str, depth: Depth) -> Result<()> {
     if Split::Quantizes.is_due(product) {
         check_norm_inside(device, product, seed, depth)?;
     }
+    if Split::Normalizes.is_due(product) {
+        choices.extend(check_decode_norm(device, product, seed, depth)?);
+    }
     let splits = |choices: &[Choice]| {
         Vec::from_iter(
             Split::ALL.into_iter().filter(|split| choices.iter().any(|choice| split.describes(choice))),
@@ -239,7 +288,7 @@ fn check_kernel(device: &Device, name: &str, depth: Depth) -> Result<()> {
     };
     let due = Vec::from_iter(Split::ALL.into_iter().filter(|split| split.is_due(product)));
     // Some splits need more shared memory than the smallest cards have, so a roomier emulated one runs those.
-    let roomy = Device::emulator()?.force_sm80(product.skeleton == Skeleton::Mma);
+    let roomy = Device::emulator()?.force_sm80(product.skeleton.target() == Skeleton::Mma.target());
     let room = |device: &Device| device.gpu().map(|gpu| gpu.facts().shared_bytes_per_block);
     if splits(&choices) != due && room(device) < room(&roomy) {
         choices.extend(check_small(&roomy, product, seed, depth)?);

@@ -57,10 +57,19 @@ pub unsafe fn mbarrier_init(barrier: u32, arrivals: u32) {
 /// `mbarrier.try_wait.parity`, until it succeeds.
 #[track_caller]
 pub unsafe fn mbarrier_wait(barrier: u32, parity: u32) {
+    until(Location::caller(), |cluster| {
+        cluster.require_hopper()?;
+        cluster.wait_mbarrier(barrier, parity, Scope::Block)
+    });
+}
+
+/// `mbarrier.test_wait.parity`, until it succeeds.
+#[track_caller]
+pub unsafe fn mbarrier_poll(barrier: u32, parity: u32) {
     until(Location::caller(), |cluster| cluster.wait_mbarrier(barrier, parity, Scope::Block));
 }
 
-/// The same with `.acquire.cluster`.
+/// `mbarrier.try_wait.parity.acquire.cluster`, until it succeeds.
 #[track_caller]
 pub unsafe fn mbarrier_wait_for_sends(barrier: u32, parity: u32) {
     until(Location::caller(), |cluster| cluster.wait_mbarrier(barrier, parity, Scope::Cluster));

@@ -4,6 +4,7 @@ use std::fmt;
 
 use lowbit_kernels::catalog::Product;
 
+use super::decode;
 use super::hopper;
 use super::mma;
 
@@ -15,6 +16,8 @@ pub enum Choice {
     Hopper(hopper::Choice),
     /// On any other card.
     Mma(mma::Choice),
+    /// For a few tokens, on any card.
+    Decode(decode::Choice),
 }
 
 impl Choice {
@@ -23,6 +26,7 @@ impl Choice {
         match self {
             Self::Hopper(choice) => choice.product,
             Self::Mma(choice) => choice.product,
+            Self::Decode(choice) => choice.product,
         }
     }
 }
@@ -39,11 +43,18 @@ impl From<mma::Choice> for Choice {
     }
 }
 
+impl From<decode::Choice> for Choice {
+    fn from(choice: decode::Choice) -> Self {
+        Self::Decode(choice)
+    }
+}
+
 impl fmt::Display for Choice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Hopper(choice) => choice.fmt(f),
             Self::Mma(choice) => choice.fmt(f),
+            Self::Decode(choice) => choice.fmt(f),
         }
     }
 }

@@ -6,7 +6,6 @@ use lowbit_kernels::catalog::{PRODUCTS, Product, Skeleton};
 use lowbit_kernels::layout::Format;
 use lowbit_kernels::params::{Problem, Routing};
 
-use super::coefficients::Coefficients;
 use super::task::Task;
 use crate::error::{Error, Result};
 use crate::gpu::{Grid, Queue};
@@ -76,6 +75,8 @@ pub struct PackedOperands<'a> {
     pub problem: Problem,
     /// Whose rows of x are whose.
     pub routing: Routing,
+    /// The address and the length of the table of columns that the product has to gather, if any.
+    pub gather: Option<(u64, u32)>,
 }
 
 /// A back end that multiplies packed weights tile by tile, with one skeleton's kernels.
@@ -83,7 +84,6 @@ pub struct PackedOperands<'a> {
 /// Such back ends share the planner, the prologue and the tuning file. A value of one is its table of costs.
 pub trait Tiled:
     for<'a> Backend<Task = Task, Operands<'a> = PackedOperands<'a>, Choice: Display + Send + Sync>
-    + Coefficients
     + Send
     + Sync
     + 'static
@@ -103,11 +103,19 @@ pub trait Tiled:
     /// Whether one of its kernels can take this task's x as 16-bit numbers, and quantise them by token.
     fn can_quantize(task: &Task) -> bool;
 
+    /// Whether one of its kernels can apply a norm to this task's x.
+    fn can_normalize(task: &Task) -> bool;
+
+    /// Whether one of its kernels can gather the columns of this task's x.
+    fn can_gather(_task: &Task) -> bool {
+        false
+    }
+
     /// The kernel of a choice.
     fn product(choice: Self::Choice) -> &'static Product;
 
-    /// Whether that kernel quantises x, after any norm, so that no prologue has to.
-    fn quantizes(choice: Self::Choice) -> bool;
+    /// Whether that kernel applies any norm, gather and quantiser itself, so that no prologue has to.
+    fn readies_x(choice: Self::Choice) -> bool;
 
     /// The shape of a plan's launch.
     fn grid(plan: &Self::Plan) -> Grid;

@@ -12,6 +12,9 @@ pub const MOST_CLUSTER_BLOCKS: u32 = 8;
 /// A green context's SMs come in pairs, and the driver promises no more about where they lie.
 const MOST_CLUSTER_BLOCKS_IN_A_SHARE: u32 = 2;
 
+/// What the driver keeps of each resident block's shared memory.
+const RESERVED_BYTES: u32 = 1024;
+
 /// A card, or the share of it that a green context has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Machine {
@@ -67,6 +70,11 @@ impl Machine {
             }
         }
         self
+    }
+
+    /// The most shared memory with which this many blocks fit an SM.
+    pub fn shared_bytes_for_each_of(&self, blocks: u32) -> u32 {
+        (self.shared_bytes_per_sm / blocks - RESERVED_BYTES).min(self.shared_bytes_per_block)
     }
 
     /// Its streaming multiprocessors.

@@ -7,6 +7,7 @@ mod call;
 mod choice;
 mod coefficients;
 mod cpu;
+pub mod decode;
 mod engine;
 pub mod hopper;
 mod interface;
@@ -24,6 +25,7 @@ mod scaling;
 mod task;
 mod weights;
 mod winners;
+mod with_decode;
 
 pub use call::WORKSPACE_ALIGNMENT;
 pub(crate) use call::{Call, Options, QuantizeCall, RoutingAt};

@@ -112,6 +112,7 @@ impl<B: Tiled> PackedLayer<B> {
             method: self.method(form, options),
             may_quantize: false,
             may_normalize: false,
+            may_gather: false,
             byte_output: form.byte_output,
             routed: self.routed,
         };
@@ -120,7 +121,16 @@ impl<B: Tiled> PackedLayer<B> {
             && self.weights.takes_x_as_it_is()
             && XScaling::of(options.activations)? == XScaling::BY_TOKEN
             && B::can_quantize(&self.planner.task(request));
-        Ok(Request { may_quantize, may_normalize: may_quantize && self.norm.is_some(), ..request })
+        let request = Request { may_quantize, ..request };
+        let (task, has_order) = (self.planner.task(request), self.weights.columns.bytes() != 0);
+        // A norm's factors include any `act_scale`, which no product applies otherwise.
+        let may_gather = has_order
+            && form.aligned
+            && (self.norm.is_some() || self.weights.factors.bytes() == 0)
+            && B::can_gather(&task);
+        let can_read = if has_order { may_gather } else { form.aligned };
+        let may_normalize = self.norm.is_some() && can_read && B::can_normalize(&task);
+        Ok(Request { may_normalize, may_gather, ..request })
     }
 
     fn request_of(&self, call: &Call) -> Result<Request> {
@@ -262,7 +272,7 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
             options
                 .choice
                 .map(Choice::product)
-                .filter(|product| product.skeleton == B::SKELETON)
+                .filter(|product| product.skeleton.target() == B::SKELETON.target())
                 .map(|product| product.name),
         );
         for form in self.every_form() {
@@ -284,7 +294,7 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
         let request = self.request(m as u32, form, options)?;
         let (choice, plan) = self.planner.plan(request, self.gpu.facts().sm_count, options.choice)?;
         let grid = B::grid(&plan);
-        let norm = match (&self.norm, B::quantizes(choice)) {
+        let norm = match (&self.norm, B::readies_x(choice)) {
             (None, _) => "",
             (Some(_), true) => ", with the norm inside",
             (Some(_), false) => ", with the norm in a prologue",
@@ -301,7 +311,7 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
         let request = self.request_of(call)?;
         let work = |queue: &Queue| {
             let (choice, plan) = self.planner.plan(request, queue.sm_count, call.options.choice)?;
-            let problem = if B::quantizes(choice) {
+            let problem = if B::readies_x(choice) {
                 let norm = self.norm.as_ref().map(DeviceNorm::params).unwrap_or_default();
                 self.problem(call, request.method, call.x.matrix(self.weights.k)?, Scales::default(), norm)?
             } else {
@@ -309,8 +319,13 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
                 let (x, scales) = unsafe { self.ready_x(queue, call) }?;
                 self.problem(call, request.method, x, scales, Norm::default())?
             };
+            let gathers = request.may_gather && B::readies_x(choice);
+            let gather = gathers.then(|| (self.weights.columns.address(), self.weights.packed_k));
             // SAFETY: the caller's promise, and the plan is this call's.
-            unsafe { B::FITTED.launch(&plan, PackedOperands { queue, problem, routing: self.routing(call) }) }
+            unsafe {
+                B::FITTED
+                    .launch(&plan, PackedOperands { queue, problem, routing: self.routing(call), gather })
+            }
         };
         // SAFETY: the caller's promise.
         unsafe { self.gpu.queue(call.stream, call.options.dependent, work) }

@@ -15,6 +15,7 @@ use super::mma::Mma;
 use super::packed_layer::PackedLayer;
 use super::planners::Planners;
 use super::prologue;
+use super::with_decode::WithDecode;
 use crate::error::Result;
 use crate::gpu::Gpu;
 
@@ -22,8 +23,8 @@ use crate::gpu::Gpu;
 #[derive(Clone)]
 pub enum Processor {
     Cpu,
-    Hopper(Arc<Planners<Hopper>>),
-    Mma(Arc<Planners<Mma>>),
+    Hopper(Arc<Planners<WithDecode<Hopper>>>),
+    Mma(Arc<Planners<WithDecode<Mma>>>),
 }
 
 impl Processor {

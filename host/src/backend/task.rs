@@ -49,6 +49,8 @@ pub struct Request {
     pub may_quantize: bool,
     /// Whether the layer has a norm that the product could apply itself. After a prologue, a norm changes no choice.
     pub may_normalize: bool,
+    /// Whether the weights have an order of columns in which the product could gather x itself.
+    pub may_gather: bool,
     /// Whether y has one byte an element.
     pub byte_output: bool,
     /// Whether a table on the device says where each expert's tokens are.
@@ -119,6 +121,9 @@ impl Task {
     fn is_served_by(&self, product: &Product) -> bool {
         let (record, wanted) = (self.record(), self.request.method);
         match product.method {
+            Method::Summed if product.run != 0 => {
+                record.group_shift == product.run.ilog2() && record.float_bytes == 2 && !record.has_addends
+            }
             Method::Summed => record.group_shift >= SUMMED_GROUP_SHIFT && !record.has_addends,
             Method::Swapped => {
                 wanted == Method::BlockScaled

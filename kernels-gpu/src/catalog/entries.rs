@@ -33,7 +33,7 @@ macro_rules! product {
     (Hopper 96 $($line:tt)*) => { product!(@hopper 512 96 $($line)*); };
     (Hopper 128 $($line:tt)*) => { product!(@hopper 512 128 $($line)*); };
     (Hopper $($line:tt)*) => { product!(@hopper 384 $($line)*); };
-    (@hopper $threads:tt $tokens:tt $family:literal $name:ident $format:ident $x:ident $method:ident $inner:ty) => {
+    (@hopper $threads:tt $tokens:tt $family:literal $name:ident $format:ident $x:ident $method:ident $inner:ty $(, $run:tt)?) => {
         const _: () = {
             let budget = crate::params::Budget::of(Method::$method, $tokens);
             assert!(budget.threads(budget.warpgroups) == $threads && budget.is_balanced());
@@ -50,6 +50,14 @@ macro_rules! product {
         entry!($family, $name(params: crate::params::MmaParams) [(maxntid(256)) (minctasm(1))] =
             crate::mma::gemm::<$expand, { $tokens / 2 }>(params));
     };
+    (Sm90Decode $($line:tt)*) => { product!(@decode Sm90a 2 $($line)*); };
+    (Sm80Decode $($line:tt)*) => { product!(@decode Sm80 1 $($line)*); };
+    (@decode $card:ident $blocks:tt $tokens:tt $family:literal $name:ident $format:ident $x:ident $method:ident $expand:ty, $run:tt) => {
+        const _: () = assert!(crate::params::DECODE_THREADS == 384);
+        product!(@check $expand as crate::tile::expand::Expand, $format $x $method);
+        entry!($family, $name(params: crate::params::DecodeParams) [(maxntid(384)) (minctasm($blocks))] =
+            crate::decode::gemm::<$card, $expand, { $tokens / 2 }, $run>(params));
+    };
     (@check $type:ty as $trait:path, $format:ident $x:ident $method:ident) => {
         #[cfg(any(target_os = "cuda", feature = "emulator"))]
         const _: () = assert!(
@@ -61,10 +69,22 @@ macro_rules! product {
     };
 }
 
+macro_rules! skeleton {
+    (Sm90Decode) => {
+        Skeleton::Decode(Target::SM_90A)
+    };
+    (Sm80Decode) => {
+        Skeleton::Decode(Target::SM_80)
+    };
+    ($name:ident) => {
+        Skeleton::$name
+    };
+}
+
 macro_rules! catalog {
     (
         products { $($family:literal $skeleton:ident $format:ident $x:ident {
-            $($name:ident: $method:ident $tokens:tt = $type:ty;)*
+            $($name:ident: $method:ident $tokens:tt $(by $run:tt)? = $type:ty;)*
         })* }
         others { $(
             $other_family:literal $card:ident $other:ident $([$bound:tt])?: $job:ident $(($detail:expr))? =
@@ -73,10 +93,10 @@ macro_rules! catalog {
     ) => {
         $(
             const _: () = assert!(
-                Skeleton::$skeleton.target().can_convert_for(formats::$format),
+                skeleton!($skeleton).target().can_convert_for(formats::$format),
                 "the target lacks an instruction that this format's x or y needs"
             );
-            $(product!($skeleton $tokens $family $name $format $x $method $type);)*
+            $(product!($skeleton $tokens $family $name $format $x $method $type $(, $run)?);)*
         )*
         $(entry!($other_family, $other(params: $params) [(maxntid(256)) $($bound)?] =
             $($path)::+ $(::<$generic>)?(params $(, $argument)?));)*
@@ -84,11 +104,12 @@ macro_rules! catalog {
         /// Every matrix product.
         pub const PRODUCTS: &[Product] = &[$($(Product {
             name: stringify!($name),
-            skeleton: Skeleton::$skeleton,
+            skeleton: skeleton!($skeleton),
             format: formats::$format,
             x: Number::$x,
             method: Method::$method,
             tokens: $tokens,
+            run: [$($run,)? 0][0],
         },)*)*];
 
         /// Every other kernel.

@@ -25,7 +25,7 @@ use crate::{
     ternary::Ternary,
     tile::expand::Expanded,
     tile::number::{Bf16, F16},
-    weight_only::{Native, Precise, Summed},
+    weight_only::{Centered, Native, Precise, Summed, SummedShort},
 };
 
 /// The kernel around an inner loop. Each has a back end of its own on the host.
@@ -35,6 +35,8 @@ pub enum Skeleton {
     Hopper,
     /// `mma`, fed by `cp.async`.
     Mma,
+    /// `mma` for a few tokens, fed by warps of its own. It serves beside either of the others.
+    Decode(Target),
 }
 
 impl Skeleton {
@@ -43,6 +45,7 @@ impl Skeleton {
         match self {
             Skeleton::Hopper => Target::SM_90A,
             Skeleton::Mma => Target::SM_80,
+            Skeleton::Decode(target) => target,
         }
     }
 }
@@ -62,6 +65,8 @@ pub struct Product {
     pub method: Method,
     /// The tokens of its tile.
     pub tokens: u32,
+    /// The columns for which it reads one record, if it is built for a number of them. Otherwise 0.
+    pub run: u32,
 }
 
 /// What a kernel that is no product is for.
@@ -107,6 +112,8 @@ catalog! {
         int4_f16_summed_8: Summed 8 = Summed<F16, 4, 4>;
         int4_f16_summed_16: Summed 16 = Summed<F16, 4, 8>;
         int4_f16_summed_32: Summed 32 = Summed<F16, 4, 16>;
+        int4_f16_summed64_16: Summed 16 by 64 = SummedShort<F16, 4, 8, 64>;
+        int4_f16_summed32_16: Summed 16 by 32 = SummedShort<F16, 4, 8, 32>;
         int4_f16_native_16: Native 16 = Expanded<Native<F16, 4>>;
         int4_f16_native_32: Native 32 = Expanded<Native<F16, 4>>;
         int4_f16_native_64: Native 64 = Expanded<Native<F16, 4>>;
@@ -124,6 +131,8 @@ catalog! {
         int4_bf16_summed_8: Summed 8 = Summed<Bf16, 4, 4>;
         int4_bf16_summed_16: Summed 16 = Summed<Bf16, 4, 8>;
         int4_bf16_summed_32: Summed 32 = Summed<Bf16, 4, 16>;
+        int4_bf16_summed64_16: Summed 16 by 64 = SummedShort<Bf16, 4, 8, 64>;
+        int4_bf16_summed32_16: Summed 16 by 32 = SummedShort<Bf16, 4, 8, 32>;
         int4_bf16_native_16: Native 16 = Expanded<Native<Bf16, 4>>;
         int4_bf16_native_32: Native 32 = Expanded<Native<Bf16, 4>>;
         int4_bf16_native_64: Native 64 = Expanded<Native<Bf16, 4>>;
@@ -239,6 +248,61 @@ catalog! {
     "sm80-ternary" Mma TERNARY Int8 {
         ternary_16_sm80: Native 16 = Ternary;
         ternary_64_sm80: Native 64 = Ternary;
+    }
+    // Above eight tokens `wgmma` is faster, even with a prologue.
+    "sm90-decode" Sm90Decode INT4 F16 {
+        int4_f16_decode128_8: Summed 8 by 128 = Centered<F16, 4>;
+        int4_f16_decode64_8: Summed 8 by 64 = Centered<F16, 4>;
+        int4_f16_decode32_8: Summed 8 by 32 = Centered<F16, 4>;
+        int4_f16_decode_precise_8: Precise 8 by 32 = Precise<F16, 4>;
+    }
+    "sm90-decode" Sm90Decode INT4 Bf16 {
+        int4_bf16_decode128_8: Summed 8 by 128 = Centered<Bf16, 4>;
+        int4_bf16_decode64_8: Summed 8 by 64 = Centered<Bf16, 4>;
+        int4_bf16_decode32_8: Summed 8 by 32 = Centered<Bf16, 4>;
+        int4_bf16_decode_precise_8: Precise 8 by 32 = Precise<Bf16, 4>;
+    }
+    "sm90-decode" Sm90Decode INT8 F16 {
+        int8_f16_decode64_8: Summed 8 by 64 = Centered<F16, 8>;
+        int8_f16_decode32_8: Summed 8 by 32 = Centered<F16, 8>;
+        int8_f16_decode_precise_8: Precise 8 by 32 = Precise<F16, 8>;
+    }
+    "sm90-decode" Sm90Decode INT8 Bf16 {
+        int8_bf16_decode64_8: Summed 8 by 64 = Centered<Bf16, 8>;
+        int8_bf16_decode32_8: Summed 8 by 32 = Centered<Bf16, 8>;
+        int8_bf16_decode_precise_8: Precise 8 by 32 = Precise<Bf16, 8>;
+    }
+    "sm80-decode" Sm80Decode INT4 F16 {
+        int4_f16_decode128_8_sm80: Summed 8 by 128 = Centered<F16, 4>;
+        int4_f16_decode64_8_sm80: Summed 8 by 64 = Centered<F16, 4>;
+        int4_f16_decode32_8_sm80: Summed 8 by 32 = Centered<F16, 4>;
+        int4_f16_decode128_16_sm80: Summed 16 by 128 = Centered<F16, 4>;
+        int4_f16_decode64_16_sm80: Summed 16 by 64 = Centered<F16, 4>;
+        int4_f16_decode32_16_sm80: Summed 16 by 32 = Centered<F16, 4>;
+        int4_f16_decode_precise_16_sm80: Precise 16 by 32 = Precise<F16, 4>;
+    }
+    "sm80-decode" Sm80Decode INT4 Bf16 {
+        int4_bf16_decode128_8_sm80: Summed 8 by 128 = Centered<Bf16, 4>;
+        int4_bf16_decode64_8_sm80: Summed 8 by 64 = Centered<Bf16, 4>;
+        int4_bf16_decode32_8_sm80: Summed 8 by 32 = Centered<Bf16, 4>;
+        int4_bf16_decode128_16_sm80: Summed 16 by 128 = Centered<Bf16, 4>;
+        int4_bf16_decode64_16_sm80: Summed 16 by 64 = Centered<Bf16, 4>;
+        int4_bf16_decode32_16_sm80: Summed 16 by 32 = Centered<Bf16, 4>;
+        int4_bf16_decode_precise_16_sm80: Precise 16 by 32 = Precise<Bf16, 4>;
+    }
+    "sm80-decode" Sm80Decode INT8 F16 {
+        int8_f16_decode64_8_sm80: Summed 8 by 64 = Centered<F16, 8>;
+        int8_f16_decode32_8_sm80: Summed 8 by 32 = Centered<F16, 8>;
+        int8_f16_decode64_16_sm80: Summed 16 by 64 = Centered<F16, 8>;
+        int8_f16_decode32_16_sm80: Summed 16 by 32 = Centered<F16, 8>;
+        int8_f16_decode_precise_16_sm80: Precise 16 by 32 = Precise<F16, 8>;
+    }
+    "sm80-decode" Sm80Decode INT8 Bf16 {
+        int8_bf16_decode64_8_sm80: Summed 8 by 64 = Centered<Bf16, 8>;
+        int8_bf16_decode32_8_sm80: Summed 8 by 32 = Centered<Bf16, 8>;
+        int8_bf16_decode64_16_sm80: Summed 16 by 64 = Centered<Bf16, 8>;
+        int8_bf16_decode32_16_sm80: Summed 16 by 32 = Centered<Bf16, 8>;
+        int8_bf16_decode_precise_16_sm80: Precise 16 by 32 = Precise<Bf16, 8>;
     }
   }
   others {

@@ -103,7 +103,7 @@ pub unsafe fn copies(params: &ProbeParams) {
 
     mbarrier_wait(bulk, 0);
     mbarrier_wait_for_sends(sent, 0);
-    mbarrier_wait(copied, 0);
+    mbarrier_poll(copied, 0);
     mbarrier_wait(greeted, 0);
     sync_threads(0, THREADS);
     dump_shared(params);

@@ -1,5 +1,6 @@
 //! Each kernel's one parameter struct. The host fills these same definitions.
 
+mod decode;
 mod hopper;
 mod mma;
 mod output;
@@ -7,6 +8,7 @@ mod problem;
 mod prologue;
 mod tile;
 
+pub use decode::*;
 pub use hopper::*;
 pub use mma::*;
 pub use output::*;

@@ -40,6 +40,8 @@ pub struct Epilogue<'a, const R: usize> {
     token_scales: [f32; 8],
     /// Whether tokens differ in scale. If not, the first of `token_scales` serves them all.
     scales_differ: bool,
+    /// The elements of c, if they were read ahead. A tile of up to 16 tokens has eight.
+    early_c: Option<[u32; 8]>,
 }
 
 impl<'a, const R: usize> Epilogue<'a, R> {
@@ -58,6 +60,18 @@ impl<'a, const R: usize> Epilogue<'a, R> {
         let size = core::mem::size_of::<Channel>() as u64;
         let first = packed.channels + row * size;
         let rows = [arch::load_global_u32x2(first), arch::load_global_u32x2(first + 8 * size)];
+        Self::of_rows(problem, format, row_tile, place, rows)
+    }
+
+    /// The same, from the bits of the `Channel` of each of the thread's rows.
+    #[inline(always)]
+    pub fn of_rows(
+        problem: &'a Problem,
+        format: Format,
+        row_tile: u32,
+        place: Place,
+        rows: [[u32; 2]; 2],
+    ) -> Self {
         let mut token_scales: [f32; 8] = zeros();
         token_scales[0] = 1.0;
         Epilogue {
@@ -69,7 +83,18 @@ impl<'a, const R: usize> Epilogue<'a, R> {
             rows,
             token_scales,
             scales_differ: false,
+            early_c: None,
         }
+    }
+
+    /// Starts to read any c, in a tile of up to 16 tokens. Unless it `is_wanted`, the epilogue must not be finished.
+    #[inline(always)]
+    pub unsafe fn load_c(&mut self, is_wanted: bool, seat: Seat) {
+        let mut elements: [u32; 8] = zeros();
+        if is_wanted && self.output.c.address != 0 {
+            each_cell!(for cell in R => { elements[cell.index()] = self.c_element(cell, seat) });
+        }
+        self.early_c = Some(elements);
     }
 
     /// Reads the token scales, if there are any. The previous kernel may have written them.
@@ -182,24 +207,31 @@ impl<'a, const R: usize> Epilogue<'a, R> {
         });
     }
 
-    /// Values past an edge read the edge's element, so that no load waits behind a branch.
+    /// A cell past an edge reads the edge's element, so that no load waits behind a branch.
+    #[inline(always)]
+    unsafe fn c_element(&self, cell: Cell, seat: Seat) -> u32 {
+        let c = &self.output.c;
+        let corner = c.at(self.place.token, (self.channel(seat) + 8 * cell.row as u32).min(c.columns - 1));
+        let token = (cell.token_offset() + seat.token()).min(self.place.tokens - 1);
+        arch::load_global_u16(corner + token as u64 * c.pitch)
+    }
+
     #[inline(always)]
     unsafe fn add_c(&self, values: &mut [f32; R], beta: f32, seat: Seat) {
-        let c = &self.output.c;
-        let place = self.place;
-        let corner = |row: u32| c.at(place.token, (self.channel(seat) + 8 * row).min(c.columns - 1));
-        let corners = [corner(0), corner(1)];
         // A branch for each chunk also keeps the compilers from holding every address and element at once.
         unroll!(for chunk in R / 16 => {
-            if chunk as u32 * CHUNK_TOKENS >= arch::pin(place.tokens) {
+            if chunk as u32 * CHUNK_TOKENS >= arch::pin(self.place.tokens) {
                 return;
             }
             unroll!(for column in 8 => {
-                let cell = Cell { eight: 4 * chunk + column / 2, row: 0, token: column % 2 };
-                let offset = (cell.token_offset() + seat.token()).min(place.tokens - 1) as u64 * c.pitch;
                 unroll!(for row in 2 => {
-                    if let Some(value) = values.get_mut(Cell { row, ..cell }.index()) {
-                        *value = arch::fma(unpack(c.number, arch::load_global_u16(corners[row] + offset))[0], beta, *value);
+                    let cell = Cell { eight: 4 * chunk + column / 2, row, token: column % 2 };
+                    if let Some(value) = values.get_mut(cell.index()) {
+                        let element = match &self.early_c {
+                            Some(elements) => elements[cell.index() % 8],
+                            None => self.c_element(cell, seat),
+                        };
+                        *value = arch::fma(unpack(self.output.c.number, element)[0], beta, *value);
                     }
                 });
             });

@@ -29,6 +29,10 @@ pub trait Expand {
     const X: Number;
     /// Whether a record can end within a burst.
     const SHORT_GROUPS: bool = Self::METHOD.reads_records(Self::FORMAT);
+    /// Whether the registers are left unscaled, so that each group's sums have to be scaled.
+    const SCALES_SUMS: bool = matches!(Self::METHOD, Method::Summed);
+    /// What a register of each of the thread's rows has to be multiplied by, besides that.
+    const UNITS: [f32; 2] = [1.0; 2];
 
     /// Reads this thread's part of a record.
     unsafe fn group(address: Shared, record: &RecordForm, seat: Seat) -> Self::Group;
@@ -163,7 +167,7 @@ impl<E: Expand> InnerLoop for Expanded<E> {
     }
 
     #[inline(always)]
-    fn settle(sum: E::Sum) -> E::Sum {
+    fn settle(sum: E::Sum, _row: usize) -> E::Sum {
         E::settle(sum)
     }
 }

@@ -68,9 +68,9 @@ pub trait InnerLoop {
     ) {
     }
 
-    /// The true value of a finished sum.
+    /// The true value of a finished sum of one of the thread's two rows.
     #[inline(always)]
-    fn settle(sum: Self::Sum) -> Self::Sum {
+    fn settle(sum: Self::Sum, _row: usize) -> Self::Sum {
         sum
     }
 }

@@ -85,6 +85,12 @@ pub fn divide(value: u32, divisor: u32) -> (u32, u32) {
     (quotient, value - quotient * divisor)
 }
 
+/// [`crate::arch::pin`] for an address, which a loop then cannot work out again every time.
+#[inline(always)]
+pub fn pin_address(address: u64) -> u64 {
+    (crate::arch::pin((address >> 32) as u32) as u64) << 32 | crate::arch::pin(address as u32) as u64
+}
+
 /// The named barrier of all the multiplying warps. Each warpgroup's own comes after it.
 pub const MULTIPLIERS_BARRIER: u32 = 1;
 

@@ -69,7 +69,6 @@ pub trait Half {
     const IS_BF16: bool;
     const NUMBER: Number = if Self::IS_BF16 { Number::Bf16 } else { Number::F16 };
     const ONES: u32 = if Self::IS_BF16 { 0x3f80_3f80 } else { 0x3c00_3c00 };
-    const MINUS_ONES: u32 = Self::ONES | 0x8000_8000;
 
     #[inline(always)]
     fn fma(a: u32, b: u32, c: u32) -> u32 {

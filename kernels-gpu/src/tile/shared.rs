@@ -29,6 +29,12 @@ impl Shared {
         Shared(arch::shared_base() + offset)
     }
 
+    /// The same, but kept in a register: the compiler cannot work it out again in a loop.
+    #[inline(always)]
+    pub fn pinned(self) -> Self {
+        Shared(arch::pin(self.0))
+    }
+
     /// For the copies, which take it as their destination or source.
     #[inline(always)]
     pub fn raw(self) -> u32 {
@@ -87,6 +93,7 @@ impl Barrier {
     forward! {
         init(arrivals: u32) = mbarrier_init;
         wait(parity: u32) = mbarrier_wait;
+        poll(parity: u32) = mbarrier_poll;
         wait_for_sends(parity: u32) = mbarrier_wait_for_sends;
         arrive() = mbarrier_arrive;
         arrive_expecting(bytes: u32) = mbarrier_arrive_expecting;

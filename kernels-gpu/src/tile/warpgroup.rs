@@ -160,7 +160,7 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
     /// comes with it, which keeps its addresses out of the inner loop's registers.
     #[inline(always)]
     pub unsafe fn complete(&self, sums: &mut [L::Sum; R], tile: &Tile) -> (u32, Seat) {
-        each_cell!(for cell in R => { sums[cell.index()] = L::settle(sums[cell.index()]) });
+        each_cell!(for cell in R => { sums[cell.index()] = L::settle(sums[cell.index()], cell.row) });
         let index = arch::pin(self.index);
         let seat = self.seat.pinned();
         L::rearrange(sums, Shared::at(self.params.shared.swap), index, seat);

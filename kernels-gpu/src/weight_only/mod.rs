@@ -1,16 +1,19 @@
-//! int4 and int8 weights with 16-bit x. There are three ways to apply a group's scale.
+//! int4 and int8 weights with 16-bit x. These are the ways to apply a group's scale.
 //!
 //! | Way | Takes | Cost |
 //! |---|---|---|
 //! | [`Summed`] | Groups of 128 or whole rows, no addends, narrow tiles | Least: it scales each group's sum |
+//! | [`SummedShort`] | The same for groups of 32 or 64, up to 16 tokens | As much again for each group more |
 //! | [`Native`] | Scales and addends that are exact in x's type | One more instruction for two weights |
 //! | [`Precise`] | Anything | Goes through f32, at about twice the instructions |
 
 mod center;
+mod short;
 
 use core::marker::PhantomData;
 
-use self::center::ZeroPoints;
+use self::center::{units, ZeroPoints};
+pub use self::short::SummedShort;
 use crate::arch;
 use crate::catalog::formats::{INT4, INT8};
 use crate::layout::Format;
@@ -33,13 +36,19 @@ const fn format(bits: u32) -> Format {
 
 /// The thread's two values in the array of scales or addends.
 #[inline(always)]
-unsafe fn load_floats(array: Shared, float_bytes: u32, seat: Seat) -> [f32; 2] {
+pub unsafe fn load_floats(array: Shared, float_bytes: u32, seat: Seat) -> [f32; 2] {
     if float_bytes == 2 {
         F16::unpack((array + 4 * seat.row_pair()).load_u32())
     } else {
         let [first, second] = (array + 8 * seat.row_pair()).load_u32x2();
         [f32::from_bits(first), f32::from_bits(second)]
     }
+}
+
+/// Two rows' scales, for codes as [`ZeroPoints::center`] leaves them.
+#[inline(always)]
+fn in_units<T: Half, const BITS: u32>([first, second]: [f32; 2]) -> [f32; 2] {
+    [first * units::<T, BITS>()[0], second * units::<T, BITS>()[1]]
 }
 
 /// What every way shares: the sums' type and the instructions.
@@ -63,12 +72,13 @@ macro_rules! half_products {
 }
 
 /// Codes less their zero point, with no scale.
-struct Centered<T, const BITS: u32>(PhantomData<T>);
+pub struct Centered<T, const BITS: u32>(PhantomData<T>);
 
 impl<T: Half, const BITS: u32> Expand for Centered<T, BITS> {
     half_products!(Summed);
     type Group = ZeroPoints;
     const SHORT_GROUPS: bool = false;
+    const UNITS: [f32; 2] = units::<T, BITS>();
 
     #[inline(always)]
     unsafe fn group(address: Shared, record: &RecordForm, seat: Seat) -> ZeroPoints {
@@ -100,9 +110,17 @@ impl<T: Half, const BITS: u32, const P: usize> InnerLoop for Summed<T, BITS, P> 
 
     #[inline(always)]
     unsafe fn multiply<const R: usize>(&mut self, sums: &mut [f32; R], burst: Burst, record: &RecordForm) {
-        let scales = load_floats(burst.record, record.float_bytes, burst.seat);
+        let load_scales = || load_floats(burst.record, record.float_bytes, burst.seat);
+        // The widest tile has no registers to hold them meanwhile.
+        let early_scales = if P < 16 { Some(load_scales()) } else { None };
         expand::multiply::<Centered<T, BITS>, P>(&mut self.partial, burst, record, false);
+        let scales = early_scales.unwrap_or_else(load_scales);
         each_cell!(for cell in P => { accumulate(&mut sums[cell.index()], self.partial[cell.index()], scales[cell.row]) });
+    }
+
+    #[inline(always)]
+    fn settle(sum: f32, row: usize) -> f32 {
+        sum * units::<T, BITS>()[row]
     }
 }
 
@@ -123,18 +141,19 @@ impl<T: Half, const BITS: u32> Expand for Native<T, BITS> {
 
     #[inline(always)]
     unsafe fn group(address: Shared, record: &RecordForm, seat: Seat) -> Group<u32> {
-        let doubled = |array: Shared| {
+        let doubled = |array: Shared, are_scales: bool| {
             let mut pair = (array + 4 * seat.row_pair()).load_u32();
             if T::IS_BF16 {
-                let [first, second] = F16::unpack(pair);
+                let floats = F16::unpack(pair);
+                let [first, second] = if are_scales { in_units::<T, BITS>(floats) } else { floats };
                 pair = T::pack(first, second);
             }
             [arch::permute_bytes(pair, 0, 0x1010), arch::permute_bytes(pair, 0, 0x3232)]
         };
         Group {
             zero_points: ZeroPoints::load::<T, BITS>(address, record, seat),
-            scales: doubled(address),
-            addends: if record.addends != 0 { doubled(address + record.addends) } else { zeros() },
+            scales: doubled(address, true),
+            addends: if record.addends != 0 { doubled(address + record.addends, false) } else { zeros() },
         }
     }
 

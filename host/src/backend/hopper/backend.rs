@@ -52,11 +52,15 @@ impl Tiled for Hopper {
             && resident_quantizer(shape.format, request.method, RESIDENT_TOKENS).is_some()
     }
 
+    fn can_normalize(task: &Task) -> bool {
+        task.request.may_quantize
+    }
+
     fn product(choice: Choice) -> &'static Product {
         choice.product
     }
 
-    fn quantizes(choice: Choice) -> bool {
+    fn readies_x(choice: Choice) -> bool {
         choice.quantizes
     }
 

@@ -24,6 +24,8 @@ coefficients! {
         expand_bytes_cycles,
         /// Expanding codes to 16 bits, and scaling each group's sum.
         summed_cycles,
+        /// More of that for each group that ends within a step.
+        short_group_cycles,
         /// Expanding and scaling codes in 16 bits.
         native_cycles,
         /// Expanding and scaling codes in f32.
@@ -156,7 +158,10 @@ impl Hopper {
         let arithmetic = match (product.method, product.format.x) {
             (Method::Native, Input::Quantized(_)) => self.expand_bytes_cycles,
             (Method::Native, Input::Half) => self.native_cycles,
-            (Method::Summed, _) => self.summed_cycles,
+            (Method::Summed, _) => {
+                let groups = product.format.step_k().checked_div(product.run).unwrap_or(0);
+                self.summed_cycles + self.short_group_cycles * f64::from(groups)
+            }
             (Method::Precise, _) => self.precise_cycles,
             (Method::Fast, _) => 0.0,
             (Method::Promoted, _) => tokens * self.promoted_cycles,

@@ -7,6 +7,7 @@ pub const FITTED: Hopper = Hopper {
     sparse_tensor_cycles: 1.06,
     expand_bytes_cycles: 68.0,
     summed_cycles: 185.0,
+    short_group_cycles: 25.0,
     native_cycles: 239.0,
     precise_cycles: 321.0,
     promoted_cycles: 0.793,

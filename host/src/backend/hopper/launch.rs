@@ -11,7 +11,10 @@ use crate::gpu::{Gpu, L2Promotion, Swizzle, TensorMapSpec};
 
 /// # Safety
 /// The plan was made for this problem, whose memory is valid until the work ends.
-pub unsafe fn launch(plan: &Plan, PackedOperands { queue, problem, routing }: PackedOperands) -> Result<()> {
+pub unsafe fn launch(
+    plan: &Plan,
+    PackedOperands { queue, problem, routing, .. }: PackedOperands,
+) -> Result<()> {
     let (product, m) = (plan.choice.product, problem.m);
     let split = Split { stages: plan.paced_stages, ..plan.split };
     let gemm = GemmParams { problem, routing, split, shared: plan.shared };

@@ -9,8 +9,6 @@ use super::shared::lay_out;
 use crate::backend::task::{Task, checked_blocks};
 use crate::gpu::Grid;
 
-/// What the driver keeps of each resident block's shared memory.
-const RESERVED_BYTES: u32 = 1024;
 /// A shorter slice of weights than this has no time to be asked for in two parts.
 const LEAST_PACED_BYTES: u32 = 64 << 10;
 /// A band of x takes about this much of L2.
@@ -58,8 +56,7 @@ impl Plan {
         split.whole_tiles = whole_tiles(task, choice, tiles, clusters);
         split.streaming = is_streaming(task, tokens, split.band, tiles.div_ceil(clusters)).into();
 
-        let bytes = (machine.shared_bytes_per_sm / choice.occupancy - RESERVED_BYTES)
-            .min(machine.shared_bytes_per_block);
+        let bytes = machine.shared_bytes_for_each_of(choice.occupancy);
         let slice_steps = (task.shape.steps / 2).div_ceil(split.k_blocks) * 2;
         let several_tiles = tiles > clusters;
         let (shared, shared_bytes) = lay_out(task, choice, &mut split, slice_steps, bytes, several_tiles)?;
@@ -168,6 +165,7 @@ mod tests {
                 method: Method::Promoted,
                 may_quantize: false,
                 may_normalize: false,
+                may_gather: false,
                 byte_output: false,
                 routed: false,
             },

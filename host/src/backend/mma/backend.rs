@@ -50,11 +50,15 @@ impl Tiled for Mma {
         false
     }
 
+    fn can_normalize(_: &Task) -> bool {
+        false
+    }
+
     fn product(choice: Choice) -> &'static Product {
         choice.product
     }
 
-    fn quantizes(_: Choice) -> bool {
+    fn readies_x(_: Choice) -> bool {
         false
     }
 

@@ -4,6 +4,10 @@
 
 use core::arch::asm;
 
+/// The policies that `createpolicy.fractional` makes for sm_90a. As an instruction it adds a chain of five to each copy.
+const EVICT_FIRST: u64 = 0x12f0 << 48;
+const EVICT_NORMAL: u64 = 0x1000 << 48;
+
 /// Copies `bytes` to shared memory and counts them on `barrier`. With `evict_first`, L2 drops them early.
 ///
 /// # Safety
@@ -11,11 +15,9 @@ use core::arch::asm;
 #[inline(always)]
 pub unsafe fn bulk_load(to: u32, from: u64, bytes: u32, barrier: u32, evict_first: bool) {
     asm!(
-        "{{ .reg .pred p; .reg .b64 first, normal; setp.ne.u32 p, {4}, 0;",
-        "createpolicy.fractional.L2::evict_first.b64 first; createpolicy.fractional.L2::evict_normal.b64 normal;",
-        "selp.b64 first, first, normal, p;",
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [{0}], [{1}], {2}, [{3}], first; }}",
-        in(reg32) to, in(reg64) from, in(reg32) bytes, in(reg32) barrier, in(reg32) evict_first as u32,
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [{}], [{}], {}, [{}], {};",
+        in(reg32) to, in(reg64) from, in(reg32) bytes, in(reg32) barrier,
+        in(reg64) if evict_first { EVICT_FIRST } else { EVICT_NORMAL },
     );
 }
 

@@ -1,4 +1,5 @@
-//! Barriers and fences. Only `sync_warp` and `sync_threads` exist before Hopper.
+//! Barriers and fences. Before Hopper there are only `sync_warp`, `sync_threads`, and an mbarrier's `init`, `arrive`
+//! and `poll`.
 
 use core::arch::asm;
 
@@ -74,6 +75,18 @@ pub unsafe fn mbarrier_init(barrier: u32, arrivals: u32) {
 pub unsafe fn mbarrier_wait(barrier: u32, parity: u32) {
     asm!(
         "{{ .reg .pred p; L: mbarrier.try_wait.parity.shared::cta.b64 p, [{}], {}; @!p bra L; }}",
+        in(reg32) barrier, in(reg32) parity,
+    );
+}
+
+/// [`mbarrier_wait`] for any card. It keeps asking, where that one sleeps.
+///
+/// # Safety
+/// `barrier` is an mbarrier of this block.
+#[inline(always)]
+pub unsafe fn mbarrier_poll(barrier: u32, parity: u32) {
+    asm!(
+        "{{ .reg .pred p; L: mbarrier.test_wait.parity.shared::cta.b64 p, [{}], {}; @!p bra L; }}",
         in(reg32) barrier, in(reg32) parity,
     );
 }

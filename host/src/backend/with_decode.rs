@@ -1,0 +1,119 @@
+//! A card's own back end, joined with the decode products.
+
+use std::fmt;
+
+use lowbit_kernels::catalog::{Product, Skeleton};
+
+use super::choice::Choice;
+use super::decode::Decode;
+use super::interface::{Backend, PackedOperands, Tiled};
+use super::task::Task;
+use crate::error::Result;
+use crate::gpu::Grid;
+
+/// Two back ends' costs leave out different things, so they are never compared. This puts one's after the other's.
+const SECOND_RANK_US: f64 = 1e6;
+
+/// Offers the choices of both. The decode products come first wherever there are any.
+#[derive(Clone, Copy, Debug)]
+pub struct WithDecode<B>(Decode, B);
+
+/// A choice or a plan of one of the two.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Either<D, M> {
+    Decode(D),
+    Main(M),
+}
+
+impl<B: Tiled> Backend for WithDecode<B> {
+    type Task = Task;
+    type Choice = Either<<Decode as Backend>::Choice, B::Choice>;
+    type Plan = Either<<Decode as Backend>::Plan, B::Plan>;
+    type Operands<'a> = PackedOperands<'a>;
+
+    fn for_each_choice(&self, task: &Task, mut visit: impl FnMut(Self::Choice)) {
+        self.0.for_each_choice(task, |choice| visit(Either::Decode(choice)));
+        self.1.for_each_choice(task, |choice| visit(Either::Main(choice)));
+    }
+
+    fn plan(&self, task: &Task, choice: Self::Choice) -> Option<Self::Plan> {
+        match choice {
+            Either::Decode(choice) => self.0.plan(task, choice).map(Either::Decode),
+            Either::Main(choice) => self.1.plan(task, choice).map(Either::Main),
+        }
+    }
+
+    fn cost(&self, task: &Task, plan: &Self::Plan) -> f64 {
+        match plan {
+            Either::Decode(plan) => self.0.cost(task, plan),
+            Either::Main(plan) => SECOND_RANK_US + self.1.cost(task, plan),
+        }
+    }
+
+    unsafe fn launch(&self, plan: &Self::Plan, operands: PackedOperands) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match plan {
+                Either::Decode(plan) => self.0.launch(plan, operands),
+                Either::Main(plan) => self.1.launch(plan, operands),
+            }
+        }
+    }
+}
+
+impl<B: Tiled> Tiled for WithDecode<B> {
+    const SKELETON: Skeleton = B::SKELETON;
+    const FITTED: Self = Self(Decode::FITTED, B::FITTED);
+    const ROUTES: bool = B::ROUTES;
+
+    fn can_quantize(task: &Task) -> bool {
+        B::can_quantize(task)
+    }
+
+    fn can_normalize(task: &Task) -> bool {
+        Decode::can_normalize(task) || B::can_normalize(task)
+    }
+
+    fn can_gather(task: &Task) -> bool {
+        Decode::can_gather(task)
+    }
+
+    fn product(choice: Self::Choice) -> &'static Product {
+        match choice {
+            Either::Decode(choice) => Decode::product(choice),
+            Either::Main(choice) => B::product(choice),
+        }
+    }
+
+    fn readies_x(choice: Self::Choice) -> bool {
+        match choice {
+            Either::Decode(choice) => Decode::readies_x(choice),
+            Either::Main(choice) => B::readies_x(choice),
+        }
+    }
+
+    fn grid(plan: &Self::Plan) -> Grid {
+        match plan {
+            Either::Decode(plan) => Decode::grid(plan),
+            Either::Main(plan) => B::grid(plan),
+        }
+    }
+}
+
+impl<D: fmt::Display, M: fmt::Display> fmt::Display for Either<D, M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Decode(choice) => choice.fmt(f),
+            Self::Main(choice) => choice.fmt(f),
+        }
+    }
+}
+
+impl<D: Into<Choice>, M: Into<Choice>> From<Either<D, M>> for Choice {
+    fn from(choice: Either<D, M>) -> Self {
+        match choice {
+            Either::Decode(choice) => choice.into(),
+            Either::Main(choice) => choice.into(),
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Where a stage keeps each strip's part of its records, and the copies that bring them there. Those are too small for
+//! bulk copies.
+
+use core::marker::PhantomData;
+
+use super::ring::Ring;
+use super::share::Share;
+use crate::arch;
+use crate::method::Method;
+use crate::params::{
+    span_columns, strip_record_bytes, takes_f32_scales, DecodeParams, RecordForm, STRIP_ROWS, TILE_STRIPS,
+    WARP_STRIPS,
+};
+use crate::tile::expand::Expand;
+use crate::tile::shared::Shared;
+use crate::tile::{pin_address, rejoin, rolled, unroll};
+
+/// The form of a strip's part of a record in the ring. Its offsets are constants, and so cost the loop nothing. It always
+/// has zero points.
+#[inline(always)]
+pub fn strip_record<E: Expand, const RUN: u32>(packed: &RecordForm) -> RecordForm {
+    let bytes = strip_record_bytes(E::FORMAT, E::METHOD, RUN);
+    let has_addends = E::METHOD != Method::Summed && packed.addends != 0;
+    RecordForm {
+        bytes,
+        addends: if has_addends { 4 * STRIP_ROWS } else { 0 },
+        zero_points: bytes - STRIP_ROWS,
+        float_bytes: if takes_f32_scales(E::FORMAT, E::METHOD, RUN) { packed.float_bytes } else { 2 },
+        group_shift: RUN.trailing_zeros(),
+    }
+}
+
+/// Where the first stage has a multiplying warp's records, strip after strip.
+#[inline(always)]
+pub fn first_record<E: Expand, const RUN: u32>(params: &DecodeParams, share: Share) -> Shared {
+    let strip_bytes = span_columns(E::FORMAT) / RUN * strip_record_bytes(E::FORMAT, E::METHOD, RUN);
+    Shared::at(params.shared.records + (share.turn * share.block_strips + share.strip) * strip_bytes)
+}
+
+/// Gives a layer with no zero points the middle code in their place, in every stage, once and for all.
+#[inline(always)]
+pub unsafe fn stand_in_for_zero_points<E: Expand, const RUN: u32>(params: &DecodeParams, share: Share) {
+    let packed = &params.problem.packed.record;
+    let record = strip_record::<E, RUN>(packed);
+    let middles = 0x0101_0101 << (E::FORMAT.coding.bits - 1);
+    let first = first_record::<E, RUN>(params, share) + share.lane * record.bytes + record.zero_points;
+    rolled(
+        if packed.zero_points == 0 { params.split.stages } else { 0 },
+        #[inline(always)]
+        |stage| {
+            if share.lane < span_columns(E::FORMAT) / RUN * share.strips {
+                (first + stage * params.shared.stage_bytes).store_u32x4([middles, middles, middles, middles]);
+            }
+            rejoin();
+        },
+    );
+}
+
+/// One lane's part of the records. Two lanes share a record where a half of the warp has enough of them.
+pub struct Records<E, const RUN: u32> {
+    /// Its first scales in its row tile's first record, and how far past them its zero points lie, or 0 for none.
+    scales: u64,
+    zero_points: u32,
+    /// Where they go in the first stage.
+    to: Shared,
+    /// A column of their group in the next round.
+    column: u32,
+    rounds: u32,
+    weights: PhantomData<E>,
+}
+
+impl<E: Expand, const RUN: u32> Records<E, RUN> {
+    const RUNS: u32 = span_columns(E::FORMAT) / RUN;
+    const LANES: u32 = if Self::RUNS * WARP_STRIPS <= 8 { 2 } else { 1 };
+
+    /// `share` is what this lane's half of the warp serves.
+    #[inline(always)]
+    pub fn new(params: &DecodeParams, share: Share) -> Self {
+        let packed = &params.problem.packed;
+        let (record, member) = (share.lane % 16 / Self::LANES, share.lane % Self::LANES);
+        let strip = share.block_strip + share.strip + record / Self::RUNS;
+        let row = strip % TILE_STRIPS * STRIP_ROWS;
+        let tile =
+            packed.records + (strip / TILE_STRIPS) as u64 * (packed.groups * packed.record.bytes) as u64;
+        let scales = row * packed.record.float_bytes + 16 * member;
+        let has_zero_points = packed.record.zero_points != 0 && member == 0;
+        let offset = record * strip_record_bytes(E::FORMAT, E::METHOD, RUN) + 16 * member;
+        Records {
+            scales: pin_address(tile + scales as u64),
+            zero_points: arch::pin(if has_zero_points {
+                packed.record.zero_points + row - scales
+            } else {
+                0
+            }),
+            to: (first_record::<E, RUN>(params, share) + offset).pinned(),
+            column: (share.block_span + share.turn) * span_columns(E::FORMAT) + record % Self::RUNS * RUN,
+            rounds: arch::pin(if record < Self::RUNS * share.strips { share.rounds } else { 0 }),
+            weights: PhantomData,
+        }
+    }
+
+    /// It asks for the rounds in order.
+    #[inline(always)]
+    pub unsafe fn copy(&mut self, params: &DecodeParams, ring: &Ring, round: u32) {
+        let packed = &params.problem.packed.record;
+        let ours = strip_record::<E, RUN>(packed);
+        let from = self.scales + (self.column >> packed.group_shift) as u64 * packed.bytes as u64;
+        let to = ring.at(self.to);
+        let copy = |is_there: bool, to: Shared, from: u64| {
+            if (round < self.rounds) & is_there {
+                arch::async_copy_16(to.raw(), from, 16);
+            }
+        };
+        unroll!(for piece in 4 => {
+            let offset = 16 * Self::LANES * piece as u32;
+            let is_there = offset < 32 || offset < 64 && ours.float_bytes == 4;
+            copy(is_there, to + offset, from + offset as u64);
+            copy(is_there & (ours.addends != 0), to + 4 * STRIP_ROWS + offset, from + (packed.addends + offset) as u64);
+        });
+        copy(self.zero_points != 0, to + ours.zero_points, from + self.zero_points as u64);
+        rejoin();
+        self.column += span_columns(E::FORMAT) << params.split.k_shift;
+    }
+}
