@@ -15,6 +15,9 @@ pub struct Args {
     /// Tunes each power of two up to the first that holds this many tokens [default: 4096 on a GPU; 2 elsewhere]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     max_m: Option<u32>,
+    /// Tunes the layers as they run with a fused RMSNorm, which for a few tokens have winners of their own
+    #[arg(long)]
+    norm: bool,
     /// Where to run; auto needs a GPU
     #[arg(long, value_name = "D", value_enum, default_value_t)]
     device: DeviceChoice,
@@ -24,6 +27,7 @@ pub fn run(args: Args) -> Result<()> {
     let device = args.device.open_or(|| Device::cuda(0))?;
     let emulated = device.kind() == DeviceKind::Emulator;
     let tuner = Tuner::new(&device)?.max_m(args.max_m.unwrap_or(if emulated { 2 } else { 4096 }) as usize);
+    let tuner = tuner.rms_norm(args.norm);
     let plan = args.workload.plan(&device)?;
     let mut log = Log::default();
     log.line(format_args!("device: {device}"));

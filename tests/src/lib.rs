@@ -8,6 +8,7 @@
 mod support;
 
 mod contract;
+mod decode;
 mod experts;
 mod faults;
 mod neighbours;

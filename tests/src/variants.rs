@@ -37,13 +37,22 @@ enum Split {
     Quantizes,
     /// A norm inside a decode product.
     Normalizes,
+    /// x gathered inside one.
+    Gathers,
     /// No split of K, and so many tiles that each block takes several, and its ring wraps.
     Persistent,
 }
 
 impl Split {
-    const ALL: [Self; 6] =
-        [Self::Turns, Self::Slices, Self::Sharing, Self::Quantizes, Self::Normalizes, Self::Persistent];
+    const ALL: [Self; 7] = [
+        Self::Turns,
+        Self::Slices,
+        Self::Sharing,
+        Self::Quantizes,
+        Self::Normalizes,
+        Self::Gathers,
+        Self::Persistent,
+    ];
 
     fn describes(self, choice: &Choice) -> bool {
         match self {
@@ -52,6 +61,7 @@ impl Split {
             Self::Sharing => setting(choice, "sharing") > 1,
             Self::Quantizes => choice.to_string().contains(" quantizes"),
             Self::Normalizes => choice.to_string().contains(" normalizes"),
+            Self::Gathers => choice.to_string().contains(" gathers"),
             Self::Persistent => !Self::Turns.describes(choice) && !Self::Slices.describes(choice),
         }
     }
@@ -59,11 +69,11 @@ impl Split {
     fn is_due(self, &Product { skeleton, format, x, method, tokens, .. }: &Product) -> bool {
         match (skeleton, self) {
             (_, Self::Persistent) | (Skeleton::Mma, Self::Turns) | (Skeleton::Hopper, Self::Slices) => true,
-            (Skeleton::Decode(_), Self::Turns) => true,
+            (Skeleton::Decode(_), Self::Turns | Self::Gathers) => true,
             (Skeleton::Decode(target), Self::Slices) => target.clusters,
             (Skeleton::Decode(_), Self::Normalizes) => x == Number::Bf16,
             (Skeleton::Decode(_), Self::Sharing | Self::Quantizes) => false,
-            (Skeleton::Mma | Skeleton::Hopper, Self::Normalizes) => false,
+            (Skeleton::Mma | Skeleton::Hopper, Self::Normalizes | Self::Gathers) => false,
             (Skeleton::Mma, Self::Slices | Self::Sharing | Self::Quantizes) => false,
             (Skeleton::Hopper, Self::Turns) => !TileClass::of(tokens).is_wide(),
             (Skeleton::Hopper, Self::Sharing) => can_share_x(tokens),
@@ -210,7 +220,7 @@ fn check_persistent(device: &Device, product: &Product, seed: u64, depth: Depth)
     let (tiles, steps) = match product.skeleton {
         Skeleton::Hopper => (2 * facts.sm_count + 1, facts.shared_bytes_per_block / step_bytes / 2 + 1),
         Skeleton::Mma => (8, 11),
-        // Each block has more strips than its warps can take with K divided. No panel or ring holds these steps.
+        // Each block has more strips than its warps can take with K divided. No ring holds these steps.
         Skeleton::Decode(_) => (13 * facts.sm_count / 2, 32),
     };
     let shapes: &[_] = if !is_decode(product) { &[(1, 3), (2, 3), (1, 1), (2, 1)] } else { &[(1, 1)] };
@@ -245,23 +255,30 @@ fn check_norm_inside(device: &Device, product: &Product, seed: u64, depth: Depth
     cover(&choices).into_iter().take(most).try_for_each(|choice| trial.check(ALIGNED, Some(choice)).map(drop))
 }
 
-/// Runs a norm inside a decode product, on x of either type, and gives the choices that ran.
-fn check_decode_norm(device: &Device, product: &Product, seed: u64, depth: Depth) -> Result<Vec<Choice>> {
-    let shape = [product.tokens as usize - 1, 136, 50 * product.format.step_k() as usize - 16];
+/// Runs a decode product that does a prologue's work, and gives the choices that ran.
+fn check_readying(device: &Device, product: &Product, seed: u64, depth: Depth) -> Result<Vec<Choice>> {
+    // With a ragged last group, the packer may give act-order smaller groups, and so another kernel.
+    let shape = [product.tokens as usize - 1, 136, 1408];
+    let mut ways = vec![(Split::Gathers, if product.x == Number::F16 { DType::F16 } else { DType::Bf16 })];
+    if Split::Normalizes.is_due(product) {
+        ways.push((Split::Normalizes, DType::Bf16));
+        ways.extend((product.method == Method::Summed).then_some((Split::Normalizes, DType::F16)));
+    }
     let mut ran = Vec::new();
-    for x in [DType::Bf16, DType::F16] {
+    for (split, x) in ways {
         let case = |seed| {
-            let mut spec = case_for(product, shape, Data::Real, seed, true)?.spec.normed();
-            (spec.x, spec.y, spec.act_order, spec.zeros) = (x, x, false, product.method == Method::Precise);
+            let mut spec = case_for(product, shape, Data::Real, seed, true)?.spec;
+            (spec.norm, spec.act_order) = (split == Split::Normalizes, split == Split::Gathers);
+            (spec.x, spec.y, spec.zeros) = (x, x, product.method == Method::Precise);
+            spec.act_scale &= spec.norm;
+            spec.group_size = Some(product.run as usize);
             Ok(Case::generate(&spec)?)
         };
-        let (trial, choices) =
-            offered(device, product, seed, case, |choice| Split::Normalizes.describes(choice))?
-                .context("this kernel is never offered with a norm inside")?;
-        let picked = if depth == Depth::Full {
-            cover(&choices)
-        } else {
-            vec![choices[(seed as usize + ran.len()) % choices.len()]]
+        let (trial, choices) = offered(device, product, seed, case, |choice| split.describes(choice))?
+            .with_context(|| format!("this kernel is never offered where it {split:?}"))?;
+        let picked = match depth {
+            Depth::Full => cover(&choices),
+            Depth::Brief => vec![choices[(seed as usize + ran.len()) % choices.len()]],
         };
         picked.iter().try_for_each(|&choice| trial.check(ALIGNED, Some(choice)).map(drop))?;
         ran.extend(picked);
@@ -278,8 +295,8 @@ fn check_kernel(device: &Device, name: &str, depth: Depth) -> Result<()> {
     if Split::Quantizes.is_due(product) {
         check_norm_inside(device, product, seed, depth)?;
     }
-    if Split::Normalizes.is_due(product) {
-        choices.extend(check_decode_norm(device, product, seed, depth)?);
+    if is_decode(product) {
+        choices.extend(check_readying(device, product, seed, depth)?);
     }
     let splits = |choices: &[Choice]| {
         Vec::from_iter(

@@ -21,6 +21,21 @@ fn it_reports_each_m_of_each_operation_and_bench_runs_the_winner() {
 }
 
 #[test]
+fn a_norm_adds_winners_of_its_own() {
+    let folder = tempfile::tempdir().unwrap();
+    let entries_after = |flags: &str| {
+        exits(
+            lowbit(&format!("tune {SMALL} --op int4 {flags}")).env(VARIABLE, folder.path()),
+            0,
+            "stored in",
+        );
+        let files = fs::read_dir(folder.path()).unwrap().map(|file| fs::read_to_string(file.unwrap().path()));
+        files.map(|text| text.unwrap().matches("\"choice\"").count()).sum::<usize>()
+    };
+    assert_eq!([entries_after(""), entries_after("--norm")], [2, 4]);
+}
+
+#[test]
 fn it_needs_a_gpu_and_a_folder_that_it_can_write() {
     assert!(!exits(&mut lowbit("tune"), 1, "no CUDA device").contains("CPU"), "the CPU cannot be tuned");
     exits(&mut lowbit("tune --device cpu"), 1, "tune on an NVIDIA GPU");

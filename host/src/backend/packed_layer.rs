@@ -123,13 +123,11 @@ impl<B: Tiled> PackedLayer<B> {
             && B::can_quantize(&self.planner.task(request));
         let request = Request { may_quantize, ..request };
         let (task, has_order) = (self.planner.task(request), self.weights.columns.bytes() != 0);
-        // A norm's factors include any `act_scale`, which no product applies otherwise.
-        let may_gather = has_order
-            && form.aligned
-            && (self.norm.is_some() || self.weights.factors.bytes() == 0)
-            && B::can_gather(&task);
-        let can_read = if has_order { may_gather } else { form.aligned };
+        let can_read = form.aligned && (!has_order || B::can_gather(&task));
         let may_normalize = self.norm.is_some() && can_read && B::can_normalize(&task);
+        // A product does all of a prologue's work or none. It applies an `act_scale` only among a norm's factors.
+        let needs_no_factors = self.norm.is_none() && self.weights.factors.bytes() == 0;
+        let may_gather = has_order && can_read && (may_normalize || needs_no_factors);
         Ok(Request { may_normalize, may_gather, ..request })
     }
 

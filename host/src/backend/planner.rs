@@ -106,11 +106,16 @@ impl<B: Tiled> Planner<B> {
         cheapest().filter(|&untuned| padded(untuned) < padded(winner)).or(Some(winner))
     }
 
-    /// A share divides the work in its own way, but keeps the whole card's kernel, which `prepare` has loaded.
+    /// A share divides the work in its own way, but keeps a kernel that `prepare` has loaded: the whole card's, or else
+    /// the one that the whole card runs after a prologue.
     fn best_on_a_share(&self, task: &Task) -> Option<B::Choice> {
-        let kernel = B::product(self.choose(&self.task(task.request))?);
-        let same_kernel = B::FITTED.cheapest(task, |choice| B::product(choice) == kernel);
-        same_kernel.or_else(|| B::FITTED.cheapest(task, |_| true))
+        let with_kernel_of = |request: Request| {
+            let kernel = B::product(self.choose(&self.task(request))?);
+            B::FITTED.cheapest(task, |choice| B::product(choice) == kernel)
+        };
+        let after_prologue = Request { may_normalize: false, may_gather: false, ..task.request };
+        let loaded = [task.request, after_prologue].into_iter().find_map(with_kernel_of);
+        loaded.or_else(|| B::FITTED.cheapest(task, |_| true))
     }
 
     /// The stored winner, if it is one of the task's own choices.

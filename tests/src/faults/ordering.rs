@@ -43,13 +43,15 @@ fn a_chain_of_layers_reuses_its_buffers(rig: &Rig) {
             let mut spec = Spec::new(op, [m, width, width], Data::Real, seed);
             // A bias keeps the values from dying away, and a gate's product would let them explode.
             (spec.bias, spec.act_order, spec.gated) = (true, op == Op::Int8, false);
+            spec.norm = op == Op::Int4 && seed >= ops.len() as u64;
             spec.x_scaling = if op == Op::Swiglu { ActivationScaling::Tensor } else { spec.x_scaling };
             let mut trial = Trial::of(device, &spec)?;
             trial.case.epilogue.alpha = 0.5;
             trial.layer = trial.layer.alpha(0.5);
             Ok(trial)
         };
-        let trials = ops.iter().zip(0..).map(trial).collect::<Result<Vec<_>>>()?;
+        // The last is a second int4 layer, with a norm.
+        let trials = ops.iter().chain([&Op::Int4]).zip(0..).map(trial).collect::<Result<Vec<_>>>()?;
         let chain: Vec<&Trial> = trials.iter().cycle().take(laps * trials.len()).collect();
         let first = trials[0].case.x.as_bytes();
         let sizes = trials.iter().map(|trial| trial.layer.workspace_bytes(m));

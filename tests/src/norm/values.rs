@@ -95,8 +95,11 @@ fn small_values_count_beside_outliers(rig: &Rig) {
 /// transformers rounds the normalised value to bf16, and then its product with the weight.
 fn the_error_is_no_worse_than_a_separate_norms(rig: &Rig) {
     let ops = Vec::from_iter(rig.ops().into_iter().filter(|&op| op != Op::Swiglu));
-    rig.each(&pairs(&ops, &pairs(&HALVES, &[0, 6])), |device, &(op, (x, outliers))| {
-        let shape @ [m, n, k] = [96, 24, 520];
+    // A decode product applies the norm in its own way. Its few tokens have more outliers, so that chance counts as little.
+    let many = pairs(&ops, &[([96, 24, 520], 0), ([96, 24, 520], 6)]);
+    let few = pairs(&[Op::Int4, Op::Int8], &[([4, 576, 520], 0), ([4, 576, 520], 144)]);
+    rig.each(&pairs(&[many, few].concat(), &HALVES), |device, &((op, (shape, outliers)), x)| {
+        let [m, n, k] = shape;
         let fused = hidden_states(&spec(op, shape, x), outliers)?;
         let gains = fused.norm.as_ref().expect("asked for").gains();
         let (mut exact, mut rounded) = (Vec::new(), Vec::new());

@@ -60,6 +60,8 @@ pub(super) fn kernel(Task { machine, shape, request }: &Task, normalizes: bool) 
             && !request.routed
             && request.m <= product.tokens
             && product.x == x
+            // The other methods round the weights to x's type, and f16 x is promised more than bf16 has.
+            && (x == request.x || product.method == Method::Summed)
             && product.format == shape.format
             && takes_records(product)
     };
