@@ -16,6 +16,7 @@ mod format;
 mod fp8;
 mod int;
 pub mod limits;
+pub mod moe;
 mod number;
 pub mod op;
 #[doc(hidden)]

@@ -5,7 +5,9 @@
 //! M nor on the number of threads.
 
 mod dot;
+mod moe;
 mod norm;
+mod router;
 mod tokens;
 
 use std::ops::Range;
@@ -13,7 +15,9 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use self::dot::{Panel, ROWS};
+pub use self::moe::run_moe;
 pub use self::norm::normalize;
+pub use self::router::{Routed, route};
 use self::tokens::Tokens;
 use crate::op::{Activation, Matrix, MatrixMut, Operation, RmsNorm, check_matrix};
 use crate::{Result, Weights, buffer, threads};
@@ -45,6 +49,14 @@ pub fn run_normed(operation: &Operation, norm: &RmsNorm, y: MatrixMut) -> Result
     let experts = operation.validate(y.as_matrix().dtype())?;
     let x = normalize(operation.x, norm)?;
     multiply(&Operation { x: Matrix::new(&x, operation.x.shape())?, ..*operation }, experts, y)
+}
+
+/// `x · WT + bias`, unrounded, for an x that suits the weights or is f32.
+fn product_in_f32(weights: &Weights, x: Matrix) -> Result<Vec<f32>> {
+    let shape @ [m, n] = [x.shape()[0], weights.n()];
+    let mut y = buffer::try_zeroed::<f32>(m * n)?;
+    multiply(&Operation::new(weights, x), std::iter::once(0..m).collect(), MatrixMut::new(&mut y, shape)?)?;
+    Ok(y)
 }
 
 /// `experts` are each one's rows. x may be f32 for any weights.

@@ -75,7 +75,7 @@ impl<'a> Matrix<'a> {
     /// Copies a row as f32 over the start of `out`. Panics if there is no such row, or `out` is too short.
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
         assert!(row < self.shape()[0], "row {row} is outside {} rows", self.shape()[0]);
-        let bytes = &self.bytes[row * self.layout.stride_bytes()..][..self.layout.row_bytes()];
+        let bytes = self.bytes_of_row(row);
         let out = &mut out[..self.shape()[1]];
         match self.dtype() {
             DType::F16 => widen(bytes, out, f16::to_f32),
@@ -86,6 +86,10 @@ impl<'a> Matrix<'a> {
             DType::U8 => widen(bytes, out, |value: u8| value.into()),
             DType::I32 => widen(bytes, out, |value: i32| value as f32),
         }
+    }
+
+    pub(crate) fn bytes_of_row(&self, row: usize) -> &'a [u8] {
+        &self.bytes[row * self.layout.stride_bytes()..][..self.layout.row_bytes()]
     }
 
     /// A row as a new vector.

@@ -5,16 +5,22 @@
 //! - a plain layer gives `y = out_scale * activation(v)`;
 //! - a gated layer gives `y = out_scale * v_up * activation(v_gate)`.
 //!
-//! An [`RmsNorm`] of x goes beside an [`Operation`], to `cpu::run_normed` and `Reference::rms_norm`.
+//! An [`RmsNorm`] of x goes beside an [`Operation`], to `cpu::run_normed` and `Reference::rms_norm`. A call of a
+//! mixture of experts is a [`MoeOperation`].
 
+mod choices;
 mod matrix;
+mod moe;
 mod norm;
 mod routing;
 
 use std::ops::Range;
 
+pub use choices::{Choices, Ids};
 use lowbit_kernels::layout::{Input, Quantizer, Scaling};
 pub use matrix::{Matrix, MatrixMut};
+pub use moe::MoeOperation;
+pub(crate) use moe::{Chooser, check_block_input};
 pub use norm::RmsNorm;
 pub use routing::Routing;
 
