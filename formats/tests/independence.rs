@@ -8,9 +8,9 @@ use regex_lite::Regex;
 
 /// What the references may use, none of which computes a value.
 const HARMLESS: [&[&str]; 4] = [
-    &["error", "limits", "op", "threads"],
-    &["new", "run", "shape", "dtype", "n", "bias"],
-    &["validate", "check_length", "check_matrix", "check_shape", "check_tokens"],
+    &["error", "limits", "moe", "op", "threads"],
+    &["new", "run", "shape", "dtype", "n", "bias", "expert"],
+    &["validate", "check_block_input", "check_length", "check_matrix", "check_shape", "check_tokens"],
     // The standard library has these names too.
     &["copied", "default", "from", "from_bits", "to_bits", "is_nan", "fmt"],
 ];

@@ -125,7 +125,7 @@ impl Expected {
     }
 }
 
-fn unusable(reason: impl ToString) -> Mismatch {
+pub(super) fn unusable(reason: impl ToString) -> Mismatch {
     Mismatch { reason: reason.to_string(), comparison: Comparison::default() }
 }
 
@@ -141,7 +141,7 @@ struct Tally {
 
 impl Tally {
     fn add(&mut self, expected: &Expected, place: [usize; 2], element: &Estimate, actual: f64) {
-        let Estimate { value, bound, typical } = *element;
+        let Estimate { value, bound, .. } = *element;
         let rounded = expected.as_output(value);
         // Rounding keeps order, so a result within the bound rounds to between these.
         let (low, high) = (expected.as_output(value - bound), expected.as_output(value + bound));
@@ -162,8 +162,7 @@ impl Tally {
         figures.expected_norm = figures.expected_norm.max(rounded.abs());
         figures.actual_norm = figures.actual_norm.max(actual.abs());
         if rounded.is_finite() && actual.is_finite() {
-            // The fewer the elements, the less their errors average out.
-            let typical = bound.min(typical * (1.0 + 6.0 / (figures.elements as f64).sqrt()));
+            let typical = element.one_of(figures.elements).typical;
             let rounding = half_step(value.abs() + bound, expected.dtype).max((rounded - value).abs());
             self.squared_error += (actual - value).powi(2);
             self.squared_limit += (typical + rounding).powi(2);

@@ -1,5 +1,7 @@
 //! A value with its error bounds, and how the epilogue's steps change them.
 
+use super::numbers::{half_step, stored_as};
+use crate::DType;
 use crate::op::Activation;
 
 /// The relative error of one f32 operation that truncates, as a tensor core's additions do.
@@ -9,9 +11,9 @@ const EPILOGUE_ERROR: f64 = 4.0 * F32_ERROR;
 /// The PTX manual's bound on the relative error of `tanh.approx.f32`.
 const TANH_ERROR: f64 = 1.0 / 2048.0;
 /// Neither GELU nor SiLU is steeper than this.
-const STEEPEST: f64 = 1.13;
+pub(super) const STEEPEST: f64 = 1.13;
 /// By Hoeffding's inequality, independent errors pass this many deviations with a chance under 5e-11.
-const DEVIATIONS: f64 = 7.0;
+pub(super) const DEVIATIONS: f64 = 7.0;
 
 /// An output before it is rounded to its type.
 #[derive(Debug, Clone, Copy)]
@@ -40,6 +42,46 @@ impl Estimate {
 
     pub fn widened(self, error: f64) -> Self {
         self.with_error(error, error, 0.0)
+    }
+
+    /// Adds the errors, but not the value, of one whose errors have other causes. Their squares add, on average.
+    pub fn with_errors_of(self, other: Self) -> Self {
+        Self {
+            value: self.value,
+            bound: self.bound + other.bound,
+            typical: self.typical.hypot(other.typical),
+        }
+    }
+
+    /// Adds a rounding of at most `error`, which has nothing to do with the errors so far.
+    pub fn with_rounding(self, error: f64) -> Self {
+        self.with_errors_of(Self::exactly(0.0).widened(error))
+    }
+
+    /// As one of this many elements. The fewer they are, the less their errors average out.
+    pub fn one_of(self, elements: usize) -> Self {
+        Self { typical: self.bound.min(self.typical * (1.0 + 6.0 / (elements as f64).sqrt())), ..self }
+    }
+
+    pub fn greatest_size(self) -> f64 {
+        self.value.abs() + self.bound
+    }
+
+    /// Whether it is surely finite in this type.
+    pub fn fits(self, dtype: DType) -> bool {
+        stored_as(dtype, self.greatest_size() as f32).is_finite()
+    }
+
+    /// Allows for a rounding to this type, which a device may make or not.
+    pub fn maybe_stored_as(self, dtype: DType) -> Self {
+        self.with_rounding(half_step(self.greatest_size(), dtype))
+    }
+
+    /// Clamps it, which takes up as much of an error as the value lies outside.
+    pub fn limited(self, low: f64, high: f64) -> Self {
+        let value = self.value.clamp(low, high);
+        let bound = (self.bound - (self.value - value).abs()).max(0.0);
+        Self { value, bound, typical: self.typical.min(bound) }
     }
 
     /// Allows for adding `k` terms in f32, in any order, given the sum of their sizes and of their squares.
@@ -77,6 +119,14 @@ impl Estimate {
             |ours: f64, theirs: f64| self.value.abs() * theirs + other.value.abs() * ours + ours * theirs;
         let (bound, typical) = (error(self.bound, other.bound), error(self.typical, other.typical));
         Self { value: self.value * other.value, bound, typical }.rounded_unless(false)
+    }
+
+    /// As [`times`](Self::times), for factors whose errors have different causes.
+    pub fn times_independent(self, other: Self) -> Self {
+        let typical =
+            (self.value * other.typical).hypot(other.value * self.typical) + self.typical * other.typical;
+        let product = self.times(other);
+        Self { typical: typical + Self::exactly(product.value).rounded_unless(false).typical, ..product }
     }
 
     pub fn activated(self, activation: Activation) -> Self {

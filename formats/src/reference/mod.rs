@@ -19,15 +19,22 @@ mod compare;
 mod definitions;
 mod estimate;
 mod gemm;
+mod hidden;
+mod independent;
+mod moe;
 mod normed;
 mod numbers;
+mod ranking;
+mod router;
 mod scaled;
 mod sums;
 mod tokens;
 
 pub use compare::{Comparison, Expected, Mismatch};
 pub use gemm::{Accumulator, Gemm};
+pub use moe::MoeReference;
 use rayon::prelude::*;
+pub use router::{ExpectedChoices, routing};
 
 use self::definitions::{Product, definition};
 use self::estimate::Estimate;
@@ -130,6 +137,14 @@ impl<'a> Reference<'a> {
         };
         let outputs = up.into_iter().enumerate().map(output).collect();
         (gate.map_or(largest, |gate| gate.0.max(largest)), outputs)
+    }
+
+    /// The largest weight in these channels of a lone matrix, and each token's outputs there, before any activation.
+    fn linear_outputs(&self, channels: &[usize], tokens: &[Token]) -> (f64, Vec<Vec<Estimate>>) {
+        let column = |&channel: &usize| self.before_activation(&self.operation.weights[0], channel, tokens);
+        let columns: Vec<_> = threads::run(|| channels.par_iter().map(column).collect());
+        let outputs = (0..tokens.len()).map(|at| columns.iter().map(|column| column.1[at]).collect());
+        (columns.iter().fold(0.0, |largest, column| column.0.max(largest)), outputs.collect())
     }
 
     /// `alpha * sum + beta * c + bias`.

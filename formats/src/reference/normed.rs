@@ -1,6 +1,7 @@
 //! Tokens after RMSNorm, and how far from them a correct layer's own can be.
 
 use super::estimate::{Estimate, F32_ERROR};
+use super::independent::IndependentSum;
 use super::numbers::stored_as;
 use super::scaled::{BLOCK, Scaled};
 use crate::DType;
@@ -26,12 +27,14 @@ fn f32_error(k: usize) -> f64 {
     (12.0 + k as f64 / 128.0) * F32_ERROR
 }
 
-/// What a normalised token may differ by, beyond the errors of a token that is given.
+/// What a token that a device computes may differ by, beyond the errors of a token that is given.
 pub(super) enum Leeway {
     /// Each value may be off by a share of itself, and by `floor`.
     Rounding { share: f64, floor: f64 },
     /// Each code may be off by its entry, which is zero unless its value is all but on a boundary between two.
     Codes(Vec<f64>),
+    /// Each value, with its scale in it, has errors of its own.
+    Each(Vec<Estimate>),
 }
 
 impl Leeway {
@@ -84,6 +87,12 @@ impl Leeway {
                     (flips + of_scales * (part.abs() + flips)) * (x_scale * w_scale).abs()
                 });
                 sum.widened(errors.sum())
+            }
+            Self::Each(values) => {
+                let weights = w.by_block().flat_map(|(w, scale)| w.iter().map(move |w| w * scale));
+                let mut products = IndependentSum::default();
+                values.iter().zip(weights).for_each(|(value, w)| products.add(value.scaled(w)));
+                sum.with_errors_of(products.estimate())
             }
         }
     }

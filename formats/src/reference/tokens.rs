@@ -145,11 +145,11 @@ pub(super) fn shared_scale(operation: &Operation, norm: Option<&RmsNorm>) -> f32
 }
 
 /// A token that a quantiser has scaled, and has yet to round.
-struct Quantizing {
+pub(super) struct Quantizing {
     codes: DType,
     values: Vec<f32>,
     /// What multiplies each block's codes.
-    scales: Vec<f64>,
+    pub scales: Vec<f64>,
 }
 
 impl Quantizing {
@@ -164,7 +164,7 @@ fn for_int8(given: &[f32]) -> Quantizing {
     Quantizing { codes: DType::I8, values: given.iter().map(|value| value * s).collect(), scales }
 }
 
-fn for_e4m3(given: &[f32], scaling: ActivationScaling, shared_scale: f32) -> Quantizing {
+pub(super) fn for_e4m3(given: &[f32], scaling: ActivationScaling, shared_scale: f32) -> Quantizing {
     let largest = magnitude(given);
     let scale_of_block = |block: &[f32]| match scaling {
         ActivationScaling::Static(scale) => scale,
