@@ -12,11 +12,16 @@
 
 mod draw;
 mod inputs;
+mod moe;
+mod moe_spec;
 mod op;
 mod spec;
+mod traffic;
 mod weights;
 
 pub use inputs::Tensor;
+pub use moe::MoeCase;
+pub use moe_spec::{MoeFamily, MoeSpec, Traffic};
 pub use op::Op;
 pub use spec::{Data, Grouping, Spec};
 

@@ -190,7 +190,7 @@ impl Spec {
     }
 }
 
-fn pick<T: Copy>(rng: &mut SmallRng, choices: &[T]) -> T {
+pub(super) fn pick<T: Copy>(rng: &mut SmallRng, choices: &[T]) -> T {
     *choices.choose(rng).expect("there is a choice")
 }
 
