@@ -1,5 +1,7 @@
 //! The crate's error, and the checks that several constructors share.
 
+use crate::checkpoint::CheckpointError;
+
 /// Why weights or operands were refused.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 #[non_exhaustive]
@@ -72,9 +74,18 @@ pub enum Error {
         /// The size of the buffer.
         bytes: usize,
     },
+    /// An expert that was left in its checkpoint until it was needed could not be read.
+    #[error(transparent)]
+    Checkpoint(Box<CheckpointError>),
     /// Anything else; the text says what is wrong and what to do.
     #[error("{0}")]
     Invalid(String),
+}
+
+impl From<CheckpointError> for Error {
+    fn from(error: CheckpointError) -> Self {
+        Self::Checkpoint(Box::new(error))
+    }
 }
 
 /// This crate's result.

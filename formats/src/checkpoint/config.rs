@@ -11,6 +11,9 @@ use super::read::{ExtraStep, Method};
 use super::settings::Settings;
 
 pub(super) const CONFIG_FILE: &str = "config.json";
+/// Where a multimodal model keeps its language model's keys.
+pub(super) const INNER_CONFIGS: [&str; 4] =
+    ["text_config", "llm_config", "language_config", "thinker_config"];
 
 #[derive(Debug)]
 pub(super) struct Config {
@@ -33,9 +36,10 @@ impl Config {
 
     /// The model's keys, and then those of the language model inside it.
     pub fn levels(&self) -> impl Iterator<Item = &Map<String, Value>> {
-        const INNER: [&str; 4] = ["text_config", "llm_config", "language_config", "thinker_config"];
         let outermost = self.model.as_ref().map(|model| &model.entries);
-        std::iter::successors(outermost, |level| INNER.iter().find_map(|key| level.get(*key)?.as_object()))
+        std::iter::successors(outermost, |level| {
+            INNER_CONFIGS.iter().find_map(|key| level.get(*key)?.as_object())
+        })
     }
 
     /// Whether the model, or the language model inside it, has one of these types.

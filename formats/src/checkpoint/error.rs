@@ -25,7 +25,7 @@ pub enum CheckpointErrorKind {
 }
 
 /// A failure to read or write a checkpoint. Its message names the file, the tensor and the cause.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CheckpointError {
     kind: CheckpointErrorKind,
     file: PathBuf,

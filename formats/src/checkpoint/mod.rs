@@ -8,6 +8,7 @@ mod file;
 mod head;
 mod json;
 mod layer;
+mod moe;
 mod output;
 mod patterns;
 mod read;

@@ -17,6 +17,7 @@ mod unapplied;
 
 use half::{bf16, f16};
 use safetensors::Dtype;
+pub(super) use scaled_activation::activation_scales;
 pub(super) use unapplied::ExtraStep;
 
 use self::bitnet::Bitnet;
