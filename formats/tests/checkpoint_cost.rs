@@ -115,6 +115,29 @@ fn loading_and_packing_take_under_three_layers_of_heap() {
 }
 
 #[test]
+fn going_through_an_expert_block_takes_under_two_experts_of_heap() {
+    const EXPERTS: usize = 16;
+    let _turn = TURN.lock();
+    let layer = int4([512, 512], 128).gptq("gptq");
+    let expert_bytes = 3 * layer.tensors.values().map(|tensor| tensor.bytes.len()).sum::<usize>();
+    let keys =
+        serde_json::json!({"model_type": "mixtral", "num_local_experts": EXPERTS, "num_experts_per_tok": 2});
+    let router = model::Tensor::floats(Dtype::BF16, &[EXPERTS, 512], &[0.0; EXPERTS * 512]);
+    let empty = Model { config: layer.config.clone(), ..Model::default() }.about(&keys);
+    let names = (0..EXPERTS).flat_map(|id| (1..=3).map(move |layer| format!("moe.experts.{id}.w{layer}")));
+    let folder =
+        names.fold(empty.beside("moe.gate.weight", router), |model, name| model.and(&name, &layer)).save();
+    let checkpoint = Checkpoint::open(folder.path()).unwrap();
+    let peak = peak_heap(|| {
+        let rank = checkpoint.moe("moe").unwrap().slice_width(128..256).unwrap();
+        rank.held_experts().for_each(|id| assert_eq!(rank.expert(id).unwrap().width(), 128));
+    });
+    let ratio = peak as f64 / expert_bytes as f64;
+    println!("a rank's slice of {EXPERTS} experts: {ratio:.2} experts");
+    assert!((1.0..2.0).contains(&ratio), "it took {ratio:.2} experts");
+}
+
+#[test]
 fn quantising_takes_under_three_layers_of_heap() {
     let _turn = TURN.lock();
     let (folder, layer_bytes) = save_copies(&bytes([256, 1024], [1, WHOLE]).plain(Dtype::BF16));
