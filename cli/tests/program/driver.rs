@@ -15,7 +15,7 @@ fn with_driver(fault: &str, arguments: &str) -> Command {
 
 #[test]
 fn a_card_that_computes_nothing_fails_each_check() {
-    exits(&mut with_driver("none", "verify --op int4 --m 1 --n 64 --k 64"), 1, "4 of 4 cases failed on cuda");
+    exits(&mut with_driver("none", "verify --op int4 --m 1 --n 64 --k 64"), 1, "6 of 6 cases failed on cuda");
     let text =
         exits(&mut with_driver("none", "bench --op int4 --m 1 --n 8 --k 32 --json"), 1, "elements are wrong");
     assert!(!text.contains("median_us"), "{text}");
