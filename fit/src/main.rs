@@ -31,6 +31,9 @@ struct Arguments {
     /// Steps of the search
     #[arg(long, default_value_t = 120)]
     steps: usize,
+    /// Refits only this back end
+    #[arg(long, value_parser = ["hopper", "mma", "decode"])]
+    only: Option<String>,
 }
 
 #[derive(Subcommand)]
@@ -94,7 +97,10 @@ fn report<B: Tiled>(costs: &B, races: &[Race<B>], worst: usize) {
     }
 }
 
-fn refit<B: Tiled<Plan: Sync> + Coefficients>(steps: usize) -> Result<()> {
+fn refit<B: Tiled<Plan: Sync> + Coefficients>(steps: usize, only: Option<&str>) -> Result<()> {
+    if only.is_some_and(|only| only != name::<B>()) {
+        return Ok(());
+    }
     let races = races::<B>()?;
     println!("Before:");
     report(&B::FITTED, &races, 0);
@@ -128,7 +134,7 @@ fn measure(output: &Path, mut layers: Vec<Layer>) -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    let Arguments { command, steps } = Arguments::parse();
+    let Arguments { command, steps, only } = Arguments::parse();
     match command {
         Some(Command::Measure { output, models, forms, decode }) => {
             let mut layers = if decode { models::decode_layers() } else { models::layers() };
@@ -146,7 +152,7 @@ fn main() -> Result<()> {
         }
         None => {
             let refits = [refit::<Hopper>, refit::<Mma>, refit::<Decode>];
-            refits.into_iter().try_for_each(|refit| refit(steps))
+            refits.into_iter().try_for_each(|refit| refit(steps, only.as_deref()))
         }
     }
 }

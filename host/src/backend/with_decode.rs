@@ -2,19 +2,20 @@
 
 use std::fmt;
 
-use lowbit_kernels::catalog::{Product, Skeleton};
+use lowbit_kernels::catalog::{Method, Product, Skeleton};
 
 use super::choice::Choice;
-use super::decode::Decode;
+use super::coefficients::when;
+use super::decode::{self, Decode};
 use super::interface::{Backend, PackedOperands, Tiled};
 use super::task::Task;
 use crate::error::Result;
 use crate::gpu::Grid;
 
 /// Two back ends' costs leave out different things, so they are never compared. This puts one's after the other's.
-const SECOND_RANK_US: f64 = 1e6;
+const RANK_US: f64 = 1e6;
 
-/// Offers the choices of both. The decode products come first wherever there are any.
+/// Offers the choices of both. The decode products come first, unless they have nothing to gain.
 #[derive(Clone, Copy, Debug)]
 pub struct WithDecode<B>(Decode, B);
 
@@ -23,6 +24,13 @@ pub struct WithDecode<B>(Decode, B);
 pub enum Either<D, M> {
     Decode(D),
     Main(M),
+}
+
+/// With a byte for each code, a loop that scales sums is bound by memory already, and the card's own has a deeper ring.
+fn gains(task: &Task, plan: &decode::Plan) -> bool {
+    let keeps_up =
+        task.shape.format.coding.bits >= 8 && task.products().any(|product| product.method == Method::Summed);
+    Decode::readies_x(plan.choice) || !keeps_up
 }
 
 impl<B: Tiled> Backend for WithDecode<B> {
@@ -45,8 +53,8 @@ impl<B: Tiled> Backend for WithDecode<B> {
 
     fn cost(&self, task: &Task, plan: &Self::Plan) -> f64 {
         match plan {
-            Either::Decode(plan) => self.0.cost(task, plan),
-            Either::Main(plan) => SECOND_RANK_US + self.1.cost(task, plan),
+            Either::Decode(plan) => when(!gains(task, plan), 2.0 * RANK_US) + self.0.cost(task, plan),
+            Either::Main(plan) => RANK_US + self.1.cost(task, plan),
         }
     }
 

@@ -3,7 +3,7 @@
 use lowbit_kernels::catalog::Method;
 use lowbit_kernels::params::{DECODE_WARPS, TILE_STRIPS, span_columns};
 
-use super::plan::{Plan, most_strips};
+use super::plan::{Plan, blocks_on_an_sm, most_strips};
 use crate::backend::coefficients::{coefficients, soft_max, when};
 use crate::backend::task::Task;
 
@@ -58,16 +58,18 @@ impl Decode {
     pub(super) fn predict(&self, task: &Task, plan: &Plan) -> f64 {
         let split = &plan.split;
         let waves = (split.busy << split.pair_shift).div_ceil(task.machine.sm_count());
+        let together = waves.min(blocks_on_an_sm(&task.machine));
+        let laps = waves.div_ceil(together);
         let finishes = f64::from(most_strips(split).div_ceil(DECODE_WARPS));
         let ending_us = finishes * (self.finish_us + self.turn_us * f64::from(1 << split.k_shift));
         self.launch_us
-            + f64::from(waves) * (self.stream_us(task, plan, waves) + ending_us)
+            + f64::from(laps) * (self.stream_us(task, plan, together, laps) + ending_us)
             + when(plan.choice.paired, self.pair_us)
             + self.readying_us(task, plan)
     }
 
-    /// The rounds of the fullest block.
-    fn stream_us(&self, task: &Task, Plan { choice, split, .. }: &Plan, waves: u32) -> f64 {
+    /// The rounds of the fullest block, where an SM runs `together` blocks at once, `laps` times.
+    fn stream_us(&self, task: &Task, Plan { choice, split, .. }: &Plan, together: u32, laps: u32) -> f64 {
         let (product, columns) = (choice.product, f64::from(span_columns(choice.product.format)));
         let (strips, turns) = (most_strips(split), 1 << split.k_shift);
         let spans = split.spans.div_ceil(1 << split.pair_shift);
@@ -76,7 +78,8 @@ impl Decode {
         let column_us =
             if product.method == Method::Precise { self.precise_column_us } else { self.column_us };
         let strip_us = columns * (column_us + self.record_us / f64::from(product.run));
-        let multiply_us = self.round_us + strip_us * f64::from((strips * turns).div_ceil(SCHEDULERS));
+        let multiply_us =
+            self.round_us + strip_us * f64::from(together * (strips * turns).div_ceil(SCHEDULERS));
         let element_us = self.element_us
             + when(choice.normalizes, self.norm_element_us)
             + when(choice.gathers, self.gather_element_us);
@@ -84,12 +87,12 @@ impl Decode {
         let fill_us = f64::from(turns)
             * (element_us * f64::from(task.request.m) * columns + when(cuts_tiles, self.cut_us));
         let all_spans =
-            f64::from(task.shape.row_tiles * TILE_STRIPS) * f64::from(split.spans) / f64::from(waves);
+            f64::from(task.shape.row_tiles * TILE_STRIPS) * f64::from(split.spans) / f64::from(laps);
         let limits = [
             rounds * multiply_us,
             rounds * fill_us,
             rounds * self.load_us / f64::from(split.stages - 1),
-            self.span_us * f64::from(strips) * f64::from(spans),
+            self.span_us * f64::from(together * strips) * f64::from(spans),
             self.memory_span_us * all_spans,
         ];
         soft_max(self.power, &limits)

@@ -19,7 +19,7 @@ const MOST_SHARED_BYTES: u32 = 113 << 10;
 /// A launch, less its addresses.
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
-    pub(super) choice: Choice,
+    pub(in crate::backend) choice: Choice,
     pub(super) split: DecodeSplit,
     pub(super) shared: DecodeLayout,
     pub(super) grid: Grid,
@@ -54,11 +54,15 @@ pub(super) fn most_strips(split: &DecodeSplit) -> u32 {
     split.strips + u32::from(split.fuller != 0)
 }
 
+/// A second block is there for the next kernel, where that can start early.
+pub(super) fn blocks_on_an_sm(machine: &Machine) -> u32 {
+    if machine.skeleton.target().dependent_launch { 2 } else { 1 }
+}
+
 /// Every launch asks for all of it. A block's shared memory is one piece, so one of another size may not fit the gap
 /// that the last has left.
 fn shared_room(machine: &Machine) -> u32 {
-    let blocks = if machine.skeleton.target().dependent_launch { 2 } else { 1 };
-    machine.shared_bytes_for_each_of(blocks).min(MOST_SHARED_BYTES)
+    machine.shared_bytes_for_each_of(blocks_on_an_sm(machine)).min(MOST_SHARED_BYTES)
 }
 
 /// All of the split but its stages, and the blocks or pairs. They fill every SM, or the next kernel would put two
