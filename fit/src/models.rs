@@ -64,8 +64,6 @@ pub enum Form {
     Sparse,
     Int4Groups64,
     Int4ActOrder,
-    /// Floating-point zeros, as HQQ has.
-    Int4Addends,
 }
 
 /// In this order, any few neighbours are unlike one another.
@@ -110,12 +108,9 @@ impl Form {
     fn spec(self, [n, k]: [usize; 2]) -> Spec {
         let of = |op| Spec::new(op, [1, n, k], Data::Real, 1);
         let mut spec = match self {
-            Self::Int4
-            | Self::Int4Awq
-            | Self::Int4Groups32
-            | Self::Int4Groups64
-            | Self::Int4ActOrder
-            | Self::Int4Addends => of(Op::Int4),
+            Self::Int4 | Self::Int4Awq | Self::Int4Groups32 | Self::Int4Groups64 | Self::Int4ActOrder => {
+                of(Op::Int4)
+            }
             Self::Int8 => of(Op::Int8),
             Self::Ternary => of(Op::Ternary),
             Self::Fp8 | Self::Fp8Fast | Self::Fp8Block => of(Op::Fp8),
@@ -126,9 +121,6 @@ impl Form {
             Self::Int4Groups32 => spec.group_size = Some(32),
             Self::Int4Groups64 => spec.group_size = Some(64),
             Self::Int4ActOrder => spec.act_order = true,
-            Self::Int4Addends => {
-                (spec.group_size, spec.zeros, spec.scale_type) = (Some(64), true, DType::F16)
-            }
             Self::Fp8Fast => spec.accumulation = Accumulation::Fast,
             Self::Fp8Block => {
                 (spec.weight_scales, spec.x_scaling) = (Granularity::Block, ActivationScaling::Block)
@@ -187,8 +179,7 @@ pub fn decode_layers() -> Vec<Layer> {
     let mut rotation = DECODE_FORMS.into_iter().cycle();
     for model in MODELS.iter().filter(|model| matches!(model.kind, Kind::Dense { .. })) {
         for (name, shape, gated) in model.shapes() {
-            let rare = ["down", "qkv"].contains(&name).then_some(Form::Int4Addends);
-            for form in rotation.by_ref().take(DECODE_FORMS_OF_A_LAYER).chain(rare) {
+            for form in rotation.by_ref().take(DECODE_FORMS_OF_A_LAYER) {
                 let mut spec = form.spec(shape);
                 (spec.gated, spec.norm) = (gated, gated || name == "qkv");
                 let tokens = if layers.len() % 3 == 0 { vec![1, 3, 6] } else { vec![1, 4, 8] };

@@ -6,7 +6,7 @@ use lowbit_kernels::catalog::{Method, Product, Skeleton};
 
 use super::choice::Choice;
 use super::coefficients::when;
-use super::decode::{self, Decode};
+use super::decode::Decode;
 use super::interface::{Backend, PackedOperands, Tiled};
 use super::task::Task;
 use crate::error::Result;
@@ -15,7 +15,10 @@ use crate::gpu::Grid;
 /// Two back ends' costs leave out different things, so they are never compared. This puts one's after the other's.
 const RANK_US: f64 = 1e6;
 
-/// Offers the choices of both. The decode products come first, unless they have nothing to gain.
+/// With a byte for each code, a card's own loop that scales sums is bound by memory too, and x takes less of its ring.
+const MOST_TOKENS_FOR_BYTES: u32 = 4;
+
+/// Offers the choices of both. The decode products come first wherever they lead.
 #[derive(Clone, Copy, Debug)]
 pub struct WithDecode<B>(Decode, B);
 
@@ -26,11 +29,12 @@ pub enum Either<D, M> {
     Main(M),
 }
 
-/// With a byte for each code, a loop that scales sums is bound by memory already, and the card's own has a deeper ring.
-fn gains(task: &Task, plan: &decode::Plan) -> bool {
+/// It depends only on the weights' form and M, so that a model's layers all run on one side. A decode product that
+/// starts beside one of the other side's finds some SMs full, and puts two blocks on others.
+fn leads(task: &Task) -> bool {
     let keeps_up =
         task.shape.format.coding.bits >= 8 && task.products().any(|product| product.method == Method::Summed);
-    Decode::readies_x(plan.choice) || !keeps_up
+    !keeps_up || task.request.m <= MOST_TOKENS_FOR_BYTES
 }
 
 impl<B: Tiled> Backend for WithDecode<B> {
@@ -53,7 +57,7 @@ impl<B: Tiled> Backend for WithDecode<B> {
 
     fn cost(&self, task: &Task, plan: &Self::Plan) -> f64 {
         match plan {
-            Either::Decode(plan) => when(!gains(task, plan), 2.0 * RANK_US) + self.0.cost(task, plan),
+            Either::Decode(plan) => when(!leads(task), 2.0 * RANK_US) + self.0.cost(task, plan),
             Either::Main(plan) => RANK_US + self.1.cost(task, plan),
         }
     }

@@ -249,28 +249,24 @@ catalog! {
         ternary_16_sm80: Native 16 = Ternary;
         ternary_64_sm80: Native 64 = Ternary;
     }
-    // Above eight tokens `wgmma` is faster, even with a prologue.
+    // Above eight tokens, and for the precise method, `wgmma` is faster, even with a prologue.
     "sm90-decode" Sm90Decode INT4 F16 {
         int4_f16_decode128_8: Summed 8 by 128 = Centered<F16, 4>;
         int4_f16_decode64_8: Summed 8 by 64 = Centered<F16, 4>;
         int4_f16_decode32_8: Summed 8 by 32 = Centered<F16, 4>;
-        int4_f16_decode_precise_8: Precise 8 by 32 = Precise<F16, 4>;
     }
     "sm90-decode" Sm90Decode INT4 Bf16 {
         int4_bf16_decode128_8: Summed 8 by 128 = Centered<Bf16, 4>;
         int4_bf16_decode64_8: Summed 8 by 64 = Centered<Bf16, 4>;
         int4_bf16_decode32_8: Summed 8 by 32 = Centered<Bf16, 4>;
-        int4_bf16_decode_precise_8: Precise 8 by 32 = Precise<Bf16, 4>;
     }
     "sm90-decode" Sm90Decode INT8 F16 {
         int8_f16_decode64_8: Summed 8 by 64 = Centered<F16, 8>;
         int8_f16_decode32_8: Summed 8 by 32 = Centered<F16, 8>;
-        int8_f16_decode_precise_8: Precise 8 by 32 = Precise<F16, 8>;
     }
     "sm90-decode" Sm90Decode INT8 Bf16 {
         int8_bf16_decode64_8: Summed 8 by 64 = Centered<Bf16, 8>;
         int8_bf16_decode32_8: Summed 8 by 32 = Centered<Bf16, 8>;
-        int8_bf16_decode_precise_8: Precise 8 by 32 = Precise<Bf16, 8>;
     }
     "sm80-decode" Sm80Decode INT4 F16 {
         int4_f16_decode128_8_sm80: Summed 8 by 128 = Centered<F16, 4>;

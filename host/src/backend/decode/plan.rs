@@ -19,7 +19,7 @@ const MOST_SHARED_BYTES: u32 = 113 << 10;
 /// A launch, less its addresses.
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
-    pub(in crate::backend) choice: Choice,
+    pub(super) choice: Choice,
     pub(super) split: DecodeSplit,
     pub(super) shared: DecodeLayout,
     pub(super) grid: Grid,
@@ -78,7 +78,8 @@ fn divide(task: &Task, choice: Choice, most: u32) -> Option<(DecodeSplit, u32)> 
     }
     let sets = strips.div_ceil(most).next_multiple_of(room);
     let busy = sets.min(strips / teams);
-    if busy == 0 {
+    // A second wave of pairs would take the next kernel's place, which costs a model more than it gains the layer.
+    if busy == 0 || paired && sets > room {
         return None;
     }
 
