@@ -29,6 +29,15 @@ fn sm_count(device: &Device) -> usize {
     device.gpu().expect("these tests have a card").facts().sm_count as usize
 }
 
+/// Random options. Hopper has no decode product for weights that must be scaled one by one.
+fn varied(device: &Device, op: Op, shape: [usize; 3], data: Data, seed: u64) -> Spec {
+    let mut spec = Spec::varied(op, shape, data, seed);
+    if device.supports_fp8() {
+        (spec.zeros, spec.scale_type) = (false, DType::F16);
+    }
+    spec
+}
+
 /// Runs the decode choices whose descriptions have these words: on a GPU all, and elsewhere each setting once.
 fn check_choices(runs_all: bool, trial: &Trial, words: &str) -> Result<()> {
     let mut choices = trial.choices(ALIGNED)?;
@@ -46,7 +55,8 @@ fn every_count_of_strips(rig: &Rig) {
         let rng = &mut SmallRng::seed_from_u64(seed);
         let n = 16 * strips_of_a_block * sm_count(device) + rng.random_range(1..=TILE_ROWS as usize);
         let shape = [rng.random_range(1..=8), n, rng.random_range(300..=700)];
-        let trial = Trial::of(device, &Spec::varied(OPS[rng.random_range(0..2)], shape, Data::Exact, seed))?;
+        let trial =
+            Trial::of(device, &varied(device, OPS[rng.random_range(0..2)], shape, Data::Exact, seed))?;
         check_choices(runs_all, &trial, "")
     });
 }
@@ -56,7 +66,7 @@ fn every_count_of_spans(rig: &Rig) {
     let runs_all = rig.effort(false, true);
     let ks = [8, 72, 136, 392, 1032, 2184, rig.effort(4232, 20616)];
     rig.each(&pairs(&OPS, &ks), |device, &(op, k)| {
-        let mut spec = Spec::varied(op, [2, 72, k], Data::Exact, base_seed() + k as u64);
+        let mut spec = varied(device, op, [2, 72, k], Data::Exact, base_seed() + k as u64);
         spec.act_order = false;
         check_choices(runs_all, &Trial::of(device, &spec)?, "")
     });
@@ -70,7 +80,7 @@ fn every_count_of_tokens_is_weighed_and_gathered(rig: &Rig) {
     rig.each(&pairs(tokens, &ways), |device, &(m, (norm, act_order, words))| {
         let seed = base_seed() + m as u64;
         let data = if norm { Data::Real } else { Data::Exact };
-        let mut spec = Spec::varied(OPS[m % 2], [m, 72, 1160], data, seed);
+        let mut spec = varied(device, OPS[m % 2], [m, 72, 1160], data, seed);
         // Only a norm's factors can carry an `act_scale` into the product.
         (spec.norm, spec.act_order, spec.act_scale) = (norm, act_order, norm);
         spec.group_size = Some(32 << (seed % 3));
