@@ -36,7 +36,7 @@ pub use format::{ActivationScaling, Codes, FP8_BLOCK, Groups};
 pub use fp8::{Fp8Scales, Fp8Weights};
 pub use half::{bf16, f16};
 pub use int::IntWeights;
-pub use number::{DType, E4m3, Element, Float, Half};
+pub use number::{DType, E4m3, Element, ExpertId, Float, Half};
 pub use plain::{PlainValues, PlainWeights};
 pub use sparse::SparseWeights;
 pub use ternary::TernaryWeights;

@@ -25,6 +25,11 @@ pub fn check_tokens(m: usize) -> Result<()> {
     check_range("M (tokens)", m as u64, 0, MAX_M as u64)
 }
 
+/// Checks the number of experts that a caller chooses for each token.
+pub fn check_top_k(top_k: usize) -> Result<()> {
+    check_range("top_k (the experts of each token)", top_k as u64, 1, MAX_EXPERTS as u64)
+}
+
 pub(crate) fn check_range(what: &'static str, actual: u64, min: u64, max: u64) -> Result<()> {
     if (min..=max).contains(&actual) { Ok(()) } else { Err(Error::Limit { what, actual, min, max }) }
 }

@@ -15,7 +15,7 @@
 //! # Ok::<(), lowbit::Error>(())
 //! ```
 //!
-//! Start from [`Device`] and [`Linear`]. Engines that own their streams and memory use [`launch`].
+//! Start from [`Device`], and [`Linear`] or [`Moe`]. Engines that own their streams and memory use [`launch`].
 //!
 //! | Feature | Gives |
 //! |---|---|
@@ -33,6 +33,7 @@ pub mod gpu;
 pub mod harness;
 pub mod launch;
 mod linear;
+mod moe;
 mod quantized;
 mod stream;
 mod tensor;
@@ -52,11 +53,13 @@ pub use linear::{Gated, Input, Linear, StackOrder};
 /// Everything that needs no device: each format's weights, the quantisers, and the reference.
 pub use lowbit_formats as formats;
 pub use lowbit_formats::checkpoint::{Checkpoint, CheckpointError, CheckpointErrorKind, StoredTensor};
+pub use lowbit_formats::moe::MoeWeights;
 pub use lowbit_formats::op::{Accumulation, Activation};
 pub use lowbit_formats::quantize::{Scheme, quantize};
 pub use lowbit_formats::{
-    ActivationScaling, DType, E4m3, Element, Experts, Float, Half, PlainWeights, Weights, bf16, f16,
+    ActivationScaling, DType, E4m3, Element, ExpertId, Experts, Float, Half, PlainWeights, Weights, bf16, f16,
 };
+pub use moe::{Moe, MoeInput};
 pub use quantized::Quantized;
 pub use stream::{Graph, Stream};
 pub use tensor::Tensor;

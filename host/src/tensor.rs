@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 
+use lowbit_formats::limits::check_tokens;
 use lowbit_formats::{DType, Element};
 
 use crate::backend::Operand;
@@ -66,12 +67,7 @@ impl<T: Element> Tensor<T> {
 
     /// Waits for the stream, and copies the values to the host.
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        let requested = self.untyped.buffer.bytes();
-        let mut values = bytemuck::try_zeroed_vec(requested / size_of::<T>())
-            .map_err(|()| Error::OutOfMemory { requested, free: None })?;
-        self.stream().synchronize()?;
-        self.untyped.buffer.read(bytemuck::cast_slice_mut(&mut values))?;
-        Ok(values)
+        self.untyped.download()
     }
 
     /// Waits for the stream, and replaces every value. The address stays the same.
@@ -121,6 +117,41 @@ impl Untyped {
 
     pub fn elements(&self) -> usize {
         self.buffer.bytes() / self.dtype.size()
+    }
+
+    /// Waits for the stream, and copies the values to the host. `T` has their size.
+    pub fn download<T: Element>(&self) -> Result<Vec<T>> {
+        let requested = self.buffer.bytes();
+        let mut values = bytemuck::try_zeroed_vec(requested / size_of::<T>())
+            .map_err(|()| Error::OutOfMemory { requested, free: None })?;
+        self.stream.synchronize()?;
+        self.buffer.read(bytemuck::cast_slice_mut(&mut values))?;
+        Ok(values)
+    }
+
+    /// Checks it as the x of a layer on `gpu` that takes rows of `columns`, which are called `what`. Gives M.
+    pub fn check_as_x(&self, gpu: Option<&Gpu>, what: &str, columns: usize) -> Result<usize> {
+        self.stream.check_device("x", gpu)?;
+        let [m, actual] = self.matrix_shape();
+        ensure!(
+            actual == columns,
+            "x has the shape {:?}, but its last axis must be {what}, {columns}",
+            self.shape
+        );
+        check_tokens(m)?;
+        Ok(m)
+    }
+
+    /// Checks that it has x's stream, and a row of `columns` for each of x's.
+    pub fn check_beside(&self, name: &str, x: &Self, columns: usize) -> Result<()> {
+        self.stream.check_same(name, &x.stream)?;
+        ensure!(
+            self.matrix_shape() == [x.matrix_shape()[0], columns],
+            "{name} has the shape {:?}, but this layer and x need {:?}",
+            self.shape,
+            x.shape_with_columns(columns)
+        );
+        Ok(())
     }
 }
 

@@ -5,9 +5,10 @@ use std::fs;
 use std::path::Path;
 
 /// Each of these may import only those after it.
-const ORDER: [&str; 12] = [
+const ORDER: [&str; 13] = [
     "tune",
     "harness",
+    "moe",
     "linear",
     "quantized",
     "launch",

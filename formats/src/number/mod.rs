@@ -25,8 +25,12 @@ pub enum DType {
     I8,
     /// Raw bytes.
     U8,
-    /// Token counts of experts.
+    /// Token counts and ids of experts.
     I32,
+    /// Ids of experts.
+    U32,
+    /// Ids of experts.
+    I64,
 }
 
 impl DType {
@@ -35,7 +39,8 @@ impl DType {
         match self {
             Self::E4m3 | Self::I8 | Self::U8 => 1,
             Self::F16 | Self::Bf16 => 2,
-            Self::F32 | Self::I32 => 4,
+            Self::F32 | Self::I32 | Self::U32 => 4,
+            Self::I64 => 8,
         }
     }
 
@@ -49,6 +54,8 @@ impl DType {
             Self::I8 => f32::from(value.round_ties_even() as i8),
             Self::U8 => f32::from(value.round_ties_even() as u8),
             Self::I32 => value.round_ties_even() as i32 as f32,
+            Self::U32 => value.round_ties_even() as u32 as f32,
+            Self::I64 => value.round_ties_even() as i64 as f32,
         }
     }
 }
@@ -63,6 +70,8 @@ impl fmt::Display for DType {
             Self::I8 => "i8",
             Self::U8 => "u8",
             Self::I32 => "i32",
+            Self::U32 => "u32",
+            Self::I64 => "i64",
         })
     }
 }
@@ -88,6 +97,9 @@ pub trait Float: Element {
 /// A 16-bit floating-point element: `f16` or `bf16`.
 pub trait Half: Float {}
 
+/// The type of an expert's id: `i32`, `u32` or `i64`.
+pub trait ExpertId: Element {}
+
 macro_rules! elements {
     ($($type:ty => $dtype:ident),*) => {$(
         impl sealed::Sealed for $type {}
@@ -96,7 +108,7 @@ macro_rules! elements {
         }
     )*};
 }
-elements!(f16 => F16, bf16 => Bf16, f32 => F32, E4m3 => E4m3, i8 => I8, u8 => U8, i32 => I32);
+elements!(f16 => F16, bf16 => Bf16, f32 => F32, E4m3 => E4m3, i8 => I8, u8 => U8, i32 => I32, u32 => U32, i64 => I64);
 
 macro_rules! narrow_floats {
     ($($type:ty),*) => {$(
@@ -127,3 +139,7 @@ impl Float for f32 {
 
 impl Half for f16 {}
 impl Half for bf16 {}
+
+impl ExpertId for i32 {}
+impl ExpertId for u32 {}
+impl ExpertId for i64 {}

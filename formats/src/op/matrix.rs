@@ -85,6 +85,8 @@ impl<'a> Matrix<'a> {
             DType::I8 => widen(bytes, out, |value: i8| value.into()),
             DType::U8 => widen(bytes, out, |value: u8| value.into()),
             DType::I32 => widen(bytes, out, |value: i32| value as f32),
+            DType::U32 => widen(bytes, out, |value: u32| value as f32),
+            DType::I64 => widen(bytes, out, |value: i64| value as f32),
         }
     }
 
@@ -149,6 +151,8 @@ impl<'a> MatrixMut<'a> {
                 DType::I8 => store(bytes, |at| value(at).round_ties_even() as i8),
                 DType::U8 => store(bytes, |at| value(at).round_ties_even() as u8),
                 DType::I32 => store(bytes, |at| value(at).round_ties_even() as i32),
+                DType::U32 => store(bytes, |at| value(at).round_ties_even() as u32),
+                DType::I64 => store(bytes, |at| value(at).round_ties_even() as i64),
             }
         };
         threads::run(|| chunks.for_each(fill_row));

@@ -57,10 +57,12 @@ impl RmsNorm {
     pub fn check_type(x: DType) -> Result<()> {
         match x {
             DType::F16 | DType::Bf16 | DType::F32 => Ok(()),
-            DType::E4m3 | DType::I8 | DType::U8 | DType::I32 => Err(Error::Invalid(format!(
-                "x is {x}, which is quantised already, but this layer has a norm that must come first; give it \
+            DType::E4m3 | DType::I8 | DType::U8 | DType::I32 | DType::U32 | DType::I64 => {
+                Err(Error::Invalid(format!(
+                    "x is {x}, which is quantised already, but this layer has a norm that must come first; give it \
                  f16 or bf16"
-            ))),
+                )))
+            }
         }
     }
 

@@ -51,6 +51,8 @@ pub(super) fn stored_as(dtype: DType, value: f32) -> f64 {
         DType::I8 => (whole() as i8).into(),
         DType::U8 => (whole() as u8).into(),
         DType::I32 => (whole() as i32 as f32).into(),
+        DType::U32 => (whole() as u32 as f32).into(),
+        DType::I64 => (whole() as i64 as f32).into(),
     }
 }
 
@@ -61,7 +63,7 @@ pub(super) fn half_step(value: f64, dtype: DType) -> f64 {
         DType::Bf16 => BF16.spacing(value),
         DType::F32 => F32.spacing(value),
         DType::E4m3 => E4M3.spacing(value),
-        DType::I8 | DType::U8 | DType::I32 => 1.0,
+        DType::I8 | DType::U8 | DType::I32 | DType::U32 | DType::I64 => 1.0,
     }
 }
 
@@ -90,6 +92,8 @@ pub(super) fn elements_of(matrix: Matrix, row: usize) -> Vec<f32> {
         DType::I8 => each(matrix, row, |bytes| i8::from_ne_bytes(bytes).into()),
         DType::U8 => each(matrix, row, |[byte]| byte.into()),
         DType::I32 => each(matrix, row, |bytes| i32::from_ne_bytes(bytes) as f32),
+        DType::U32 => each(matrix, row, |bytes| u32::from_ne_bytes(bytes) as f32),
+        DType::I64 => each(matrix, row, |bytes| i64::from_ne_bytes(bytes) as f32),
     }
 }
 

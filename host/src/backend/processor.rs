@@ -4,14 +4,17 @@ use std::fmt;
 use std::sync::Arc;
 
 use lowbit_formats::Weights;
+use lowbit_formats::moe::MoeWeights;
 use lowbit_kernels::layout::Format;
 
 use super::call::QuantizeCall;
-use super::cpu::{self, CpuLayer};
+use super::cpu::{self, CpuLayer, CpuMoe};
 use super::engine::Engine;
 use super::hopper::Hopper;
 use super::interface::Tiled;
 use super::mma::Mma;
+use super::moe::GpuMoe;
+use super::moe_call::MoeEngine;
 use super::packed_layer::PackedLayer;
 use super::planners::Planners;
 use super::prologue;
@@ -59,6 +62,15 @@ impl Processor {
             Self::Cpu => Box::new(CpuLayer::new(up, gate)?),
             Self::Hopper(planners) => Box::new(PackedLayer::new(planners, up, gate, routed)?),
             Self::Mma(planners) => Box::new(PackedLayer::new(planners, up, gate, routed)?),
+        })
+    }
+
+    /// That of an expert block.
+    pub fn moe_engine(&self, block: &MoeWeights) -> Result<Box<dyn MoeEngine>> {
+        Ok(match self {
+            Self::Cpu => Box::new(CpuMoe::new(block)?),
+            Self::Hopper(planners) => Box::new(GpuMoe::new(planners, block)?),
+            Self::Mma(planners) => Box::new(GpuMoe::new(planners, block)?),
         })
     }
 }

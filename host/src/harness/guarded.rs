@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use lowbit_formats::DType;
+use lowbit_formats::{DType, Element};
 
 use super::failure::Failure;
 use crate::device::Device;
@@ -65,6 +65,17 @@ impl Guarded {
         Ok(Self { memory: device.upload(&image, [image.len()])?, layout })
     }
 
+    /// Scales or a table, which are promised no more than their own alignment.
+    pub fn vector<T: Element>(device: &Device, values: &[T]) -> Result<Self> {
+        let placement = Placement { offset: 1, gap: 0 };
+        Self::new(device, T::DTYPE, [1, values.len()], placement, bytemuck::cast_slice(values))
+    }
+
+    /// A workspace full of poison.
+    pub fn workspace(device: &Device, bytes: usize) -> Result<Self> {
+        Self::new(device, DType::U8, [1, bytes], Placement::default(), &[])
+    }
+
     pub fn operand(&self) -> Operand {
         let address = self.memory.address() + self.layout.row(0).start as u64;
         Operand { address, dtype: self.layout.dtype, stride: self.layout.stride() }
@@ -72,6 +83,15 @@ impl Guarded {
 
     pub fn row_bytes(&self) -> usize {
         self.layout.row(0).len()
+    }
+
+    /// Checks an input after a launch.
+    pub fn check_unchanged(&self, name: &str, original: &[u8]) -> Result<(), Failure> {
+        if self.read(name)? == original {
+            Ok(())
+        } else {
+            Err(Failure::StrayWrite(format!("{name} changed")))
+        }
     }
 
     /// The contents with no gaps, if the poison around them is whole.

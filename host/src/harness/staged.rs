@@ -3,7 +3,6 @@
 use lowbit_formats::cases::Case;
 use lowbit_formats::op::{self, Matrix, XScales};
 use lowbit_formats::reference::{Comparison, Expected};
-use lowbit_formats::{DType, Element};
 
 use super::failure::Failure;
 use super::guarded::{Guarded, POISON, Placement};
@@ -64,11 +63,6 @@ impl<'a> Staged<'a> {
         placement: Placement,
         workspace_bytes: usize,
     ) -> Result<Self> {
-        fn vector<T: Element>(device: &Device, values: &[T]) -> Result<Guarded> {
-            // Scales and tables are promised no more than their own alignment.
-            let placement = Placement { offset: 1, gap: 0 };
-            Guarded::new(device, T::DTYPE, [1, values.len()], placement, bytemuck::cast_slice(values))
-        }
         let matrix = |tensor: &lowbit_formats::cases::Tensor| {
             Guarded::new(
                 device,
@@ -81,11 +75,11 @@ impl<'a> Staged<'a> {
         Ok(Self {
             case,
             x: matrix(&case.x)?,
-            x_scales: vector(device, &case.x_scales)?,
+            x_scales: Guarded::vector(device, &case.x_scales)?,
             c: case.c.as_ref().map(matrix).transpose()?,
-            table: vector(device, &case.routing)?,
+            table: Guarded::vector(device, &case.routing)?,
             y: Guarded::new(device, case.spec.y, case.output_shape(), placement, &[])?,
-            workspace: Guarded::new(device, DType::U8, [1, workspace_bytes], Placement::default(), &[])?,
+            workspace: Guarded::workspace(device, workspace_bytes)?,
         })
     }
 
@@ -121,9 +115,7 @@ impl<'a> Staged<'a> {
             ("c", self.c.as_ref(), case.c.as_ref().map_or(&[], |c| c.as_bytes())),
         ];
         for (name, input, original) in inputs {
-            if input.map(|input| input.read(name)).transpose()?.is_some_and(|now| now != original) {
-                return Err(Failure::StrayWrite(format!("{name} changed")));
-            }
+            input.map_or(Ok(()), |input| input.check_unchanged(name, original))?;
         }
 
         let y = self.y.read("y")?;

@@ -2,7 +2,7 @@
 
 use lowbit_formats::DType;
 
-use crate::backend::{Operand, Region};
+use crate::backend::{Operand, Region, WORKSPACE_ALIGNMENT};
 use crate::error::{Result, ensure};
 
 /// The furthest that a matrix's last row may lie from its first. TMA's strides stop here.
@@ -40,6 +40,42 @@ pub(crate) fn check_address(name: &str, address: u64, alignment: u64) -> Result<
         address.is_multiple_of(alignment),
         "{name} is at {address:#x}, but must be at a multiple of {alignment}"
     );
+    Ok(())
+}
+
+/// Checks the address and the size of a workspace for `m` tokens, if they need one.
+pub(crate) fn check_workspace(address: u64, bytes: usize, m: usize, needed: usize) -> Result<()> {
+    if needed == 0 {
+        return Ok(());
+    }
+    ensure!(
+        bytes >= needed,
+        "the workspace has {bytes} bytes, but {m} tokens need {needed}; size it with `workspace_bytes`"
+    );
+    check_address("the workspace", address, WORKSPACE_ALIGNMENT)
+}
+
+/// c may be y, but then in every way.
+pub(crate) fn check_in_place(c: Option<Operand>, y: Operand) -> Result<()> {
+    ensure!(
+        c.is_none_or(|c| c.address != y.address || c == y),
+        "c starts where y does, so it must have y's type and stride too"
+    );
+    Ok(())
+}
+
+/// Blocks run in any order, so what one writes must be nothing that another reads.
+pub(crate) fn check_outputs_apart(
+    y: Region,
+    (workspace, workspace_bytes): (u64, usize),
+    inputs: &[(&str, Option<Region>)],
+) -> Result<()> {
+    check_apart("y", y, inputs)?;
+    if workspace_bytes > 0 {
+        let workspace = Region::dense(workspace, workspace_bytes);
+        check_apart("the workspace", workspace, inputs)?;
+        check_apart("the workspace", workspace, &[("y", Some(y))])?;
+    }
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! The launch API, for engines: the caller's stream, pointers, row strides and workspace.
 //!
-//! [`Linear::launch`](crate::Linear::launch) never allocates, copies or waits, so a CUDA graph can capture it.
+//! [`Linear::launch`](crate::Linear::launch) and [`Moe::launch`](crate::Moe::launch) never allocate, copy or wait, so a
+//! CUDA graph can capture them.
 //!
 //! ```
 //! use lowbit::launch::Launch;
@@ -21,12 +22,14 @@
 //! ```
 
 mod checks;
+mod moe;
 mod operands;
 mod quantizer;
 
-pub(crate) use checks::{check_address, check_apart};
+pub(crate) use checks::{check_address, check_in_place, check_outputs_apart, check_workspace};
+pub use moe::MoeLaunch;
 pub use operands::{Launch, Routing};
 pub(crate) use quantizer::quantize_on;
 pub use quantizer::{Quantize, quantize};
 
-pub use crate::backend::{Operand, ScalesAt, WORKSPACE_ALIGNMENT};
+pub use crate::backend::{ChoicesAt, Operand, ScalesAt, WORKSPACE_ALIGNMENT};

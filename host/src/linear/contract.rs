@@ -7,7 +7,9 @@ use lowbit_kernels::layout::{Input, Outputs, Quantizer, Scaling};
 
 use crate::backend::{Call, Options, Region, RoutingAt, XScaling};
 use crate::error::{Result, ensure};
-use crate::launch::{Launch, Routing, ScalesAt, WORKSPACE_ALIGNMENT, check_address, check_apart};
+use crate::launch::{
+    Launch, Routing, ScalesAt, check_address, check_in_place, check_outputs_apart, check_workspace,
+};
 
 const HALVES: &[DType] = &[F16, Bf16];
 
@@ -112,26 +114,15 @@ impl Contract {
         if let Some(routing) = routing {
             check_address("the routing table", routing.address, 4)?;
         }
-        if workspace_bytes > 0 {
-            ensure!(
-                launch.workspace_bytes >= workspace_bytes,
-                "the workspace has {} bytes, but {m} tokens need {workspace_bytes}; size it with `workspace_bytes`",
-                launch.workspace_bytes
-            );
-            check_address("the workspace", workspace, WORKSPACE_ALIGNMENT)?;
-        }
+        check_workspace(workspace, launch.workspace_bytes, m, workspace_bytes)?;
         let (x, y) = (x.checked("x", [m, self.k])?, y.checked("y", [m, self.n])?);
         let c = c.filter(|_| beta != 0.0).map(|c| c.checked("c", [m, self.n])).transpose()?;
-        ensure!(
-            c.is_none_or(|c| c.address != y.address || c == y),
-            "c starts where y does, so it must have y's type and stride too"
-        );
+        check_in_place(c, y)?;
         let call = Call { m, x, x_scales, y, c, routing, options, workspace, stream };
         self.check_overlaps(&call, workspace_bytes)?;
         Ok(Some(call))
     }
 
-    /// Blocks run in any order, so what one writes must be nothing that another reads.
     fn check_overlaps(&self, call: &Call, workspace_bytes: usize) -> Result<()> {
         let (x_shape, y_shape) = ([call.m, self.k], [call.m, self.n]);
         let table = call.routing.map(|routing| {
@@ -146,13 +137,7 @@ impl Contract {
             ("a part of c", call.c.filter(|&c| c != call.y).map(|c| c.region(y_shape))),
             ("the routing table", table),
         ];
-        check_apart("y", y, &inputs)?;
-        if workspace_bytes > 0 {
-            let workspace = Region::dense(call.workspace, workspace_bytes);
-            check_apart("the workspace", workspace, &inputs)?;
-            check_apart("the workspace", workspace, &[("y", Some(y))])?;
-        }
-        Ok(())
+        check_outputs_apart(y, (call.workspace, workspace_bytes), &inputs)
     }
 
     fn check_types(&self, launch: &Launch) -> Result<()> {

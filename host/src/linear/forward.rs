@@ -1,6 +1,5 @@
 //! The safe API: tensors prove what the launch API must be promised.
 
-use lowbit_formats::limits::check_tokens;
 use lowbit_formats::{Float, Half};
 
 use super::input::Input;
@@ -33,8 +32,8 @@ impl Linear {
     pub fn forward_into<'a, Y: Float>(&self, input: impl Into<Input<'a>>, y: &mut Tensor<Y>) -> Result<()> {
         let Input { x, x_scales, c, routing } = input.into();
         let m = self.check_x(x)?;
-        self.check_like_y("y", &y.untyped, x)?;
-        c.map_or(Ok(()), |c| self.check_like_y("c", c, x))?;
+        y.untyped.check_beside("y", x, self.n())?;
+        c.map_or(Ok(()), |c| c.check_beside("c", x, self.n()))?;
         routing.map_or(Ok(()), |(table, routing)| self.check_table(table, routing, x))?;
 
         let launch = Launch {
@@ -51,27 +50,7 @@ impl Linear {
 
     /// Gives M.
     fn check_x(&self, x: &Untyped) -> Result<usize> {
-        x.stream.check_device("x", self.shared.gpu.as_ref())?;
-        let [m, k] = x.matrix_shape();
-        ensure!(
-            k == self.k(),
-            "x has the shape {:?}, but its last axis must be this layer's K, {}",
-            x.shape,
-            self.k()
-        );
-        check_tokens(m)?;
-        Ok(m)
-    }
-
-    fn check_like_y(&self, name: &str, tensor: &Untyped, x: &Untyped) -> Result<()> {
-        tensor.stream.check_same(name, &x.stream)?;
-        ensure!(
-            tensor.matrix_shape() == [x.matrix_shape()[0], self.n()],
-            "{name} has the shape {:?}, but this layer and x need {:?}",
-            tensor.shape,
-            x.shape_with_columns(self.n())
-        );
-        Ok(())
+        x.check_as_x(self.shared.gpu.as_ref(), "this layer's K", self.k())
     }
 
     fn check_table(&self, table: &Untyped, routing: Routing, x: &Untyped) -> Result<()> {

@@ -2,8 +2,10 @@
 
 mod layer;
 mod memory;
+mod moe;
 mod product;
 mod quantize;
 
 pub use layer::CpuLayer;
+pub use moe::CpuMoe;
 pub use quantize::quantize;
