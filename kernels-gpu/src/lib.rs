@@ -33,6 +33,8 @@ mod fp8;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
 mod mma;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
+mod moe;
+#[cfg(any(target_os = "cuda", feature = "emulator"))]
 mod prologue;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
 mod sparse;

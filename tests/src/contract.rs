@@ -13,6 +13,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
+use crate::support::strategies::{placement, size};
 use crate::support::{ALIGNED, MISALIGNED, Memory, Rig, Trial, base_seed, is_fp8, is_weight_only, pairs};
 
 tests!(everywhere together: [
@@ -22,20 +23,6 @@ tests!(everywhere together: [
     every_row_and_column_boundary,
     c_may_be_y_itself,
 ]);
-
-/// Sizes up to `most`: tiny ones, ones at or beside a multiple of 16 or 64, and any.
-fn size(most: usize) -> impl Strategy<Value = usize> {
-    let beside =
-        |unit: usize| (1..=most / unit, 0..3usize).prop_map(move |(count, step)| count * unit + step - 1);
-    prop_oneof![1 => 1..=9usize, 2 => (1..=most / 16).prop_map(|count| count * 16), 1 => beside(16), 2 => beside(64), 2 => 1..=most]
-}
-
-fn placement() -> impl Strategy<Value = Placement> {
-    let strided =
-        (0..3usize, 1..4usize).prop_map(|(offset, gap)| Placement { offset: 16 * offset, gap: 16 * gap });
-    let misaligned = (0..16usize, 0..16usize).prop_map(|(offset, gap)| Placement { offset, gap });
-    prop_oneof![Just(ALIGNED), strided, misaligned]
-}
 
 /// What [`Spec::varied`] draws, at times with a norm, and at times a mixture that no model has but every layer accepts.
 fn spec(op: Op, [m, n, k]: [usize; 3]) -> impl Strategy<Value = Spec> {

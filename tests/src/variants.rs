@@ -350,6 +350,7 @@ fn cases_of(other: &Other) -> Option<(Op, &'static [ActivationScaling])> {
             Some((Op::Fp8, &[Token, Block, Static(0.0625), CappedToken(1.75)]))
         }
         Job::TensorScale | Job::NormedTensorScale => Some((Op::Fp8, &[Tensor])),
+        Job::Logits(_) | Job::Choose | Job::Sort | Job::Ready | Job::Combine => None,
         Job::Bitnet | Job::ReadLimit | Job::Probe => None,
     }
 }

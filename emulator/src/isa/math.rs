@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use crate::number::{bf16_bits, canonical, e4m3_bits, f16_bits, flush_subnormal, fma_to_odd};
+use crate::number::{E4M3_VALUES, bf16_bits, canonical, e4m3_bits, f16_bits, flush_subnormal, fma_to_odd};
 
 /// `lop3.b32` with table 0xEA.
 #[inline]
@@ -66,6 +66,17 @@ pub fn pack_bf16x2(low: f32, high: f32) -> u32 {
 /// `cvt.rn.satfinite.e4m3x2.f32`.
 pub fn pack_e4m3x2(low: f32, high: f32) -> u32 {
     e4m3_bits(low) | e4m3_bits(high) << 8
+}
+
+/// `cvt.rn.f16x2.e4m3x2` of a word's low half.
+pub fn widen_low_e4m3x2(bytes: u32) -> u32 {
+    let [low, high, ..] = bytes.to_le_bytes().map(|code| E4M3_VALUES[usize::from(code)]);
+    pack_f16x2(low, high)
+}
+
+/// `cvt.rn.f16x2.e4m3x2` of a word's high half.
+pub fn widen_high_e4m3x2(bytes: u32) -> u32 {
+    widen_low_e4m3x2(bytes >> 16)
 }
 
 /// `cvt.rni.sat.s8.f32`.

@@ -88,6 +88,17 @@ pub unsafe fn raise_global_u32(address: u64, value: u32) {
     });
 }
 
+/// `atom.shared.add.u32`.
+#[track_caller]
+pub unsafe fn add_shared_u32(address: u32, value: u32) -> u32 {
+    let mut before = 0u32;
+    step(Location::caller(), |cluster| {
+        cluster.load_shared(address, bytes_of_mut(&mut before))?;
+        cluster.store_shared(address, bytes_of(&before.wrapping_add(value)))
+    });
+    before
+}
+
 /// Fills shared memory with what is NaN in every type. On the GPU it is nothing.
 #[track_caller]
 pub unsafe fn abandon_shared(address: u32, bytes: u32) {

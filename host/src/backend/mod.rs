@@ -13,7 +13,7 @@ pub mod hopper;
 mod interface;
 mod machine;
 pub mod mma;
-pub mod moe;
+mod moe;
 mod moe_call;
 mod norm;
 mod operand;

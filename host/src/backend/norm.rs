@@ -14,6 +14,20 @@ const TOP_EXPONENT: f64 = 15.0;
 /// stays far from underflow.
 const GAIN_EXPONENTS: [f64; 2] = [-40.0, 127.0];
 
+/// The power of two by which to divide normalised rows of `k` columns, whose largest factor is this, for a product
+/// that takes such x.
+pub fn gain_for(x: Input, k: f64, largest_factor: f64) -> f64 {
+    match x {
+        Input::Half => {
+            // A token with one value that is not zero gives the most.
+            let most = k.sqrt() * largest_factor;
+            2f64.powi((most.log2().ceil() - TOP_EXPONENT).clamp(GAIN_EXPONENTS[0], GAIN_EXPONENTS[1]) as i32)
+        }
+        // A quantiser works in f32, and its caps and static scales are for the true values.
+        Input::Quantized(_) => 1.0,
+    }
+}
+
 pub struct DeviceNorm {
     factors: Allocation,
     epsilon: f32,
@@ -27,17 +41,7 @@ impl DeviceNorm {
     pub fn new(gpu: &Gpu, weights: &DeviceWeights, norm: &RmsNorm) -> Result<Self> {
         let (format, k) = (weights.shape.format, f64::from(weights.k));
         let factors = weights.packed_factors(norm.gains());
-        let gain = match format.x {
-            Input::Half => {
-                // A token with one value that is not zero gives the most.
-                let most = k.sqrt() * factors.iter().fold(0.0, |most, factor| factor.abs().max(most));
-                2f64.powi(
-                    (most.log2().ceil() - TOP_EXPONENT).clamp(GAIN_EXPONENTS[0], GAIN_EXPONENTS[1]) as i32
-                )
-            }
-            // A quantiser works in f32, and its caps and static scales are for the true values.
-            Input::Quantized(_) => 1.0,
-        };
+        let gain = gain_for(format.x, k, factors.iter().fold(0.0, |most, factor| factor.abs().max(most)));
         let mut table: Vec<f32> = factors.iter().map(|factor| (factor / gain) as f32).collect();
         table.resize((weights.shape.steps * format.step_k()) as usize, 0.0);
         Ok(Self {

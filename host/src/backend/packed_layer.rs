@@ -53,21 +53,34 @@ impl<B: Tiled> PackedLayer<B> {
         gate: Option<&[Weights]>,
         routed: bool,
     ) -> Result<Self> {
-        let (gpu, name) = (planners.gpu(), up[0].format_name());
-        let format = pack::format_of(&up[0]).map_err(|_| {
+        let gpu = planners.gpu();
+        Self::check_takes(gpu, &up[0])?;
+        if routed && !B::ROUTES {
+            return Err(gpu.no_kernel_for(&format!("a stack of {} experts", up[0].format_name())));
+        }
+        Self::over(planners, Arc::new(DeviceWeights::new(gpu, up, gate)?), routed)
+    }
+
+    /// From weights that are on the card, and that the back end takes.
+    pub fn over(planners: &Planners<B>, weights: Arc<DeviceWeights>, routed: bool) -> Result<Self> {
+        Ok(Self {
+            gpu: planners.gpu().clone(),
+            planner: planners.get(weights.shape)?,
+            weights,
+            norm: None,
+            routed,
+        })
+    }
+
+    /// Refuses weights for which the card has no kernel.
+    pub fn check_takes(gpu: &Gpu, weights: &Weights) -> Result<()> {
+        let format = pack::format_of(weights).map_err(|_| {
             Error::Unsupported(
                 "these weights are not quantised, and no GPU kernel takes such; quantise them, or use the CPU device"
                     .into(),
             )
         })?;
-        if !B::takes(format) {
-            return Err(gpu.no_kernel_for(name));
-        }
-        if routed && !B::ROUTES {
-            return Err(gpu.no_kernel_for(&format!("a stack of {name} experts")));
-        }
-        let weights = Arc::new(DeviceWeights::new(gpu, up, gate)?);
-        Ok(Self { gpu: gpu.clone(), planner: planners.get(weights.shape)?, weights, norm: None, routed })
+        if B::takes(format) { Ok(()) } else { Err(gpu.no_kernel_for(weights.format_name())) }
     }
 
     /// The bytes of a row of x's copy in the workspace.
@@ -330,7 +343,8 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
     }
 }
 
-fn activation(activation: Activation) -> Result<params::Activation> {
+/// As a kernel takes it.
+pub fn activation(activation: Activation) -> Result<params::Activation> {
     Ok(match activation {
         Activation::Identity => params::Activation::Identity,
         Activation::Relu => params::Activation::Relu,

@@ -34,11 +34,18 @@ impl<B: Tiled> Planners<B> {
         &self.gpu
     }
 
-    /// The planner for a new layer.
-    pub fn get(&self, shape: Shape) -> Result<Arc<Planner<B>>> {
+    /// The whole card.
+    pub fn machine(&self) -> Result<Machine> {
         let known = &mut *self.known.lock().unwrap_or_else(PoisonError::into_inner);
         let machine = known.machine.map_or_else(|| Machine::of(&self.gpu, B::SKELETON), Ok)?;
         known.machine = Some(machine);
+        Ok(machine)
+    }
+
+    /// The planner for a new layer.
+    pub fn get(&self, shape: Shape) -> Result<Arc<Planner<B>>> {
+        let machine = self.machine()?;
+        let known = &mut *self.known.lock().unwrap_or_else(PoisonError::into_inner);
         if known.winners.refresh(&self.gpu) {
             known.planners.clear();
         }

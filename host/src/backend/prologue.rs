@@ -39,7 +39,7 @@ pub struct Quantizing {
     pub scales: Scales,
 }
 
-fn kernel_for(gpu: &Gpu, job: Job) -> Result<&'static str> {
+pub fn kernel_for(gpu: &Gpu, job: Job) -> Result<&'static str> {
     job.kernel(gpu.target()).ok_or_else(|| gpu.no_kernel_for("FP8"))
 }
 

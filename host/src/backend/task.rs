@@ -1,5 +1,6 @@
 //! What the choice of a kernel for packed weights depends on.
 
+use lowbit_formats::pack::Packed;
 use lowbit_kernels::catalog::{Method, PRODUCTS, Product};
 use lowbit_kernels::layout::{Accumulator, Format, Record, TILE_ROWS};
 use lowbit_kernels::params::{MOST_BLOCKS, Number, TileClass};
@@ -34,6 +35,13 @@ pub struct Shape {
     pub row_tiles: u32,
     /// The steps of each row tile.
     pub steps: u32,
+}
+
+impl Shape {
+    pub(super) fn of(packed: &Packed) -> Self {
+        let &Packed { format, record, experts, gated, row_tiles, steps, .. } = packed;
+        Self { format, record, experts, gated, row_tiles, steps }
+    }
 }
 
 /// What varies from one call of a layer to the next.

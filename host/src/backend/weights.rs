@@ -33,24 +33,42 @@ pub struct DeviceWeights {
 impl DeviceWeights {
     pub fn new(gpu: &Gpu, up: &[Weights], gate: Option<&[Weights]>) -> Result<Self> {
         let packed = pack::pack(up, gate)?;
-        let pack::Packed { format, record, experts, gated, row_tiles, steps, .. } = packed;
-        let ones: &[f32] = match format.scaling {
+        let arrays = [&packed.codes[..], &packed.records, packed.channel_bytes()];
+        let [codes, records, channels] = arrays.map(|bytes| gpu.upload_immutable(bytes));
+        Ok(Self {
+            k: up[0].k() as u32,
+            columns: gpu.upload_immutable(&whole_vectors(packed.gather.as_deref(), ZERO_COLUMN))?,
+            factors: gpu.upload_immutable(&whole_vectors(packed.act_scale.as_deref(), 0.0))?,
+            gather: packed.gather.clone(),
+            act_scale: packed.act_scale.clone(),
+            ..Self::over(gpu, Shape::of(&packed), [packed.n, packed.k], [codes?, records?, channels?])?
+        })
+    }
+
+    /// From immutable codes, records and channels, for an x that has the packed columns already.
+    pub fn over(
+        gpu: &Gpu,
+        shape: Shape,
+        [n, k]: [u32; 2],
+        [codes, records, channels]: [Allocation; 3],
+    ) -> Result<Self> {
+        let ones: &[f32] = match shape.format.scaling {
             Scaling::ChannelsOrBlocks => &[1.0; TILE_ROWS as usize],
             Scaling::Channels | Scaling::Groups => &[],
         };
         Ok(Self {
-            shape: Shape { format, record, experts, gated, row_tiles, steps },
-            n: packed.n,
-            k: up[0].k() as u32,
-            packed_k: packed.k,
-            codes: gpu.upload_immutable(&packed.codes)?,
-            records: gpu.upload_immutable(&packed.records)?,
-            channels: gpu.upload_immutable(packed.channel_bytes())?,
-            columns: gpu.upload_immutable(&whole_vectors(packed.gather.as_deref(), ZERO_COLUMN))?,
-            factors: gpu.upload_immutable(&whole_vectors(packed.act_scale.as_deref(), 0.0))?,
+            shape,
+            n,
+            k,
+            packed_k: k,
+            codes,
+            records,
+            channels,
+            columns: gpu.allocate(0)?,
+            factors: gpu.allocate(0)?,
             ones: gpu.upload_immutable(ones)?,
-            gather: packed.gather,
-            act_scale: packed.act_scale,
+            gather: None,
+            act_scale: None,
         })
     }
 
@@ -94,7 +112,7 @@ impl DeviceWeights {
 }
 
 /// The prologue reads its tables a vector at a time.
-fn whole_vectors<T: Clone>(table: Option<&[T]>, padding: T) -> Vec<T> {
+pub fn whole_vectors<T: Clone>(table: Option<&[T]>, padding: T) -> Vec<T> {
     let mut table = table.unwrap_or_default().to_vec();
     table.resize(table.len().next_multiple_of(VECTOR as usize), padding);
     table

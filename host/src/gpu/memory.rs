@@ -29,11 +29,7 @@ impl Gpu {
 
     /// As [`Self::upload`], for what no kernel writes. A dependent launch may read only such memory before its wait.
     pub fn upload_immutable<T: bytemuck::NoUninit>(&self, values: &[T]) -> Result<Allocation> {
-        let allocation = self.upload(values)?;
-        if allocation.bytes > 0 {
-            self.card.mark_immutable(allocation.address)?;
-        }
-        Ok(allocation)
+        self.upload(values)?.into_immutable()
     }
 
     /// How much memory the card has left, if it has a limit of its own.
@@ -61,6 +57,14 @@ impl Allocation {
     /// Copies to the host.
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         self.range(offset, bytes.len())?.map_or(Ok(()), |address| self.gpu.card.read(address, bytes))
+    }
+
+    /// Says that it is filled, and that no kernel writes it.
+    pub fn into_immutable(self) -> Result<Self> {
+        if self.bytes > 0 {
+            self.gpu.card.mark_immutable(self.address)?;
+        }
+        Ok(self)
     }
 
     /// Sets every byte.

@@ -118,6 +118,18 @@ fn nearest_i8([a, ..]: Operands) -> Want {
     Want::Bits(nearest.unwrap() as u32)
 }
 
+/// Every pair of e4m3 codes that are numbers, in the half of a word that starts at bit `shift`.
+fn widened_e4m3(variant: u32, name: &str, shift: u32) -> Case {
+    let values = move |word: u32| [0, 8].map(|byte| E4M3.value(word >> (shift + byte) & 0xff));
+    let words = (0..1 << 16).map(|pair: u32| (pair | !pair << 16).rotate_left(shift));
+    let operands =
+        words.filter(|&word| !values(word).iter().any(|value| value.is_nan())).map(|word| [word, 0, 0]);
+    case(variant, name, operands.collect(), |[a, ..]| {
+        let [low, high] = values(a).map(|value| F16.round(value));
+        Want::Bits(low | high << 16)
+    })
+}
+
 pub fn cases() -> Vec<Case> {
     let every_f16 = || (0..1 << 16).map(|code: u32| [code | !code << 16, 0, 0]).collect();
     let halves = signed((0..260).flat_map(|halves| around(halves as f32 / 2.0)));
@@ -147,5 +159,7 @@ pub fn cases() -> Vec<Case> {
         approximation(13, "exp2_approx", 150.0, true, ulps(2.0), f64::exp2),
         approximation(14, "reciprocal_approx", 1000.0, true, ulps(1.0), f64::recip),
         approximation(15, "rsqrt_approx", 1000.0, true, ulps(2.0), |value| value.sqrt().recip()),
+        widened_e4m3(16, "widen_low_e4m3x2", 0),
+        widened_e4m3(17, "widen_high_e4m3x2", 16),
     ]
 }

@@ -73,6 +73,14 @@ fn matrices() -> Case {
     case
 }
 
+/// Every word is written only if no two threads saw the same count.
+fn counter() -> Case {
+    let wants = (0..64).map(|_| Want::Bits(3 * 64)).collect();
+    let mut case = Case::new("add_shared_u32", "probe_counter", 64, vec![0; 4], wants);
+    case.config.shared_bytes = 16;
+    case
+}
+
 pub fn registers() -> Case {
     let input = random_bytes(1024);
     let wants = Want::bytes(&input);
@@ -80,5 +88,5 @@ pub fn registers() -> Case {
 }
 
 pub fn cases() -> Vec<Case> {
-    vec![warp(), memory(), matrices()]
+    vec![warp(), memory(), counter(), matrices()]
 }

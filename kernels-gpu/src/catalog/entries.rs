@@ -69,6 +69,19 @@ macro_rules! product {
     };
 }
 
+/// Defines the entry point of one of the experts' own products. Two blocks of narrow tiles fit an SM.
+macro_rules! expert_product {
+    ($card:ident 8 $($line:tt)*) => { expert_product!(@entry 2 $card 8 $($line)*); };
+    ($card:ident 32 $($line:tt)*) => { expert_product!(@entry 1 $card 32 $($line)*); };
+    (@entry $blocks:tt $card:ident $tokens:tt $family:literal $name:ident $format:ident $x:ident $method:ident $inner:ty) => {
+        const _: () = assert!(32 * (crate::params::EXPERT_WARPS + 1) == 288);
+        const _: () = assert!(<$card as Card>::TARGET.can_convert_for(formats::$format));
+        product!(@check $inner as crate::moe::product::SpanProduct, $format $x $method);
+        entry!($family, $name(params: crate::params::ExpertParams) [(maxntid(288)) (minctasm($blocks))] =
+            crate::moe::product::product::<$card, $inner, $tokens>(params));
+    };
+}
+
 macro_rules! skeleton {
     (Sm90Decode) => {
         Skeleton::Decode(Target::SM_90A)
@@ -86,6 +99,9 @@ macro_rules! catalog {
         products { $($family:literal $skeleton:ident $format:ident $x:ident {
             $($name:ident: $method:ident $tokens:tt $(by $run:tt)? = $type:ty;)*
         })* }
+        expert_products { $($expert_family:literal $expert_card:ident $expert_format:ident $expert_x:ident {
+            $($expert:ident: $expert_method:ident $expert_tokens:tt by $expert_run:tt = $inner:ty;)*
+        })* }
         others { $(
             $other_family:literal $card:ident $other:ident $([$bound:tt])?: $job:ident $(($detail:expr))? =
                 $($path:ident)::+ $(::<$generic:ty>)?($params:ty $(, $argument:expr)?);
@@ -98,6 +114,9 @@ macro_rules! catalog {
             );
             $(product!($skeleton $tokens $family $name $format $x $method $type $(, $run)?);)*
         )*
+        $($(expert_product!(
+            $expert_card $expert_tokens $expert_family $expert $expert_format $expert_x $expert_method $inner
+        );)*)*
         $(entry!($other_family, $other(params: $params) [(maxntid(256)) $($bound)?] =
             $($path)::+ $(::<$generic>)?(params $(, $argument)?));)*
 
@@ -112,6 +131,17 @@ macro_rules! catalog {
             run: [$($run,)? 0][0],
         },)*)*];
 
+        /// Every one of the experts' own products.
+        pub const EXPERT_PRODUCTS: &[ExpertProduct] = &[$($(ExpertProduct {
+            name: stringify!($expert),
+            target: <$expert_card as Card>::TARGET,
+            format: formats::$expert_format,
+            x: Number::$expert_x,
+            method: Method::$expert_method,
+            tokens: $expert_tokens,
+            run: $expert_run,
+        },)*)*];
+
         /// Every other kernel.
         pub const OTHERS: &[Other] = &[$(Other {
             name: stringify!($other),
@@ -124,6 +154,7 @@ macro_rules! catalog {
         pub fn entry(name: &str) -> Option<unsafe fn(*const u8)> {
             match name {
                 $($(stringify!($name) => Some($name),)*)*
+                $($(stringify!($expert) => Some($expert),)*)*
                 $(stringify!($other) => Some($other),)*
                 _ => None,
             }

@@ -8,7 +8,7 @@ pub mod formats;
 use crate::layout::Format;
 use crate::layout::Quantizer::{self, E4m3, Int8};
 pub use crate::method::Method;
-use crate::params::Number;
+use crate::params::{Number, RouterTile};
 use crate::target::{Card, Sm80, Sm90a, Target};
 // Each GPU build selects one family, and leaves the others' imports unused.
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
@@ -17,7 +17,11 @@ use crate::{
     bitnet::BitnetParams,
     conformance::{copies, products, threads, ProbeParams},
     fp8::{BlockScaled, Dense, Fast, Promoted, Swapped},
-    params::{NormedParams, PrologueParams},
+    moe::product::{DenseBytes, Expanding, SparseBytes, Widening},
+    moe::{choose::choose, combine::combine, logits::logits, ready::ready, sort::sort},
+    params::{
+        ChooseParams, CombineParams, LogitsParams, NormedParams, PrologueParams, ReadyParams, SortParams,
+    },
     prologue::normed_rows,
     prologue::rows::{self, prologue},
     read_limit::ReadParams,
@@ -69,6 +73,25 @@ pub struct Product {
     pub run: u32,
 }
 
+/// One of the experts' own products.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ExpertProduct {
+    /// Its entry point.
+    pub name: &'static str,
+    /// What it is built for.
+    pub target: Target,
+    /// The weights that it takes.
+    pub format: Format,
+    /// The x that it takes.
+    pub x: Number,
+    /// Its inner loop. Only [`Method::Summed`] takes no addends.
+    pub method: Method,
+    /// The most tokens of its tile.
+    pub tokens: u32,
+    /// The columns for which it reads one record, and so the shortest group that it takes.
+    pub run: u32,
+}
+
 /// What a kernel that is no product is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Job {
@@ -82,6 +105,16 @@ pub enum Job {
     NormedTensorScale,
     /// Multiplies BitNet's own packed bytes.
     Bitnet,
+    /// Multiplies x by an expert block's router, in tiles of this shape.
+    Logits(RouterTile),
+    /// Chooses and weighs each token's experts.
+    Choose,
+    /// Brings each expert's visits together.
+    Sort,
+    /// As `Prologue` and `NormedPrologue`, for visits.
+    Ready,
+    /// Adds up each token's weighted outputs.
+    Combine,
     /// Only reads, as a yardstick.
     ReadLimit,
     /// Tests instructions. Only tests embed its PTX.
@@ -301,6 +334,71 @@ catalog! {
         int8_bf16_decode_precise_16_sm80: Precise 16 by 32 = Precise<Bf16, 8>;
     }
   }
+  expert_products {
+    "sm90-experts" Sm90a INT4 F16 {
+        int4_f16_experts128_8: Summed 8 by 128 = Expanding<Centered<F16, 4>, 128>;
+        int4_f16_experts32_8: Summed 8 by 32 = Expanding<Centered<F16, 4>, 32>;
+        int4_f16_experts128_32: Summed 32 by 128 = Expanding<Centered<F16, 4>, 128>;
+        int4_f16_experts32_32: Summed 32 by 32 = Expanding<Centered<F16, 4>, 32>;
+        int4_f16_experts_precise_32: Precise 32 by 32 = Expanding<Precise<F16, 4>, 32>;
+    }
+    "sm90-experts" Sm90a INT4 Bf16 {
+        int4_bf16_experts128_8: Summed 8 by 128 = Expanding<Centered<Bf16, 4>, 128>;
+        int4_bf16_experts32_8: Summed 8 by 32 = Expanding<Centered<Bf16, 4>, 32>;
+        int4_bf16_experts128_32: Summed 32 by 128 = Expanding<Centered<Bf16, 4>, 128>;
+        int4_bf16_experts32_32: Summed 32 by 32 = Expanding<Centered<Bf16, 4>, 32>;
+        int4_bf16_experts_precise_32: Precise 32 by 32 = Expanding<Precise<Bf16, 4>, 32>;
+    }
+    "sm90-experts" Sm90a INT8 F16 {
+        int8_f16_experts64_8: Summed 8 by 64 = Expanding<Centered<F16, 8>, 64>;
+        int8_f16_experts32_8: Summed 8 by 32 = Expanding<Centered<F16, 8>, 32>;
+        int8_f16_experts64_32: Summed 32 by 64 = Expanding<Centered<F16, 8>, 64>;
+        int8_f16_experts32_32: Summed 32 by 32 = Expanding<Centered<F16, 8>, 32>;
+        int8_f16_experts_precise_32: Precise 32 by 32 = Expanding<Precise<F16, 8>, 32>;
+    }
+    "sm90-experts" Sm90a INT8 Bf16 {
+        int8_bf16_experts64_8: Summed 8 by 64 = Expanding<Centered<Bf16, 8>, 64>;
+        int8_bf16_experts32_8: Summed 8 by 32 = Expanding<Centered<Bf16, 8>, 32>;
+        int8_bf16_experts64_32: Summed 32 by 64 = Expanding<Centered<Bf16, 8>, 64>;
+        int8_bf16_experts32_32: Summed 32 by 32 = Expanding<Centered<Bf16, 8>, 32>;
+        int8_bf16_experts_precise_32: Precise 32 by 32 = Expanding<Precise<Bf16, 8>, 32>;
+    }
+    "sm90-experts" Sm90a TERNARY Int8 {
+        ternary_experts_8: Native 8 by 256 = Expanding<Ternary, 256>;
+        ternary_experts_32: Native 32 by 256 = Expanding<Ternary, 256>;
+    }
+    "sm90-experts" Sm90a FP8 E4m3 {
+        fp8_experts_8: BlockScaled 8 by 128 = Widening<DenseBytes>;
+        fp8_experts_32: BlockScaled 32 by 128 = Widening<DenseBytes>;
+    }
+    "sm90-experts" Sm90a SPARSE_FP8 E4m3 {
+        sparse_experts_8: BlockScaled 8 by 128 = Widening<SparseBytes>;
+        sparse_experts_32: BlockScaled 32 by 128 = Widening<SparseBytes>;
+    }
+    "sm80-experts" Sm80 INT4 F16 {
+        int4_f16_experts128_32_sm80: Summed 32 by 128 = Expanding<Centered<F16, 4>, 128>;
+        int4_f16_experts32_32_sm80: Summed 32 by 32 = Expanding<Centered<F16, 4>, 32>;
+        int4_f16_experts_precise_32_sm80: Precise 32 by 32 = Expanding<Precise<F16, 4>, 32>;
+    }
+    "sm80-experts" Sm80 INT4 Bf16 {
+        int4_bf16_experts128_32_sm80: Summed 32 by 128 = Expanding<Centered<Bf16, 4>, 128>;
+        int4_bf16_experts32_32_sm80: Summed 32 by 32 = Expanding<Centered<Bf16, 4>, 32>;
+        int4_bf16_experts_precise_32_sm80: Precise 32 by 32 = Expanding<Precise<Bf16, 4>, 32>;
+    }
+    "sm80-experts" Sm80 INT8 F16 {
+        int8_f16_experts64_32_sm80: Summed 32 by 64 = Expanding<Centered<F16, 8>, 64>;
+        int8_f16_experts32_32_sm80: Summed 32 by 32 = Expanding<Centered<F16, 8>, 32>;
+        int8_f16_experts_precise_32_sm80: Precise 32 by 32 = Expanding<Precise<F16, 8>, 32>;
+    }
+    "sm80-experts" Sm80 INT8 Bf16 {
+        int8_bf16_experts64_32_sm80: Summed 32 by 64 = Expanding<Centered<Bf16, 8>, 64>;
+        int8_bf16_experts32_32_sm80: Summed 32 by 32 = Expanding<Centered<Bf16, 8>, 32>;
+        int8_bf16_experts_precise_32_sm80: Precise 32 by 32 = Expanding<Precise<Bf16, 8>, 32>;
+    }
+    "sm80-experts" Sm80 TERNARY Int8 {
+        ternary_experts_32_sm80: Native 32 by 256 = Expanding<Ternary, 256>;
+    }
+  }
   others {
     "sm90-prologue" Sm90a prologue_copy: Prologue(None) = prologue::<Sm90a>(PrologueParams, None);
     "sm90-prologue" Sm90a prologue_int8 [(minctasm(8))]: Prologue(Some(Int8)) = prologue::<Sm90a>(PrologueParams, Some(Int8));
@@ -318,10 +416,23 @@ catalog! {
     "sm80-prologue" Sm80 read_limit_sm80: ReadLimit = crate::read_limit::read::<Sm80>(ReadParams);
     "sm90-bitnet" Sm90a bitnet: Bitnet = crate::bitnet::kernel::product::<Sm90a>(BitnetParams);
     "sm80-bitnet" Sm80 bitnet_sm80: Bitnet = crate::bitnet::kernel::product::<Sm80>(BitnetParams);
+    "sm90-moe" Sm90a moe_logits_narrow: Logits(RouterTile::NARROW) = logits::<Sm90a>(LogitsParams, RouterTile::NARROW);
+    "sm90-moe" Sm90a moe_logits_wide: Logits(RouterTile::WIDE) = logits::<Sm90a>(LogitsParams, RouterTile::WIDE);
+    "sm90-moe" Sm90a moe_choose: Choose = choose::<Sm90a>(ChooseParams);
+    "sm90-moe" Sm90a moe_sort: Sort = sort::<Sm90a>(SortParams);
+    "sm90-moe" Sm90a moe_ready [(minctasm(4))]: Ready = ready::<Sm90a>(ReadyParams);
+    "sm90-moe" Sm90a moe_combine: Combine = combine::<Sm90a>(CombineParams);
+    "sm80-moe" Sm80 moe_logits_narrow_sm80: Logits(RouterTile::NARROW) = logits::<Sm80>(LogitsParams, RouterTile::NARROW);
+    "sm80-moe" Sm80 moe_logits_wide_sm80: Logits(RouterTile::WIDE) = logits::<Sm80>(LogitsParams, RouterTile::WIDE);
+    "sm80-moe" Sm80 moe_choose_sm80: Choose = choose::<Sm80>(ChooseParams);
+    "sm80-moe" Sm80 moe_sort_sm80: Sort = sort::<Sm80>(SortParams);
+    "sm80-moe" Sm80 moe_ready_sm80 [(minctasm(4))]: Ready = ready::<Sm80>(ReadyParams);
+    "sm80-moe" Sm80 moe_combine_sm80: Combine = combine::<Sm80>(CombineParams);
     "sm90-conformance" Sm90a probe_math: Probe = threads::math(ProbeParams);
     "sm90-conformance" Sm90a probe_warp: Probe = threads::warp(ProbeParams);
     "sm90-conformance" Sm90a probe_registers [(minctasm(8))]: Probe = threads::registers(ProbeParams);
     "sm90-conformance" Sm90a probe_memory: Probe = threads::memory(ProbeParams);
+    "sm90-conformance" Sm90a probe_counter: Probe = threads::counter(ProbeParams);
     "sm90-conformance" Sm90a probe_matrices: Probe = threads::matrices(ProbeParams);
     "sm90-conformance" Sm90a probe_tile_loads: Probe = copies::tile_loads(ProbeParams);
     "sm90-conformance" Sm90a probe_tile_stores: Probe = copies::tile_stores(ProbeParams);

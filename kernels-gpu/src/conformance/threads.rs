@@ -26,6 +26,8 @@ pub unsafe fn math(params: &ProbeParams) {
         13 => exp2_approx(x).to_bits(),
         14 => reciprocal_approx(x).to_bits(),
         15 => rsqrt_approx(x).to_bits(),
+        16 => widen_low_e4m3x2(a),
+        17 => widen_high_e4m3x2(a),
         _ => return trap(),
     };
     store_global_u32(params.output + 4 * index, result);
@@ -87,6 +89,18 @@ pub unsafe fn memory(params: &ProbeParams) {
     store_global_u32x2(to(8), load_shared_u32x2(mirrored(8)));
     store_global_u32x4(to(16), load_shared_u32x4(mirrored(16)));
     store_global_u32x4(to(16) + 2048, [byte, half, their_byte, their_half]);
+}
+
+/// 64 threads each add 3 to one counter, and store its last value at the place that its earlier one names.
+#[inline(always)]
+pub unsafe fn counter(params: &ProbeParams) {
+    if thread_index() == 0 {
+        store_shared_u32(shared_base(), 0);
+    }
+    sync_threads(0, 64);
+    let before = add_shared_u32(shared_base(), 3);
+    sync_threads(0, 64);
+    store_global_u32(params.output + 4 * u64::from(before / 3), load_shared_u32(shared_base()));
 }
 
 /// One warp loads four matrices from rows `5 lane % 32`, and stores their transposes to rows `3 lane % 32`.

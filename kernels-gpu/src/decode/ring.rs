@@ -83,12 +83,12 @@ impl<'a> Ring<'a> {
 
     #[inline(always)]
     pub unsafe fn wait_until_full<C: Card>(&self) {
-        wait::<C>(self.full(), self.parity);
+        self.full().wait_on::<C>(self.parity);
     }
 
     #[inline(always)]
     pub unsafe fn wait_until_empty<C: Card>(&self) {
-        wait::<C>(self.empty(), self.parity ^ 1);
+        self.empty().wait_on::<C>(self.parity ^ 1);
     }
 
     /// Tells the loaders that this thread has read the stage.
@@ -104,15 +104,5 @@ impl<'a> Ring<'a> {
         if self.offset == self.params.shared.ring_bytes {
             *self = Ring { parity: self.parity ^ 1, ..Ring::new(self.params) };
         }
-    }
-}
-
-#[inline(always)]
-unsafe fn wait<C: Card>(barrier: Barrier, parity: u32) {
-    // The wait that sleeps came with the bulk copies.
-    if C::TARGET.bulk_copies {
-        barrier.wait(parity);
-    } else {
-        barrier.poll(parity);
     }
 }

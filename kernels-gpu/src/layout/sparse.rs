@@ -9,6 +9,7 @@ pub const SPARSE_KEPT_BYTES: u32 = TILE_ROWS * STEP_X_BYTES / 2;
 /// two bits are the first kept place and its high two the second; padding is 4.
 ///
 /// Each thread has one word for each of the step's two instructions.
+#[inline(always)]
 pub const fn sparse_metadata_bit(row: u32, column: u32) -> u32 {
     let thread = row / 16 * 32 + row % 8 * 4 + column % 64 / 32 * 2 + row % 16 / 8;
     8 * SPARSE_KEPT_BYTES + thread * 64 + column / 64 * 32 + column % 32 / 4 * 4

@@ -3,6 +3,7 @@
 mod decode;
 mod hopper;
 mod mma;
+mod moe;
 mod output;
 mod problem;
 mod prologue;
@@ -11,6 +12,7 @@ mod tile;
 pub use decode::*;
 pub use hopper::*;
 pub use mma::*;
+pub use moe::*;
 pub use output::*;
 pub use problem::*;
 pub use prologue::*;

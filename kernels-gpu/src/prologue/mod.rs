@@ -5,7 +5,7 @@
 pub mod norm;
 pub mod normed_rows;
 pub mod quantize;
-mod read;
+pub mod read;
 pub mod rows;
 
 use crate::arch;

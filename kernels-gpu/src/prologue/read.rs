@@ -189,7 +189,7 @@ pub unsafe fn unscaled(params: &PrologueParams, row: u32, column: u32) -> [u32; 
 
 /// A table's words for the vector at `column`, or zeros if there is no table.
 #[inline(always)]
-unsafe fn entries(table: u64, column: u32) -> [u32; ELEMENTS] {
+pub unsafe fn entries(table: u64, column: u32) -> [u32; ELEMENTS] {
     let mut words: [u32; ELEMENTS] = zeros();
     if table != 0 {
         unroll!(for half in 2 => {

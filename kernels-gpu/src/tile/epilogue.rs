@@ -263,7 +263,11 @@ impl<'a, const R: usize> Epilogue<'a, R> {
 
 /// Applies the activation, times `factor`, to one of the thread's two rows. NaN stays NaN.
 #[inline(always)]
-fn activate<const R: usize, const ROW: usize>(activation: Activation, factor: f32, values: &mut [f32; R]) {
+pub fn activate<const R: usize, const ROW: usize>(
+    activation: Activation,
+    factor: f32,
+    values: &mut [f32; R],
+) {
     const GELU_SLOPE: f32 = 0.797_884_6;
     if activation == Activation::Silu || activation == Activation::Gelu {
         // Both are `v (1 + tanh(linear v + cubic v^3)) / 2`.

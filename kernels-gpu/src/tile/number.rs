@@ -136,3 +136,13 @@ pub fn unpack(number: Number, pair: u32) -> [f32; 2] {
         F16::unpack(pair)
     }
 }
+
+/// The reverse of [`unpack`].
+#[inline(always)]
+pub fn pack(number: Number, low: f32, high: f32) -> u32 {
+    if number == Number::Bf16 {
+        Bf16::pack(low, high)
+    } else {
+        F16::pack(low, high)
+    }
+}

@@ -4,8 +4,10 @@
 
 use core::ops::{Add, Sub};
 
+use super::unroll;
 use crate::arch;
 use crate::layout::{swizzle, STEP_X_BYTES};
+use crate::target::Card;
 
 /// An address in this block's shared memory. An offset is a plain `u32`, so the two cannot be mixed up.
 #[derive(Clone, Copy)]
@@ -54,6 +56,21 @@ impl Shared {
         store_u32x4(words: [u32; 4]) = store_shared_u32x4;
         store_matrices_transposed(words: [u32; 4]) = store_matrices_transposed;
     }
+
+    /// Leaves four sums for another warp.
+    #[inline(always)]
+    #[cfg_attr(not(target_os = "cuda"), track_caller)]
+    pub unsafe fn store_f32x4(self, [a, b, c, d]: [f32; 4]) {
+        self.store_u32x4([a.to_bits(), b.to_bits(), c.to_bits(), d.to_bits()]);
+    }
+
+    /// Adds four such sums to these.
+    #[inline(always)]
+    #[cfg_attr(not(target_os = "cuda"), track_caller)]
+    pub unsafe fn add_f32x4_to(self, sums: &mut [f32; 4]) {
+        let words = self.load_u32x4();
+        unroll!(for i in 4 => { sums[i] += f32::from_bits(words[i]) });
+    }
 }
 
 impl Add<u32> for Shared {
@@ -99,6 +116,17 @@ impl Barrier {
         arrive_expecting(bytes: u32) = mbarrier_arrive_expecting;
         arrive_in_block(rank: u32) = mbarrier_arrive_at;
         arrive_after_async_copies() = arrive_after_async_copies;
+    }
+
+    /// Waits as well as the card can. The wait that sleeps came with the bulk copies.
+    #[inline(always)]
+    #[cfg_attr(not(target_os = "cuda"), track_caller)]
+    pub unsafe fn wait_on<C: Card>(self, parity: u32) {
+        if C::TARGET.bulk_copies {
+            self.wait(parity);
+        } else {
+            self.poll(parity);
+        }
     }
 }
 

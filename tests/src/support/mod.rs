@@ -4,6 +4,7 @@
 mod rig;
 mod edit;
 mod memory;
+pub mod strategies;
 mod trial;
 
 pub use edit::{IntParts, edit_ints, edit_x, set_x};

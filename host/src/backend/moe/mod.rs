@@ -1,17 +1,14 @@
-//! An expert block on a GPU.
+//! An expert block on a GPU: its weights there, and the launches of one call.
 
-use lowbit_formats::moe::MoeWeights;
+mod block;
+mod division;
+mod engine;
+mod experts;
+mod norm;
+mod pass;
+mod path;
+mod router;
+mod stack;
+mod workspace;
 
-use super::cpu::CpuMoe;
-use super::interface::Tiled;
-use super::planners::Planners;
-use crate::error::{Error, Result};
-
-pub(super) struct GpuMoe;
-
-impl GpuMoe {
-    #[allow(clippy::new_ret_no_self)]
-    pub fn new<B: Tiled>(_: &Planners<B>, _: &MoeWeights) -> Result<CpuMoe> {
-        Err(Error::Unsupported("no GPU kernel runs a whole expert block; use the CPU device".into()))
-    }
-}
+pub use engine::GpuMoe;

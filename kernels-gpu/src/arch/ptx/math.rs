@@ -62,6 +62,14 @@ pure! {
         "{{ .reg .b16 h; cvt.rn.satfinite.e4m3x2.f32 h, {2}, {1}; cvt.u32.u16 {0}, h; }}"
 }
 pure! {
+    /// The pair of f16 that equals the pair of e4m3 in the low 16 bits. Hopper only.
+    widen_low_e4m3x2(bytes: u32) -> u32 = "{{ .reg .b16 l, h; mov.b32 {{l, h}}, {1}; cvt.rn.f16x2.e4m3x2 {0}, l; }}"
+}
+pure! {
+    /// The same for the high 16 bits.
+    widen_high_e4m3x2(bytes: u32) -> u32 = "{{ .reg .b16 l, h; mov.b32 {{l, h}}, {1}; cvt.rn.f16x2.e4m3x2 {0}, h; }}"
+}
+pure! {
     /// The nearest value from -128 to 127, or 0 for NaN.
     round_to_i8(value: f32) -> i32 = "cvt.rni.sat.s8.f32 {}, {};"
 }

@@ -99,6 +99,17 @@ pub unsafe fn raise_global_u32(address: u64, value: u32) {
     asm!("red.global.max.u32 [{}], {};", in(reg64) address, in(reg32) value);
 }
 
+/// Adds `value` to the word at `address` in shared memory, atomically, and gives what it held before.
+///
+/// # Safety
+/// `address` is aligned, in bounds and written.
+#[inline(always)]
+pub unsafe fn add_shared_u32(address: u32, value: u32) -> u32 {
+    let before;
+    asm!("atom.shared.add.u32 {}, [{}], {};", out(reg32) before, in(reg32) address, in(reg32) value);
+    before
+}
+
 /// Says that these shared bytes may be read before anything writes them, because no result depends on them.
 /// The emulator fills them with NaN, to hold the kernel to that.
 ///

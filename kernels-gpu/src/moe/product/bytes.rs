@@ -1,0 +1,124 @@
+//! The inner loop for e4m3 weights and x. Both widen exactly to f16, so that sums are f32 throughout.
+//!
+//! The four lanes of a row take 32 neighbouring columns of a step each. Any order of K will do if both operands share it.
+
+use core::marker::PhantomData;
+
+use super::span::{Span, SpanProduct, Sums, STRIPS};
+use crate::arch;
+use crate::catalog::formats::{FP8, SPARSE_FP8};
+use crate::layout::{sparse_metadata_bit, swizzle, Format, STEP_X_BYTES};
+use crate::method::Method;
+use crate::params::Number;
+use crate::tile::fragment::each_cell;
+use crate::tile::shared::Shared;
+use crate::tile::{accumulate, unroll, zeros};
+use crate::weight_only::load_floats;
+
+const LANE_COLUMNS: u32 = STEP_X_BYTES / 4;
+/// The columns of one load.
+const PIECE: u32 = 16;
+
+/// How a step keeps its weights.
+pub trait ByteRows {
+    const FORMAT: Format;
+
+    /// A row's [`PIECE`] weights from `column`, a byte each.
+    unsafe fn piece(step: Shared, row: u32, column: u32) -> [u32; 4];
+}
+
+pub struct DenseBytes;
+
+impl ByteRows for DenseBytes {
+    const FORMAT: Format = FP8;
+
+    #[inline(always)]
+    unsafe fn piece(step: Shared, row: u32, column: u32) -> [u32; 4] {
+        (step + swizzle(row * STEP_X_BYTES + column, STEP_X_BYTES)).load_u32x4()
+    }
+}
+
+/// Puts the zeros back, since no 16-bit sparse instruction takes this metadata.
+pub struct SparseBytes;
+
+impl ByteRows for SparseBytes {
+    const FORMAT: Format = SPARSE_FP8;
+
+    #[inline(always)]
+    unsafe fn piece(step: Shared, row: u32, column: u32) -> [u32; 4] {
+        let kept = (step + swizzle((row * STEP_X_BYTES + column) / 2, STEP_X_BYTES / 2)).load_u32x2();
+        let places = (step + sparse_metadata_bit(row, column) / 8).load_u16();
+        let mut words: [u32; 4] = zeros();
+        unroll!(for i in 4 => {
+            let placed = |value: usize| (kept[value / 4] >> (value % 4 * 8) & 0xff) << (8 * (places >> (2 * value) & 3));
+            words[i] = placed(2 * i) | placed(2 * i + 1);
+        });
+        words
+    }
+}
+
+/// Scales each step's sums by its rows' and its tokens' scales, of whatever kind those are.
+pub struct Widening<W>(PhantomData<W>);
+
+impl<W: ByteRows> SpanProduct for Widening<W> {
+    const FORMAT: Format = W::FORMAT;
+    const METHOD: Method = Method::BlockScaled;
+    const X: Number = Number::E4m3;
+
+    #[inline(always)]
+    unsafe fn multiply<const EIGHTS: usize>(sums: &mut Sums, span: &Span, stage: Shared) {
+        if EIGHTS == 1 {
+            Self::side_by_side::<EIGHTS, STRIPS>(sums, span, stage, 0);
+        } else {
+            unroll!(for pair in 2 => { Self::side_by_side::<EIGHTS, 2>(sums, span, stage, 2 * pair) });
+        }
+    }
+}
+
+#[inline(always)]
+fn widened(word: u32) -> [u32; 2] {
+    [arch::widen_low_e4m3x2(word), arch::widen_high_e4m3x2(word)]
+}
+
+impl<W: ByteRows> Widening<W> {
+    /// Multiplies `S` strips from `first_strip`.
+    #[inline(always)]
+    unsafe fn side_by_side<const EIGHTS: usize, const S: usize>(
+        sums: &mut Sums,
+        span: &Span,
+        stage: Shared,
+        first_strip: usize,
+    ) {
+        let seat = |strip: usize| span.seat(first_strip + strip);
+        // SAFETY: zero bits are a value of an array of numbers.
+        let (mut parts, mut a, mut b): ([[[f32; 4]; EIGHTS]; S], [[[u32; 4]; 2]; S], [[u32; 4]; EIGHTS]) =
+            core::mem::zeroed();
+        unroll!(for piece in 2 => {
+            let column = span.lane % 4 * LANE_COLUMNS + piece as u32 * PIECE;
+            unroll!(for eight in EIGHTS => {
+                b[eight] = (stage + span.x(8 * eight as u32 + span.lane / 4) + column).load_u32x4();
+            });
+            unroll!(for strip in S => {
+                unroll!(for row in 2 => { a[strip][row] = W::piece(stage + span.codes, seat(strip).row() + 8 * row as u32, column) });
+            });
+            unroll!(for word in 4 => {
+                unroll!(for strip in S => {
+                    let (upper, lower) = (widened(a[strip][0][word]), widened(a[strip][1][word]));
+                    let fragment = [upper[0], lower[0], upper[1], lower[1]];
+                    unroll!(for eight in EIGHTS => { arch::mma_f16(&mut parts[strip][eight], fragment, widened(b[eight][word])) });
+                });
+            });
+        });
+        let mut x_scales: [[f32; 2]; 4] = [zeros(), zeros(), zeros(), zeros()];
+        unroll!(for eight in EIGHTS => { x_scales[eight] = span.x_scales(stage, eight as u32) });
+        unroll!(for strip in S => {
+            let scales = if span.record().bytes != 0 { load_floats(stage + span.records, 4, seat(strip)) } else { [1.0, 1.0] };
+            unroll!(for eight in EIGHTS => {
+                each_cell!(for cell in 4 => {
+                    let sum = &mut sums[eight][4 * (first_strip + strip) + cell.index()];
+                    accumulate(sum, parts[strip][eight][cell.index()], scales[cell.row] * x_scales[eight][cell.token]);
+                });
+            });
+        });
+    }
+}

@@ -1,0 +1,142 @@
+//! Adds the parts of K in a fixed order, and turns the sums into outputs.
+
+use super::ring::Item;
+use super::span::{Share, Span, SpanProduct, Sums, STRIPS};
+use crate::arch;
+use crate::layout::{Channel, GATE_RUN, TILE_ROWS};
+use crate::moe::load_f32;
+use crate::params::{
+    Activation, Ending, ExpertParams, Gating, EXPERT_SUMS_BYTES, PIECE_BYTES, STRIP_ROWS, TILE_CHANNEL_BYTES,
+    TILE_STRIPS,
+};
+use crate::tile::epilogue::activate;
+use crate::tile::fragment::{each_cell, Seat};
+use crate::tile::number::pack;
+use crate::tile::shared::Shared;
+use crate::tile::{rejoin, rolled, unroll, zeros};
+
+/// `stage` is the item's last. The warps of a row tile take its strips in turn, eight tokens at a time.
+#[inline(always)]
+pub unsafe fn finish<P: SpanProduct, const TOKENS: u32>(
+    params: &ExpertParams,
+    share: Share,
+    item: Item,
+    stage: Shared,
+    mut sums: Sums,
+) {
+    let turns = 1 << params.k_shift;
+    let sync_turns = || arch::sync_threads(1 + share.tile, 32 * turns);
+    let left_by = |warp: u32| Shared::at(params.shared.sums + warp * EXPERT_SUMS_BYTES + 16 * share.lane);
+    // One copy of the epilogue serves every eight: the later ones move into the first one's registers.
+    rolled(
+        if TOKENS > 8 { (item.tokens + 7) / 8 } else { 1 },
+        #[inline(always)]
+        |eight| {
+            sync_turns();
+            unroll!(for strip in STRIPS => {
+                let own = [sums[0][4 * strip], sums[0][4 * strip + 1], sums[0][4 * strip + 2], sums[0][4 * strip + 3]];
+                (left_by(share.warp) + strip as u32 * PIECE_BYTES).store_f32x4(own);
+            });
+            sync_turns();
+            let token_factors = token_factors::<P>(params, share, item, stage, eight);
+            let mut strip = share.turn;
+            while strip < TILE_STRIPS {
+                arch::keep_rolled();
+                let mut values: [f32; 4] = zeros();
+                let first_warp = share.warp - share.turn;
+                for warp in first_warp..first_warp + turns {
+                    (left_by(warp) + strip * PIECE_BYTES).add_f32x4_to(&mut values);
+                }
+                let seat = Seat { warp: strip, lane: share.lane };
+                let channels = stage + params.shared.channels + share.tile * TILE_CHANNEL_BYTES;
+                each_cell!(for cell in 4 => {
+                    let row = seat.row() + 8 * cell.row as u32;
+                    let [scale, bias] = (channels + row * core::mem::size_of::<Channel>() as u32).load_u32x2();
+                    let sum = values[cell.index()] * P::UNITS[cell.row] * token_factors[cell.token];
+                    values[cell.index()] = arch::fma(sum, f32::from_bits(scale) * params.alpha, f32::from_bits(bias));
+                });
+                let first_row = (item.row_tile + share.tile) * TILE_ROWS + strip * STRIP_ROWS;
+                store(params, item, first_row, 8 * eight + seat.token(), share.lane / 4, values);
+                rejoin();
+                strip += turns;
+            }
+            if TOKENS > 8 {
+                unroll!(for earlier in 3 => {
+                    unroll!(for i in { 4 * STRIPS } => { sums[earlier][i] = sums[earlier + 1][i] });
+                });
+            }
+        },
+    );
+}
+
+/// Scales that divide apply here, after the whole exact sum. The inner loop applies any others.
+#[inline(always)]
+unsafe fn token_factors<P: SpanProduct>(
+    params: &ExpertParams,
+    share: Share,
+    item: Item,
+    stage: Shared,
+    eight: u32,
+) -> [f32; 2] {
+    if !matches!(P::FORMAT.x.quantizer(), Some(quantizer) if quantizer.scales_divide()) {
+        return [1.0, 1.0];
+    }
+    let [first, second] = Span::new(params, P::FORMAT, share, item.tokens).x_scales(stage, eight);
+    [arch::reciprocal_approx(first), arch::reciprocal_approx(second)]
+}
+
+/// Stores the values of two tokens from `token`, in two rows of the strip that starts at the packed row `first_row`.
+#[inline(always)]
+unsafe fn store(params: &ExpertParams, item: Item, first_row: u32, token: u32, row: u32, values: [f32; 4]) {
+    let ExpertParams { y, ending, .. } = params;
+    let is_gated = *ending == Ending::Gated;
+    unroll!(for half in 2 => {
+        if is_gated && half != 0 {
+            return;
+        }
+        let column = (first_row >> is_gated as u32) + row + half as u32 * GATE_RUN;
+        let exists = |i: usize| column < y.columns && token + (i as u32) < item.tokens;
+        let address = |i: usize| y.at(item.row + token + i as u32, column);
+        let gate_address = |i: usize| params.gate + 2 * (address(i) - y.address);
+        let mut pair = [values[2 * half], values[2 * half + 1]];
+        let mut gate = [values[2], values[3]];
+        unroll!(for i in 2 => {
+            if *ending == Ending::Gate && exists(i) {
+                arch::store_global_u32(gate_address(i), pair[i].to_bits());
+            } else if *ending == Ending::Up && exists(i) {
+                gate[i] = load_f32(gate_address(i));
+            }
+        });
+        if is_gated || *ending == Ending::Up {
+            pair = joined(&params.gating, pair, gate);
+        }
+        let halves = pack(y.number, pair[0], pair[1]);
+        unroll!(for i in 2 => {
+            if *ending != Ending::Gate && exists(i) {
+                arch::store_global_u16(address(i), halves >> (16 * i));
+            }
+        });
+    });
+}
+
+/// NaN stays NaN.
+#[inline(always)]
+fn joined(gating: &Gating, mut up: [f32; 2], gate: [f32; 2]) -> [f32; 2] {
+    let Gating { mut activation, limit, alpha } = *gating;
+    let mut values = [gate[0], gate[1], 0.0, 0.0];
+    let mut factor = 1.0;
+    if limit != 0.0 {
+        let at_most = |value: f32| if value > limit { limit } else { value };
+        // `g sigmoid(alpha g)` is `silu(alpha g) / alpha`.
+        unroll!(for i in 2 => {
+            values[i] = at_most(gate[i]) * alpha;
+            up[i] = 1.0 - at_most(-at_most(up[i]));
+        });
+        activation = Activation::Silu;
+        factor = arch::reciprocal_approx(alpha);
+    }
+    if activation != Activation::Identity {
+        activate::<4, 0>(activation, factor, &mut values);
+    }
+    [up[0] * values[0], up[1] * values[1]]
+}

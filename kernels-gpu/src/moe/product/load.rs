@@ -1,0 +1,192 @@
+//! The loading warp.
+
+use super::items::{self, Work};
+use super::ring::{Item, Ring};
+use super::span::SpanProduct;
+use crate::arch;
+use crate::layout::{Format, STEP_X_BYTES};
+use crate::params::{expert_span_steps, ExpertParams, EXPERT_WARPS, SCALE_BLOCK, TILE_CHANNEL_BYTES};
+use crate::target::Card;
+use crate::tile::{rejoin, rolled, unroll};
+
+/// The arrays of weights. Each has a lane for each row tile of an item.
+const CODES: u32 = 0;
+const RECORDS: u32 = 1;
+const CHANNELS: u32 = 2;
+
+/// The copies of x that a lane works out side by side.
+const DEPTH: usize = 4;
+
+#[inline(always)]
+pub unsafe fn fill_ring<C: Card, P: SpanProduct>(params: &ExpertParams) {
+    let mut ring = Ring::new(params);
+    items::for_each(
+        params,
+        #[inline(always)]
+        |work| {
+            rolled(
+                params.rounds,
+                #[inline(always)]
+                |round| {
+                    ring.wait_until_empty::<C>();
+                    if round == 0 {
+                        ring.announce(work.item);
+                    }
+                    Piece::of(params, P::FORMAT, work, round).start::<C>(params, &ring, work.is_streaming);
+                    copy_x(params, P::FORMAT, &ring, work, round);
+                    ring.full().arrive_after_async_copies();
+                    ring.advance();
+                },
+            )
+        },
+    );
+    ring.wait_until_empty::<C>();
+    ring.announce(Item { row: 0, tokens: 0, row_tile: 0 });
+    ring.full().arrive();
+    ring.full().arrive();
+    arch::commit_async_copies();
+    arch::wait_for_async_copies::<0>();
+}
+
+/// One lane's piece of a round's weights.
+struct Piece {
+    from: u64,
+    /// Within the stage.
+    to: u32,
+    bytes: u32,
+}
+
+impl Piece {
+    #[inline(always)]
+    fn of(params: &ExpertParams, format: Format, work: Work, round: u32) -> Self {
+        let ExpertParams { packed, shared, .. } = params;
+        let lane = arch::thread_index() % 32;
+        let (array, own) = (lane / EXPERT_WARPS, lane % EXPERT_WARPS);
+        let round_steps = expert_span_steps(format) << params.k_shift;
+        let steps = round * round_steps..packed.steps.min((round + 1) * round_steps);
+        let group_of = |column: u32| column >> packed.record.group_shift;
+        let groups = group_of(steps.start * format.step_k())..group_of(steps.end * format.step_k() - 1) + 1;
+        // Each array has some units for each row tile, and a range of them is wanted.
+        let (address, units, unit_bytes, wanted, to) = match array {
+            CODES => (
+                packed.codes,
+                packed.steps,
+                format.step_bytes(),
+                steps,
+                own * round_steps * format.step_bytes(),
+            ),
+            RECORDS => (
+                packed.records,
+                packed.groups,
+                packed.record.bytes,
+                groups,
+                shared.records + own * shared.record_room,
+            ),
+            _ => {
+                let is_wanted = array == CHANNELS && round + 1 == params.rounds;
+                (
+                    packed.channels,
+                    1,
+                    TILE_CHANNEL_BYTES,
+                    0..is_wanted as u32,
+                    shared.channels + own * TILE_CHANNEL_BYTES,
+                )
+            }
+        };
+        let row_tile = work.item.row_tile + own;
+        let exists = own < 1 << params.row_shift && row_tile < packed.row_tiles;
+        let unit = (work.member * packed.row_tiles + row_tile) as u64 * units as u64 + wanted.start as u64;
+        let bytes = if exists { (wanted.end - wanted.start) * unit_bytes } else { 0 };
+        Piece { from: address + unit * unit_bytes as u64, to, bytes }
+    }
+
+    /// Also makes each lane's first arrival.
+    #[inline(always)]
+    unsafe fn start<C: Card>(self, params: &ExpertParams, ring: &Ring, is_streaming: bool) {
+        if C::TARGET.bulk_copies {
+            ring.full().arrive_expecting(self.bytes);
+            if self.bytes != 0 {
+                arch::bulk_load(
+                    (ring.stage() + self.to).raw(),
+                    self.from,
+                    self.bytes,
+                    ring.full().raw(),
+                    is_streaming,
+                );
+            }
+            return rejoin();
+        }
+        ring.full().arrive();
+        // The whole warp makes each lane's copy in turn.
+        rolled(
+            (CHANNELS + 1) << params.row_shift,
+            #[inline(always)]
+            |index| {
+                let owner =
+                    (index >> params.row_shift) * EXPERT_WARPS + (index & ((1 << params.row_shift) - 1));
+                let theirs = |word: u32| arch::shuffle(word, owner);
+                let from = (theirs((self.from >> 32) as u32) as u64) << 32 | theirs(self.from as u32) as u64;
+                let (to, bytes) = (ring.stage() + theirs(self.to), theirs(self.bytes));
+                let mut offset = 16 * (arch::thread_index() % 32);
+                while offset < bytes {
+                    arch::async_copy_16((to + offset).raw(), from + offset as u64, 16);
+                    offset += 16 * 32;
+                }
+                rejoin();
+            },
+        );
+    }
+}
+
+/// Copies the round's x, with zeros past K, and any scales of it.
+#[inline(always)]
+unsafe fn copy_x(params: &ExpertParams, format: Format, ring: &Ring, work: Work, round: u32) {
+    let ExpertParams { x, shared, k_shift, .. } = params;
+    let span_bytes = expert_span_steps(format) * STEP_X_BYTES;
+    let row_bytes = x.columns * format.x.bytes();
+    let first_span = round << k_shift;
+    for_each_part(
+        work,
+        (span_bytes / 16).trailing_zeros() + k_shift,
+        #[inline(always)]
+        |token, row, vector| {
+            let byte = first_span * span_bytes + 16 * vector;
+            let bytes = row_bytes.saturating_sub(byte).min(16);
+            let to = ring.stage() + shared.x + token * shared.token_pitch + 16 * vector;
+            arch::async_copy_16(to.raw(), x.at(row, 0) + if bytes != 0 { byte as u64 } else { 0 }, bytes);
+        },
+    );
+    if format.x.quantizer().is_some() {
+        for_each_part(
+            work,
+            *k_shift,
+            #[inline(always)]
+            |token, row, turn| {
+                // Padding repeats a real scale. Its sums are zero.
+                let column = ((first_span + turn) * span_bytes).min(x.columns - 1);
+                let to = ring.stage() + shared.x_scales + 4 * ((token << k_shift) + turn);
+                arch::async_copy_4(to.raw(), params.x_scales.at(row, column / SCALE_BLOCK));
+            },
+        );
+    }
+}
+
+/// Deals `2^shift` parts of each token out to the lanes. `copy` gets the token, its row of x, and the part.
+#[inline(always)]
+unsafe fn for_each_part(work: Work, shift: u32, copy: impl Fn(u32, u32, u32)) {
+    let parts = work.item.tokens << shift;
+    rolled(
+        (parts + 32 * DEPTH as u32 - 1) / (32 * DEPTH as u32),
+        #[inline(always)]
+        |batch| {
+            unroll!(for i in DEPTH => {
+                let part = 32 * (batch * DEPTH as u32 + i as u32) + arch::thread_index() % 32;
+                let row = arch::shuffle(work.x_row, (part >> shift) % 32);
+                if part < parts {
+                    copy(part >> shift, row, part & ((1 << shift) - 1));
+                }
+            });
+            rejoin();
+        },
+    );
+}

@@ -1,0 +1,111 @@
+//! What a multiplying warp takes of a stage, and what an inner loop is.
+
+use super::ring::Item;
+use crate::arch;
+use crate::layout::{Format, STEP_X_BYTES};
+use crate::method::Method;
+use crate::params::{expert_span_steps, ExpertParams, Number, RecordForm, TILE_STRIPS};
+use crate::tile::fragment::Seat;
+use crate::tile::shared::Shared;
+
+pub const STRIPS: usize = TILE_STRIPS as usize;
+
+/// For each eight tokens, a thread's four sums in each strip.
+pub type Sums = [[f32; 4 * STRIPS]; 4];
+
+/// An inner loop: one row tile by one span of x.
+pub trait SpanProduct {
+    const FORMAT: Format;
+    const METHOD: Method;
+    /// The type of x.
+    const X: Number;
+    /// What the finished sums of each of the thread's rows have to be multiplied by.
+    const UNITS: [f32; 2] = [1.0; 2];
+
+    /// Adds to the sums of the first `EIGHTS`.
+    unsafe fn multiply<const EIGHTS: usize>(sums: &mut Sums, span: &Span, stage: Shared);
+}
+
+/// One multiplying warp's part of every item.
+#[derive(Clone, Copy)]
+pub struct Share {
+    pub warp: u32,
+    pub lane: u32,
+    /// Which of the item's row tiles it takes.
+    pub tile: u32,
+    /// Which span of each round it takes.
+    pub turn: u32,
+}
+
+impl Share {
+    #[inline(always)]
+    pub fn of(params: &ExpertParams, warp: u32) -> Self {
+        let lane = arch::thread_index() % 32;
+        Share { warp, lane, tile: warp >> params.k_shift, turn: warp & ((1 << params.k_shift) - 1) }
+    }
+
+    /// False where the item passes its expert's last row tile.
+    #[inline(always)]
+    pub fn has_rows(self, params: &ExpertParams, item: Item) -> bool {
+        item.row_tile + self.tile < params.packed.row_tiles
+    }
+}
+
+/// Where a warp's span lies within any stage.
+pub struct Span<'a> {
+    params: &'a ExpertParams,
+    pub lane: u32,
+    pub codes: u32,
+    /// The record of its first column.
+    pub records: u32,
+    x: u32,
+    x_scales: u32,
+    last_token: u32,
+}
+
+impl<'a> Span<'a> {
+    #[inline(always)]
+    pub fn new(params: &'a ExpertParams, format: Format, share: Share, tokens: u32) -> Self {
+        let (shared, record) = (&params.shared, &params.packed.record);
+        let steps = expert_span_steps(format);
+        let group = (share.turn * steps * format.step_k()) >> record.group_shift;
+        Span {
+            params,
+            lane: share.lane,
+            codes: share.warp * steps * format.step_bytes(),
+            records: shared.records + share.tile * shared.record_room + group * record.bytes,
+            x: shared.x + share.turn * steps * STEP_X_BYTES,
+            x_scales: shared.x_scales + 4 * share.turn,
+            last_token: tokens - 1,
+        }
+    }
+
+    #[inline(always)]
+    pub fn record(&self) -> &RecordForm {
+        &self.params.packed.record
+    }
+
+    #[inline(always)]
+    pub fn seat(&self, strip: usize) -> Seat {
+        Seat { warp: strip as u32, lane: self.lane }
+    }
+
+    /// Where a token's x starts. Tokens past the tile's end repeat its last. Their sums are never stored.
+    #[inline(always)]
+    pub fn x(&self, token: u32) -> u32 {
+        self.x + token.min(self.last_token) * self.params.shared.token_pitch
+    }
+
+    /// The scales of quantised x for the thread's two tokens among an eight.
+    #[inline(always)]
+    pub unsafe fn x_scales(&self, stage: Shared, eight: u32) -> [f32; 2] {
+        let first = 8 * eight + self.seat(0).token();
+        let scale = |token: u32| {
+            f32::from_bits(
+                (stage + self.x_scales + ((4 * token.min(self.last_token)) << self.params.k_shift))
+                    .load_u32(),
+            )
+        };
+        [scale(first), scale(first + 1)]
+    }
+}

@@ -1,0 +1,208 @@
+//! Gives each visit its row as its expert's product takes it.
+
+use super::{across_block, load_f32, take_turn};
+use crate::arch;
+use crate::layout::Quantizer;
+use crate::params::{Number, ReadyParams, RowSource, ScaleSource, NOWHERE, SCALE_BLOCK, VECTOR};
+use crate::prologue::norm::{self, Floats, Totals};
+use crate::prologue::{quantize, read};
+use crate::target::Card;
+use crate::tile::number::{pack, unpack};
+use crate::tile::{rejoin, rolled, unroll, zeros};
+
+const ELEMENTS: usize = VECTOR as usize;
+
+/// One row of the source, and the rows that are made from it.
+struct Job<'a> {
+    params: &'a ReadyParams,
+    source_row: u32,
+    /// The expert whose tables apply.
+    member: u32,
+    /// Each of the first `fan` lanes holds a row of the result, or [`NOWHERE`].
+    row: u32,
+    fan: u32,
+}
+
+#[cfg_attr(target_os = "cuda", inline(always))]
+pub unsafe fn ready<C: Card>(all: &ReadyParams) {
+    // A copy tells the compiler that no instruction changes these.
+    let params = &{ *all };
+    take_turn::<C>();
+    let jobs = if params.source == RowSource::Fanned { params.visits.m } else { params.visits.count() };
+    let mut index = arch::block_index();
+    while index < jobs {
+        arch::keep_rolled();
+        if let Some(job) = Job::new(params, index) {
+            match params.to.number {
+                Number::F16 | Number::Bf16 => job.write(None),
+                Number::Int8 => job.write(Some(Quantizer::Int8)),
+                Number::E4m3 if C::TARGET.rounds_to_e4m3 => job.write(Some(Quantizer::E4m3)),
+                Number::E4m3 => {}
+            }
+        }
+        index += arch::block_count();
+    }
+}
+
+impl<'a> Job<'a> {
+    /// `None`, throughout the block, if none of its visits is of these experts.
+    #[inline(always)]
+    unsafe fn new(params: &'a ReadyParams, index: u32) -> Option<Self> {
+        let visits = &params.visits;
+        let lane = arch::thread_index() % 32;
+        let is_fanned = params.source == RowSource::Fanned;
+        let fan = if is_fanned { visits.per_token() } else { 1 };
+        let visit = if is_fanned { visits.of(index, lane.min(fan - 1)) } else { index };
+        let row = visits.row(visit);
+        let member = params.slots.member(visits.slot(visit));
+        let any_member = arch::warp_max(member.map_or(0, |member| member + 1)).checked_sub(1)?;
+        let source_row = match params.source {
+            RowSource::Own => row,
+            RowSource::Token => visits.token(visit),
+            RowSource::Fanned => index,
+        };
+        Some(Job { params, source_row, member: any_member, row: member.map_or(NOWHERE, |_| row), fan })
+    }
+
+    #[inline(always)]
+    unsafe fn write(&self, quantizer: Option<Quantizer>) {
+        let ReadyParams { to, norm, scaling, .. } = self.params;
+        let has_norm = norm.factors != 0;
+        let needs_largest = quantizer.is_some() && *scaling == ScaleSource::Token;
+        let totals = if has_norm || needs_largest { self.totals() } else { Totals::NONE };
+        let root =
+            if has_norm { norm::inverse_rms(norm, totals.squares) * self.params.headroom } else { 1.0 };
+        let row_scale = quantizer
+            .map_or(1.0, |quantizer| self.row_scale(quantizer, f32::from_bits(totals.largest) * root));
+        self.for_each_vector(
+            #[inline(always)]
+            |column, _, values| {
+                let values = norm::times(values, root);
+                match quantizer {
+                    Some(quantizer) => self.write_codes(quantizer, column, values, row_scale),
+                    None => {
+                        let mut pairs: [u32; 4] = zeros();
+                        unroll!(for i in 4 => { pairs[i] = pack(to.number, values[2 * i], values[2 * i + 1]) });
+                        self.for_each_row(
+                            column,
+                            #[inline(always)]
+                            |row| arch::store_global_u32x4(to.at(row, column), pairs),
+                        );
+                    }
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    unsafe fn totals(&self) -> Totals {
+        let mut totals = Totals::NONE;
+        self.for_each_vector(
+            #[inline(always)]
+            |_, x, values| {
+                totals =
+                    totals.join(Totals { squares: norm::squares(&x), largest: norm::largest_bits(&values) });
+            },
+        );
+        across_block(totals, self.params.threads)
+    }
+
+    #[inline(always)]
+    unsafe fn row_scale(&self, quantizer: Quantizer, largest: f32) -> f32 {
+        let limit = load_f32(self.params.limits + 4 * self.member as u64);
+        if self.params.scaling == ScaleSource::Fixed {
+            limit
+        } else {
+            quantize::scale(quantizer, if largest > limit { limit } else { largest })
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn write_codes(&self, quantizer: Quantizer, column: u32, mut values: Floats, row_scale: f32) {
+        let ReadyParams { to, scales, scaling, .. } = self.params;
+        let by_block = *scaling == ScaleSource::Block;
+        let mut scale = row_scale;
+        if by_block {
+            // Each half of a warp holds one block.
+            let mut largest = norm::largest_bits(&values);
+            let lane = arch::thread_index() % 32;
+            unroll!(for bit in 4 => { largest = largest.max(arch::shuffle(largest, lane ^ (1 << bit))) });
+            scale = quantize::scale(quantizer, f32::from_bits(largest));
+        }
+        unroll!(for i in ELEMENTS => {
+            values[i] = if quantizer.scales_divide() { values[i] * scale } else { values[i] / scale };
+        });
+        let mut pairs: [u32; 4] = zeros();
+        unroll!(for i in 4 => { pairs[i] = quantize::pair(quantizer, values[2 * i], values[2 * i + 1]) });
+        let codes = quantize::join_pairs(pairs);
+        let stores_scale = if by_block { column % SCALE_BLOCK == 0 } else { column == 0 };
+        self.for_each_row(
+            column,
+            #[inline(always)]
+            |row| {
+                arch::store_global_u32x2(to.at(row, column), codes);
+                if stores_scale {
+                    arch::store_global_u32(scales.at(row, column / SCALE_BLOCK), scale.to_bits());
+                }
+            },
+        );
+    }
+
+    /// Calls `store` with each row of the result, if the column exists.
+    #[inline(always)]
+    unsafe fn for_each_row(&self, column: u32, store: impl Fn(u32)) {
+        rolled(
+            self.fan,
+            #[inline(always)]
+            |lane| {
+                let row = arch::shuffle(self.row, lane);
+                if row != NOWHERE && column < self.params.to.columns {
+                    store(row);
+                }
+                rejoin();
+            },
+        );
+    }
+
+    /// Calls `visit` with each of this thread's vectors: its first column, x, and x times its gains and factors. Whole
+    /// warps stay together, so a vector may be past the end. It is then zeros.
+    #[inline(always)]
+    unsafe fn for_each_vector(&self, mut visit: impl FnMut(u32, Floats, Floats)) {
+        let mut start = 0;
+        while start < self.params.to.columns {
+            arch::keep_rolled();
+            let column = start + VECTOR * arch::thread_index();
+            let (x, values) =
+                if column < self.params.to.columns { self.read(column) } else { (zeros(), zeros()) };
+            rejoin();
+            visit(column, x, values);
+            start += VECTOR * self.params.threads;
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn read(&self, column: u32) -> (Floats, Floats) {
+        let ReadyParams { from, to, norm, columns, factors, .. } = self.params;
+        let table_bytes = 4 * ((to.columns + VECTOR - 1) / VECTOR * VECTOR) as u64;
+        let entries = |tables: u64| read::entries(tables + self.member as u64 * table_bytes, column);
+        let (mut x, mut values): (Floats, Floats) = (zeros(), zeros());
+        if *columns == 0 {
+            x = norm::widened(from.number, read::load(from, self.source_row, column));
+            values = if norm.factors != 0 { norm::weighted(x, &norm::factors(norm, column)) } else { x };
+        } else {
+            let sources = entries(*columns);
+            unroll!(for i in ELEMENTS => {
+                // A column that is zero reads the row's last element, so that no load waits behind a branch.
+                let source = sources[i].min(from.columns - 1);
+                let element = arch::load_global_u16(from.at(self.source_row, source));
+                x[i] = if sources[i] == source { unpack(from.number, element)[0] } else { 0.0 };
+                values[i] = if norm.factors != 0 { x[i] * load_f32(norm.factors + 4 * source as u64) } else { x[i] };
+            });
+        }
+        if *factors != 0 {
+            let words = entries(*factors);
+            unroll!(for i in ELEMENTS => { values[i] *= f32::from_bits(words[i]) });
+        }
+        (x, values)
+    }
+}

@@ -1,0 +1,15 @@
+//! The parameters and constants of an expert block's kernels.
+//!
+//! A *visit* is one token's choice of one expert. A *slot* is an expert's place on the card: experts of one form have
+//! neighbouring slots, and any shared expert has the first. Each visit of an expert that is held has a *row* in the
+//! matrices between the kernels.
+
+mod product;
+mod router;
+mod rows;
+mod visits;
+
+pub use product::*;
+pub use router::*;
+pub use rows::*;
+pub use visits::*;

@@ -1,0 +1,89 @@
+//! A block's case on a device, with what it must give.
+
+use anyhow::{Context, Result};
+use lowbit::backend::{Division, ExpertPath, ExpertWay};
+use lowbit::harness::{Placement, check_moe, moe_for, run_moe};
+use lowbit::{Device, Moe};
+use lowbit_formats::cases::{MoeCase, MoeSpec, Op, Tensor, Traffic};
+use lowbit_formats::op::Matrix;
+use lowbit_formats::reference::Expected;
+
+use crate::support::{ALIGNED, base_seed};
+
+pub const PATHS: [ExpertPath; 4] =
+    [ExpertPath::Direct, ExpertPath::Narrow, ExpertPath::Wide, ExpertPath::Grouped];
+
+/// The tokens whose rows are checked, which bounds the reference's time.
+const CHECKED_TOKENS: usize = 96;
+
+pub fn divisions() -> Vec<Division> {
+    (0..=3)
+        .flat_map(|k_shift| (0..=3 - k_shift).map(move |row_shift| Division { row_shift, k_shift }))
+        .collect()
+}
+
+/// An ordinary block, whose experts the caller chooses.
+pub fn routed(op: Op, shape: [usize; 3], experts_and_top_k: [usize; 2]) -> MoeSpec {
+    let mut spec = MoeSpec::new(op, shape, experts_and_top_k, base_seed());
+    spec.traffic = Traffic::Even;
+    spec
+}
+
+pub fn values_of(matrix: Matrix) -> Vec<f32> {
+    let [m, columns] = matrix.shape();
+    let mut values = vec![0.0; m * columns];
+    values.chunks_mut(columns).enumerate().for_each(|(token, row)| matrix.read_row(token, row));
+    values
+}
+
+/// Calls `edit` with each token's number and values.
+pub fn edit_x(case: &mut MoeCase, edit: impl Fn(usize, &mut [f32])) -> Result<()> {
+    let (shape, mut values) = (case.output_shape(), values_of(case.x.as_matrix()));
+    values.chunks_mut(shape[1]).enumerate().for_each(|(token, row)| edit(token, row));
+    case.x = Tensor::new(case.spec.x, shape, &values)?;
+    Ok(())
+}
+
+pub struct Trial<'a> {
+    device: &'a Device,
+    pub case: MoeCase,
+    pub block: Moe,
+    pub expected: Expected,
+}
+
+impl<'a> Trial<'a> {
+    pub fn of(device: &'a Device, spec: &MoeSpec) -> Result<Self> {
+        Self::new(device, MoeCase::generate(spec)?)
+    }
+
+    pub fn new(device: &'a Device, case: MoeCase) -> Result<Self> {
+        let expected = case.expected_sample(CHECKED_TOKENS, usize::MAX)?;
+        Ok(Self { device, block: moe_for(device, &case)?, case, expected })
+    }
+
+    /// The CPU has only one way, and takes that.
+    pub fn forced(&self, path: ExpertPath, division: Option<Division>) -> Moe {
+        let block = self.block.clone();
+        if self.device.gpu().is_some() { block.force(ExpertWay { path, division }) } else { block }
+    }
+
+    pub fn check(&self, block: &Moe, placement: Placement) -> Result<()> {
+        let context = || {
+            format!(
+                "{}, as {:?}",
+                self.case.spec,
+                block.describe(self.case.spec.shape[0], self.case.spec.top_k)
+            )
+        };
+        check_moe(self.device, block, &self.case, placement, &self.expected).with_context(context).map(drop)
+    }
+
+    pub fn check_paths(&self) -> Result<()> {
+        PATHS.into_iter().try_for_each(|path| self.check(&self.forced(path, None), ALIGNED))
+    }
+
+    /// y's bytes, unchecked.
+    pub fn run(&self, block: &Moe) -> Result<Vec<u8>> {
+        Ok(run_moe(self.device, block, &self.case, ALIGNED)?)
+    }
+}
