@@ -37,9 +37,9 @@ use lowbit_formats::checkpoint::printable;
     after_help = "Exit status: 0 for success, 1 for a failed check or bad input, 2 for bad usage."
 )]
 enum Command {
-    /// Checks each operation against the reference
+    /// Checks each operation, alone and in expert blocks, against the reference
     Verify(verify::Args),
-    /// Runs one layer of a model on a tensor from a file
+    /// Runs one layer or expert block of a model on a tensor from a file
     Run(run::Args),
     /// Times each operation, or a model's layers
     Bench(bench::Args),

@@ -2,7 +2,7 @@
 
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use lowbit::{Device, Error, Scheme};
+use lowbit::{Device, Error, MoeWeights, Scheme};
 use lowbit_formats::cases::Op;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
@@ -59,6 +59,15 @@ pub fn reference_sample([m, n, k]: [usize; 3]) -> [usize; 2] {
     // A square is cheapest, since each token and each channel is first converted to f64.
     let tokens = m.min(elements.isqrt().max(elements / n.max(1))).max(1);
     [tokens, elements / tokens]
+}
+
+/// As [`reference_sample`], for an expert block. Leaving out channels would save little, since down needs all of gate and up.
+pub fn block_reference_tokens(block: &MoeWeights, top_k: usize) -> usize {
+    const PRODUCTS: usize = 1 << 28;
+    // Even the largest block is checked on more than the first and the last token.
+    const FEWEST: usize = 4;
+    let width = top_k * block.width() + block.shared_expert().map_or(0, |shared| shared.expert().width());
+    (PRODUCTS / (3 * width * block.hidden_size())).max(FEWEST)
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! Every format gives the right y on every device.
 
 use std::fs;
+use std::path::Path;
 
 use lowbit::{Device, Linear, Weights, bf16};
 use lowbit_formats::checkpoint::TensorFile;
@@ -9,25 +10,33 @@ use serde_json::Value;
 use crate::samples::every_variant;
 use crate::{finish, lowbit, relative_error, testdata};
 
-/// `lowbit run` gives what the tool that wrote each model gave.
-fn check_written_models(collection: &str, count: usize, device: &str) {
+/// `lowbit run`, with `options`, gives what the tool that wrote a model gave for its case's layer or block.
+pub fn check_written_model(folder: &Path, device: &str, options: &[&str]) -> String {
     let scratch = tempfile::tempdir().unwrap();
     let output = scratch.path().join("y.safetensors");
+    let case: Value = serde_json::from_slice(&fs::read(folder.join("case.json")).unwrap()).unwrap();
+    let part = if case["block"].is_null() { "layer" } else { "block" };
+    let mut run = lowbit("run");
+    run.arg(folder)
+        .args([&format!("--{part}"), case[part].as_str().unwrap(), "--device", device])
+        .args(options);
+    let text = finish(run.arg("--input").arg(folder.join("x.safetensors")).arg("--output").arg(&output), 0);
+    let [ours, theirs] = [&output, &folder.join("y.safetensors")]
+        .map(|file| TensorFile::open(file).unwrap().tensor("y").unwrap().to_f32().unwrap());
+    let (error, tolerance) = (relative_error(&ours, &theirs), case["tolerance"].as_f64().unwrap());
+    println!("{} on {device}: {error:.4} of {tolerance}", folder.file_name().unwrap().display());
+    assert!(error <= tolerance, "{}: {error} passes {tolerance}", folder.display());
+    text
+}
+
+fn check_written_models(collection: &str, count: usize, device: &str) {
     let folders: Vec<_> = fs::read_dir(testdata().with_file_name(collection))
         .unwrap()
         .map(|entry| entry.unwrap().path())
         .collect();
     assert_eq!(folders.len(), count);
     for folder in folders {
-        let case: Value = serde_json::from_slice(&fs::read(folder.join("case.json")).unwrap()).unwrap();
-        let mut run = lowbit("run");
-        run.arg(&folder).args(["--layer", case["layer"].as_str().unwrap(), "--device", device]);
-        finish(run.arg("--input").arg(folder.join("x.safetensors")).arg("--output").arg(&output), 0);
-        let [ours, theirs] = [&output, &folder.join("y.safetensors")]
-            .map(|file| TensorFile::open(file).unwrap().tensor("y").unwrap().to_f32().unwrap());
-        let (error, tolerance) = (relative_error(&ours, &theirs), case["tolerance"].as_f64().unwrap());
-        println!("{} on {device}: {error:.4} of {tolerance}", folder.file_name().unwrap().display());
-        assert!(error <= tolerance, "{}: {error} passes {tolerance}", folder.display());
+        check_written_model(&folder, device, &[]);
     }
 }
 

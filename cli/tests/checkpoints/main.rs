@@ -3,6 +3,7 @@
 //! This test binary may be carried to a machine without cargo. It looks for the program in `LOWBIT_PROGRAM`, then
 //! where cargo put it, then beside itself; and for the models in `LOWBIT_TESTDATA`, then under the working folder.
 
+mod blocks;
 mod devices;
 mod hub;
 mod inspect;

@@ -6,6 +6,7 @@ mod driver;
 mod run;
 mod tune;
 mod verify;
+mod verify_blocks;
 
 use std::process::{Command, Stdio};
 
