@@ -4,6 +4,8 @@
 // - A call gives a status, and writes `out` only when that is LOWBIT_STATUS_OK. No call unwinds.
 // - Each pointer is null, which is an error unless its description allows it, or is valid for what that
 //   description says. Text is UTF-8 and ends in a NUL.
+// - Zero a struct before you fill it. If its first field is `size`, set that to the struct's `sizeof`, even where
+//   the call writes the struct.
 // - Threads may share a handle. Free it once, when no call is using it; freeing null does nothing.
 
 #ifndef LOWBIT_H
@@ -31,6 +33,18 @@
 // `max(v, 0)^2`
 #define LOWBIT_ACTIVATION_RELU_SQUARED 5
 
+// Scores are the softmax over all experts.
+#define LOWBIT_SCORING_SOFTMAX 1
+
+// Each score is the sigmoid of its logit.
+#define LOWBIT_SCORING_SIGMOID 2
+
+// `up * activation(gate)`
+#define LOWBIT_GATING_ACTIVATED 0
+
+// gpt-oss's `(clamp(up, -limit, limit) + 1) * g * sigmoid(alpha * g)`, with `g = min(gate, limit)`.
+#define LOWBIT_GATING_CLAMPED 1
+
 // IEEE half precision.
 #define LOWBIT_DTYPE_F16 1
 
@@ -45,6 +59,15 @@
 
 // The quantised x of a ternary layer.
 #define LOWBIT_DTYPE_I8 5
+
+// Expert ids: 32 bits, signed.
+#define LOWBIT_DTYPE_I32 6
+
+// Expert ids: 32 bits, unsigned.
+#define LOWBIT_DTYPE_U32 7
+
+// Expert ids: 64 bits, signed.
+#define LOWBIT_DTYPE_I64 8
 
 // No scales; in a layer's options, whatever the weights say.
 #define LOWBIT_SCALING_NONE 0
@@ -87,6 +110,13 @@ typedef struct LowbitDevice LowbitDevice;
 // Packed weights on a device, with settings. With `v = alpha * x W^T + beta * c + bias`, a plain layer gives
 // `out_scale * activation(v)`, and a gated one `out_scale * v_up * activation(v_gate)`.
 typedef struct LowbitLayer LowbitLayer;
+
+// An expert block on a device, with settings. It gives `y = sum_i w_i E_i(x) + shared(x) + beta * c`, over the experts
+// that its router or the caller chooses. The same launch gives the same bits.
+typedef struct LowbitMoe LowbitMoe;
+
+// A mixture of experts, or one rank's part of it, on the host: E experts of hidden size H and inner width I.
+typedef struct LowbitMoeWeights LowbitMoeWeights;
 
 // `[N, K]` weights with their scales and bias, in host memory. Each constructor copies what it is given.
 typedef struct LowbitWeights LowbitWeights;
@@ -182,6 +212,126 @@ typedef struct {
   // A `cudaStream_t`.
   void *stream;
 } LowbitLaunch;
+
+// A block's settings, each of which starts as zero.
+typedef struct {
+  // `sizeof(LowbitMoeOptions)`.
+  size_t size;
+  // Leaves FP8 sums in the tensor cores' accumulator, which keeps fewer bits than f32.
+  bool fast_accumulation;
+  // On Hopper, makes each kernel wait for the end of the one before it.
+  bool no_dependent_launch;
+  // The factor of c.
+  float beta;
+} LowbitMoeOptions;
+
+// A block's sizes.
+typedef struct {
+  // `sizeof(LowbitMoeSizes)`, which the caller sets.
+  size_t size;
+  // E, the experts that ids number. A part may hold fewer.
+  size_t experts;
+  // H, the columns of x and y.
+  size_t hidden;
+  // The experts that the router chooses for each token, or 0 without a router.
+  size_t top_k;
+  // The GPU memory of the experts, the router and the norm.
+  size_t device_bytes;
+} LowbitMoeSizes;
+
+// The operands of one call of a block. Pointers are the device's.
+typedef struct {
+  // `sizeof(LowbitMoeLaunch)`.
+  size_t size;
+  // Rows of x, y and c.
+  size_t m;
+  // `[M, H]`, in f16 or bf16.
+  LowbitMatrix x;
+  // `[M, H]` in f16, bf16 or f32, which is written. It overlaps nothing, except that c may be exactly y.
+  LowbitMatrix y;
+  // `[M, H]` in any of those types, which beta multiplies. Of a block's parts, give it to only one.
+  LowbitMatrix c;
+  // `[M, top_k]` experts, dense and unsorted; -1 means none. If this and the next three are zero, the router chooses.
+  const void *ids;
+  // `LOWBIT_DTYPE_I32`, `LOWBIT_DTYPE_U32` or `LOWBIT_DTYPE_I64`.
+  uint32_t id_dtype;
+  // `[M, top_k]`: what multiplies each one's output.
+  const float *weights;
+  // The columns of `ids` and `weights`. It need not be the router's.
+  size_t top_k;
+  // Scratch memory at a multiple of 256 bytes, which no other stream uses meanwhile.
+  void *workspace;
+  // At least what `lowbit_moe_workspace_bytes` gives.
+  size_t workspace_bytes;
+  // A `cudaStream_t`.
+  void *stream;
+} LowbitMoeLaunch;
+
+// Chooses each token's `top_k` best experts, whose scores become their weights. Of two that tie, the lower id wins.
+typedef struct {
+  // `sizeof(LowbitRouter)`.
+  size_t size;
+  // `[E, H]` and not quantised, with any bias. They give the logits.
+  const LowbitWeights *weights;
+  // The experts of each token.
+  size_t top_k;
+  // `LOWBIT_SCORING_*`.
+  uint32_t scoring;
+  // Multiplies the weights, last. It is usually 1.
+  float scale;
+  // Whether the chosen scores are divided by their sum.
+  bool normalize;
+  // For sigmoids: `[E]` on the host, added to the scores for ranking but not for weighing; or null.
+  const float *correction;
+  // For sigmoids: the equal runs that the experts are cut into, or 0. Each ranks by the sum of its best two.
+  size_t groups;
+  // Experts come from this many of the best groups. 0 keeps all.
+  size_t kept_groups;
+} LowbitRouter;
+
+// What a block is made of. Each expert's layers may have their own formats, scales and biases.
+typedef struct {
+  // `sizeof(LowbitMoeParts)`.
+  size_t size;
+  // E.
+  size_t experts;
+  // E of `[I, H]`.
+  const LowbitWeights *const *gates;
+  // E of `[I, H]`.
+  const LowbitWeights *const *ups;
+  // E of `[H, I]`.
+  const LowbitWeights *const *downs;
+  // Or null, and then each launch must bring its ids and weights.
+  const LowbitRouter *router;
+  // The gate of an expert of any inner width that every token takes. Without one, all `shared_*` are null.
+  const LowbitWeights *shared_gate;
+  // Its up.
+  const LowbitWeights *shared_up;
+  // Its down.
+  const LowbitWeights *shared_down;
+  // `[1, H]` and not quantised: the sigmoid of its product with x weighs that expert. Or null, for a weight of 1.
+  const LowbitWeights *shared_weighting;
+  // `LOWBIT_GATING_*`: how every expert joins gate and up.
+  uint32_t gating;
+  // For `LOWBIT_GATING_ACTIVATED`: `LOWBIT_ACTIVATION_*`. The default is SiLU.
+  uint32_t activation;
+  // For `LOWBIT_GATING_CLAMPED`. gpt-oss has 7.
+  float limit;
+  // For `LOWBIT_GATING_CLAMPED`. gpt-oss has 1.702.
+  float alpha;
+} LowbitMoeParts;
+
+// The sizes of a block's weights.
+typedef struct {
+  // `sizeof(LowbitMoeWeightsSizes)`, which the caller sets.
+  size_t size;
+  // E, the experts that ids number. A part may hold fewer.
+  size_t experts;
+  // H.
+  size_t hidden;
+  // I, or that of a slice.
+  size_t width;
+} LowbitMoeWeightsSizes;
 
 // The operands of `lowbit_quantize`.
 typedef struct {
@@ -320,6 +470,92 @@ LowbitStatus lowbit_layer_take_routing_fault(const LowbitLayer *layer,
 // Frees the layer. The last one that shares some weights waits for work in flight, and frees those too.
 void lowbit_layer_free(LowbitLayer *layer);
 
+// Packs a block's experts and copies them to the device. For a GPU it reads a checkpoint's one at a time.
+LowbitStatus lowbit_moe_new(const LowbitDevice *device,
+                            const LowbitMoeWeights *weights,
+                            LowbitMoe **out);
+
+// Makes a block that shares the packed weights, any norm and the routing status of `block`, and has these settings.
+LowbitStatus lowbit_moe_with_options(const LowbitMoe *block,
+                                     const LowbitMoeOptions *options,
+                                     LowbitMoe **out);
+
+// As `lowbit_layer_rms_norm`, with a `length` of H. The norm comes before the router and every expert, and c has none.
+LowbitStatus lowbit_moe_rms_norm(LowbitMoe *block,
+                                 const float *weight,
+                                 size_t length,
+                                 float epsilon,
+                                 bool one_plus);
+
+// Gives the block's sizes.
+LowbitStatus lowbit_moe_sizes(const LowbitMoe *block, LowbitMoeSizes *out);
+
+// Writes which kernels run `m` tokens with `top_k` experts each, cut to fit `capacity` bytes with its NUL.
+LowbitStatus lowbit_moe_describe(const LowbitMoe *block,
+                                 size_t m,
+                                 size_t top_k,
+                                 char *out,
+                                 size_t capacity);
+
+// Loads every kernel that up to `max_m` tokens with `top_k` experts each need, so that no launch has to.
+LowbitStatus lowbit_moe_prepare(const LowbitMoe *block,
+                                size_t max_m,
+                                size_t top_k);
+
+// Gives the workspace that is enough for any launch of up to `max_m` tokens with `top_k` experts each, whoever
+// chooses them.
+LowbitStatus lowbit_moe_workspace_bytes(const LowbitMoe *block,
+                                        size_t max_m,
+                                        size_t top_k,
+                                        size_t *out);
+
+// Queues the block. After `lowbit_moe_prepare`, on a GPU, it never allocates, copies or waits, and one captured graph
+// serves any routing. An id that is out of range counts as -1, and sets the routing status.
+// The memory must stay valid until the work ends, and the block for as long as a graph holds the launch.
+LowbitStatus lowbit_moe_launch(const LowbitMoe *block,
+                               const LowbitMoeLaunch *operands);
+
+// Gives the device's address of a word that a launch sets to 1 if an id is neither -1 nor an expert's. An engine can
+// copy it back with its other results. It lives as long as the block.
+LowbitStatus lowbit_moe_routing_status(const LowbitMoe *block,
+                                       const uint32_t **out);
+
+// Gives, and clears, whether a finished launch set the routing status. Wait for the stream first.
+LowbitStatus lowbit_moe_take_routing_fault(const LowbitMoe *block, bool *out);
+
+// Frees the block. The last one that shares some weights waits for work in flight, and frees those too.
+void lowbit_moe_free(LowbitMoe *block);
+
+// Makes a block's weights from copies of its parts.
+LowbitStatus lowbit_moe_weights_new(const LowbitMoeParts *parts, LowbitMoeWeights **out);
+
+// Opens the expert block `name` of a Hugging Face model folder, with the routing that its `config.json` gives.
+// Experts stay in the files until `lowbit_moe_new` reads them, so those must not change while the handle or a slice of
+// it lives.
+LowbitStatus lowbit_moe_weights_load(const char *path,
+                                     const char *name,
+                                     LowbitMoeWeights **out);
+
+// Makes the part that holds the experts from `start` to before `end`. They keep their ids, and a choice of another adds
+// nothing. The part with the first expert has the shared one, so the parts' outputs add up to the whole's.
+LowbitStatus lowbit_moe_weights_slice_experts(const LowbitMoeWeights *weights,
+                                              size_t start,
+                                              size_t end,
+                                              LowbitMoeWeights **out);
+
+// Makes the part that holds the columns from `start` to before `end` of every expert's inner width, and the same share
+// of the shared expert's. The parts' outputs add up to the whole's.
+LowbitStatus lowbit_moe_weights_slice_width(const LowbitMoeWeights *weights,
+                                            size_t start,
+                                            size_t end,
+                                            LowbitMoeWeights **out);
+
+// Gives the sizes of a block's weights.
+LowbitStatus lowbit_moe_weights_sizes(const LowbitMoeWeights *weights, LowbitMoeWeightsSizes *out);
+
+// Frees the weights. Slices and blocks that were made from them stay usable.
+void lowbit_moe_weights_free(LowbitMoeWeights *weights);
+
 // Queues an activation quantiser, so that several layers can share its result. The first call loads a kernel.
 LowbitStatus lowbit_quantize(const LowbitDevice *device,
                              const LowbitQuantize *operands);
@@ -371,6 +607,15 @@ LowbitStatus lowbit_weights_quantize(size_t n,
                                      size_t group_size,
                                      const float *bias,
                                      LowbitWeights **out);
+
+// Makes weights that are not quantised, from row-major f16, bf16 or f32 `values`. `bias` is `[N]` or null.
+// They are for a block's router and its shared expert's gate; only the CPU runs them as a layer or in an expert.
+LowbitStatus lowbit_weights_plain(size_t n,
+                                  size_t k,
+                                  const void *values,
+                                  uint32_t dtype,
+                                  const float *bias,
+                                  LowbitWeights **out);
 
 // Reads the layer `name` of a Hugging Face model folder or a `.safetensors` file.
 LowbitStatus lowbit_weights_load(const char *path, const char *name, LowbitWeights **out);

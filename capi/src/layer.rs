@@ -24,6 +24,23 @@ pub const LOWBIT_ACTIVATION_SILU: u32 = 4;
 /// `max(v, 0)^2`
 pub const LOWBIT_ACTIVATION_RELU_SQUARED: u32 = 5;
 
+/// `None` for the default.
+pub fn activation(constant: u32) -> Result<Option<Activation>> {
+    Ok(match constant {
+        LOWBIT_ACTIVATION_DEFAULT => None,
+        LOWBIT_ACTIVATION_IDENTITY => Some(Activation::Identity),
+        LOWBIT_ACTIVATION_RELU => Some(Activation::Relu),
+        LOWBIT_ACTIVATION_GELU => Some(Activation::Gelu),
+        LOWBIT_ACTIVATION_SILU => Some(Activation::Silu),
+        LOWBIT_ACTIVATION_RELU_SQUARED => Some(Activation::ReluSquared),
+        other => return Err(unknown("LOWBIT_ACTIVATION", other)),
+    })
+}
+
+pub fn accumulation(fast: bool) -> Accumulation {
+    if fast { Accumulation::Fast } else { Accumulation::Promoted }
+}
+
 /// Packed weights on a device, with settings. With `v = alpha * x W^T + beta * c + bias`, a plain layer gives
 /// `out_scale * activation(v)`, and a gated one `out_scale * v_up * activation(v_gate)`.
 pub struct LowbitLayer(Linear);
@@ -163,18 +180,10 @@ pub unsafe extern "C" fn lowbit_layer_with_options(
 
 impl LowbitOptions {
     fn apply(&self, layer: &Linear) -> Result<Linear> {
-        let accumulation = if self.fast_accumulation { Accumulation::Fast } else { Accumulation::Promoted };
         let layer = layer.clone().alpha(self.alpha).beta(self.beta).out_scale(self.out_scale);
-        let layer = layer.accumulation(accumulation).dependent_launch(self.dependent_launch);
-        let layer = match self.activation {
-            LOWBIT_ACTIVATION_DEFAULT => layer,
-            LOWBIT_ACTIVATION_IDENTITY => layer.activation(Activation::Identity),
-            LOWBIT_ACTIVATION_RELU => layer.activation(Activation::Relu),
-            LOWBIT_ACTIVATION_GELU => layer.activation(Activation::Gelu),
-            LOWBIT_ACTIVATION_SILU => layer.activation(Activation::Silu),
-            LOWBIT_ACTIVATION_RELU_SQUARED => layer.activation(Activation::ReluSquared),
-            other => return Err(unknown("LOWBIT_ACTIVATION", other)),
-        };
+        let layer =
+            layer.accumulation(accumulation(self.fast_accumulation)).dependent_launch(self.dependent_launch);
+        let layer = activation(self.activation)?.into_iter().fold(layer, Linear::activation);
         let layer = match self.x_scaling {
             LOWBIT_SCALING_NONE => layer,
             scaling => layer.activation_scaling(activation_scaling(scaling, self.static_scale)?),
@@ -270,8 +279,7 @@ impl LowbitLaunch {
             Launch::new(self.m, self.x.operand()?, self.y.operand()?, RawStream::from_ptr(self.stream))
                 .workspace(self.workspace as u64, self.workspace_bytes);
         launch.x_scales = scales_at(self.x_scaling, self.x_scales)?;
-        // An empty c may be null too, so its type tells whether there is one.
-        launch.c = (self.c.dtype != 0 || !self.c.data.is_null()).then(|| self.c.operand()).transpose()?;
+        launch.c = self.c.optional()?;
         launch.routing = match (self.prefix_sums as u64, self.counts as u64) {
             (0, 0) => None,
             (prefix_sums, 0) => Some(Routing::PrefixSums(prefix_sums)),

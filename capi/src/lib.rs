@@ -9,6 +9,8 @@ mod device;
 #[cfg(target_pointer_width = "64")]
 mod frozen;
 mod layer;
+mod moe;
+mod moe_weights;
 mod operand;
 mod pointer;
 mod read_limit;

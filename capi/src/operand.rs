@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use lowbit::launch::{Operand, Quantize, ScalesAt, quantize};
-use lowbit::{ActivationScaling, DType, RawStream, Result};
+use lowbit::{ActivationScaling, DType, Error, RawStream, Result};
 
 use crate::device::LowbitDevice;
 use crate::pointer::borrow;
@@ -19,6 +19,12 @@ pub const LOWBIT_DTYPE_F32: u32 = 3;
 pub const LOWBIT_DTYPE_E4M3: u32 = 4;
 /// The quantised x of a ternary layer.
 pub const LOWBIT_DTYPE_I8: u32 = 5;
+/// Expert ids: 32 bits, signed.
+pub const LOWBIT_DTYPE_I32: u32 = 6;
+/// Expert ids: 32 bits, unsigned.
+pub const LOWBIT_DTYPE_U32: u32 = 7;
+/// Expert ids: 64 bits, signed.
+pub const LOWBIT_DTYPE_I64: u32 = 8;
 
 /// No scales; in a layer's options, whatever the weights say.
 pub const LOWBIT_SCALING_NONE: u32 = 0;
@@ -54,6 +60,22 @@ impl LowbitMatrix {
             other => return Err(unknown("LOWBIT_DTYPE", other)),
         };
         Ok(Operand { address: self.data as u64, dtype, stride: self.stride })
+    }
+
+    /// An empty matrix may be null too, so its type tells whether there is one.
+    pub fn optional(self) -> Result<Option<Operand>> {
+        (self.dtype != 0 || !self.data.is_null()).then(|| self.operand()).transpose()
+    }
+}
+
+pub fn id_type(dtype: u32) -> Result<DType> {
+    match dtype {
+        LOWBIT_DTYPE_I32 => Ok(DType::I32),
+        LOWBIT_DTYPE_U32 => Ok(DType::U32),
+        LOWBIT_DTYPE_I64 => Ok(DType::I64),
+        other => {
+            Err(Error::Invalid(format!("`id_dtype` is {other}, but must be LOWBIT_DTYPE_I32, _U32 or _I64")))
+        }
     }
 }
 

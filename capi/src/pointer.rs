@@ -8,6 +8,9 @@ use lowbit::{Error, Result};
 
 use crate::status::{LowbitStatus, guard};
 
+/// A larger `size` is one that the caller left unset.
+const MAX_STRUCT_BYTES: usize = 4096;
+
 fn check<T>(name: &str, pointer: *const T) -> Result<()> {
     checked_address(name, pointer, align_of::<T>() as u64).map(drop)
 }
@@ -31,6 +34,26 @@ pub unsafe fn borrow_mut<'a, T>(name: &str, pointer: *mut T) -> Result<&'a mut T
     check(name, pointer)?;
     // SAFETY: not null, so valid by the crate's rule, and the call's description asks that nothing else uses it.
     Ok(unsafe { &mut *pointer })
+}
+
+/// A struct whose first field is its own size, as the caller's header has it. That of a newer header is taken if the
+/// fields that this library does not know are zero.
+pub unsafe fn sized<'a, T>(name: &str, pointer: *const T) -> Result<&'a T> {
+    check(name, pointer)?;
+    // SAFETY: not null, so by the crate's rule it has that first field.
+    let (size, known) = (unsafe { pointer.cast::<usize>().read() }, size_of::<T>());
+    if !(known..=MAX_STRUCT_BYTES).contains(&size) {
+        return Err(Error::Invalid(format!(
+            "`{name}->size` is {size}; set it to the struct's `sizeof`, which is {known} in this library"
+        )));
+    }
+    // SAFETY: the struct has `size` bytes by the crate's rule.
+    let newer = unsafe { std::slice::from_raw_parts(pointer.cast::<u8>().add(known), size - known) };
+    if newer.iter().any(|&byte| byte != 0) {
+        return Err(Error::Unsupported(format!("`{name}` sets fields that are newer than this library")));
+    }
+    // SAFETY: as above, and `size` covers a `T`.
+    Ok(unsafe { &*pointer })
 }
 
 pub unsafe fn array<'a, T>(name: &str, pointer: *const T, length: usize) -> Result<&'a [T]> {
@@ -73,6 +96,12 @@ pub unsafe fn answer<T>(out: *mut T, work: impl FnOnce() -> Result<T>) -> Lowbit
         unsafe { out.write(value) };
         Ok(())
     })
+}
+
+/// As [`answer`], for a [`sized`] struct. `work` is given the caller's size, to keep.
+pub unsafe fn answer_sized<T>(out: *mut T, work: impl FnOnce(usize) -> Result<T>) -> LowbitStatus {
+    // SAFETY: the crate's rule, and `sized` has checked that there is room for a `T`.
+    unsafe { answer(out, || sized("out", out).map(drop).and_then(|()| work(out.cast::<usize>().read()))) }
 }
 
 /// Runs an exported function that makes a handle.

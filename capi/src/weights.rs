@@ -4,9 +4,9 @@ use std::ffi::{c_char, c_void};
 
 use lowbit::formats::limits::check_shape;
 use lowbit::formats::{
-    Codes, FP8_BLOCK, Fp8Scales, Fp8Weights, Groups, IntWeights, SparseWeights, TernaryWeights,
+    Codes, FP8_BLOCK, Fp8Scales, Fp8Weights, Groups, IntWeights, PlainValues, SparseWeights, TernaryWeights,
 };
-use lowbit::{Checkpoint, E4m3, Element, Error, PlainWeights, Result, Weights, bf16, f16};
+use lowbit::{Checkpoint, E4m3, Error, PlainWeights, Result, Weights, bf16, f16};
 
 use crate::operand::{
     LOWBIT_DTYPE_BF16, LOWBIT_DTYPE_F16, LOWBIT_DTYPE_F32, LOWBIT_SCALING_BLOCK, LOWBIT_SCALING_ROW,
@@ -166,24 +166,39 @@ pub unsafe extern "C" fn lowbit_weights_quantize(
     unsafe {
         create(out, || {
             let scheme = text("scheme", scheme)?.parse()?;
-            check_shape(n, k)?;
-            let plain = match dtype {
-                LOWBIT_DTYPE_F16 => plain::<f16>([n, k], values),
-                LOWBIT_DTYPE_BF16 => plain::<bf16>([n, k], values),
-                LOWBIT_DTYPE_F32 => plain::<f32>([n, k], values),
-                other => Err(unknown("LOWBIT_DTYPE", other)),
-            }?;
+            let plain = plain([n, k], values, dtype)?;
             with_bias(lowbit::quantize(&plain, scheme, (group_size > 0).then_some(group_size))?, bias)
         })
     }
 }
 
-unsafe fn plain<T: Element>([n, k]: [usize; 2], values: *const c_void) -> Result<PlainWeights>
-where
-    Vec<T>: Into<lowbit::formats::PlainValues>,
-{
+/// Makes weights that are not quantised, from row-major f16, bf16 or f32 `values`. `bias` is `[N]` or null.
+/// They are for a block's router and its shared expert's gate; only the CPU runs them as a layer or in an expert.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lowbit_weights_plain(
+    n: usize,
+    k: usize,
+    values: *const c_void,
+    dtype: u32,
+    bias: *const f32,
+    out: *mut *mut LowbitWeights,
+) -> LowbitStatus {
     // SAFETY: the crate's rule.
-    Ok(PlainWeights::new([n, k], unsafe { copied("values", values.cast::<T>(), n * k) }?)?)
+    unsafe { create(out, || with_bias(plain([n, k], values, dtype)?, bias)) }
+}
+
+unsafe fn plain([n, k]: [usize; 2], values: *const c_void, dtype: u32) -> Result<PlainWeights> {
+    check_shape(n, k)?;
+    // SAFETY: the crate's rule.
+    let values: PlainValues = unsafe {
+        match dtype {
+            LOWBIT_DTYPE_F16 => copied("values", values.cast::<f16>(), n * k)?.into(),
+            LOWBIT_DTYPE_BF16 => copied("values", values.cast::<bf16>(), n * k)?.into(),
+            LOWBIT_DTYPE_F32 => copied("values", values.cast::<f32>(), n * k)?.into(),
+            other => return Err(unknown("LOWBIT_DTYPE", other)),
+        }
+    };
+    Ok(PlainWeights::new([n, k], values)?)
 }
 
 /// Reads the layer `name` of a Hugging Face model folder or a `.safetensors` file.

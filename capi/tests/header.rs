@@ -66,6 +66,11 @@ fn a_layer_takes_a_norm() {
 }
 
 #[test]
+fn expert_blocks_give_their_sums_and_refuse_bad_calls() {
+    assert_eq!(run("cc", "-std=c99", "tests/moe.c"), "");
+}
+
+#[test]
 #[cfg(target_os = "linux")]
 fn a_lack_of_host_memory_gives_a_code() {
     assert_eq!(run("cc", "-std=c99", "tests/no_memory.c"), "");
