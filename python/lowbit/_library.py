@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import c_bool, c_char_p, c_float, c_int, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any
@@ -90,6 +90,79 @@ class Quantize(ctypes.Structure):
     )
 
 
+class Sized(ctypes.Structure):
+    """A struct whose first field is its own size."""
+
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(size=ctypes.sizeof(self), **fields)
+
+
+class Router(Sized):
+    _fields_ = _fields(
+        size=c_size_t,
+        weights=c_void_p,
+        top_k=c_size_t,
+        scoring=c_uint32,
+        scale=c_float,
+        normalize=c_bool,
+        correction=c_void_p,
+        groups=c_size_t,
+        kept_groups=c_size_t,
+    )
+
+
+class MoeParts(Sized):
+    _fields_ = _fields(
+        size=c_size_t,
+        experts=c_size_t,
+        gates=c_void_p,
+        ups=c_void_p,
+        downs=c_void_p,
+        router=c_void_p,
+        shared_gate=c_void_p,
+        shared_up=c_void_p,
+        shared_down=c_void_p,
+        shared_weighting=c_void_p,
+        gating=c_uint32,
+        activation=c_uint32,
+        limit=c_float,
+        alpha=c_float,
+    )
+
+
+class MoeWeightsSizes(Sized):
+    _fields_ = _fields(size=c_size_t, experts=c_size_t, hidden=c_size_t, width=c_size_t)
+
+
+class MoeOptions(Sized):
+    _fields_ = _fields(
+        size=c_size_t, fast_accumulation=c_bool, no_dependent_launch=c_bool, beta=c_float
+    )
+
+
+class MoeLaunch(Sized):
+    _fields_ = _fields(
+        size=c_size_t,
+        m=c_size_t,
+        x=Matrix,
+        y=Matrix,
+        c=Matrix,
+        ids=c_void_p,
+        id_dtype=c_uint32,
+        weights=c_void_p,
+        top_k=c_size_t,
+        workspace=c_void_p,
+        workspace_bytes=c_size_t,
+        stream=c_void_p,
+    )
+
+
+class MoeSizes(Sized):
+    _fields_ = _fields(
+        size=c_size_t, experts=c_size_t, hidden=c_size_t, top_k=c_size_t, device_bytes=c_size_t
+    )
+
+
 _P, _N = c_void_p, c_size_t
 
 # The arguments of each function that returns a status.
@@ -101,6 +174,7 @@ CHECKED: dict[str, list[Any]] = {
     "lowbit_weights_ternary": [_N, _N, _P, _P, _P, _P],
     "lowbit_weights_fp8": [_N, _N, _P, c_uint32, _P, _P, c_bool, _P],
     "lowbit_weights_quantize": [_N, _N, _P, c_uint32, _P, _N, _P, _P],
+    "lowbit_weights_plain": [_N, _N, _P, c_uint32, _P, _P],
     "lowbit_weights_load": [_P, _P, _P],
     "lowbit_layer_new": [_P, _P, _P, _P],
     "lowbit_layer_experts": [_P, _N, _P, _P, _P],
@@ -112,6 +186,20 @@ CHECKED: dict[str, list[Any]] = {
     "lowbit_layer_workspace_bytes": [_P, _N, _P],
     "lowbit_layer_launch": [_P, _P],
     "lowbit_layer_take_routing_fault": [_P, _P],
+    "lowbit_moe_weights_new": [_P, _P],
+    "lowbit_moe_weights_load": [_P, _P, _P],
+    "lowbit_moe_weights_slice_experts": [_P, _N, _N, _P],
+    "lowbit_moe_weights_slice_width": [_P, _N, _N, _P],
+    "lowbit_moe_weights_sizes": [_P, _P],
+    "lowbit_moe_new": [_P, _P, _P],
+    "lowbit_moe_with_options": [_P, _P, _P],
+    "lowbit_moe_rms_norm": [_P, _P, _N, c_float, c_bool],
+    "lowbit_moe_sizes": [_P, _P],
+    "lowbit_moe_describe": [_P, _N, _N, _P, _N],
+    "lowbit_moe_prepare": [_P, _N, _N],
+    "lowbit_moe_workspace_bytes": [_P, _N, _N, _P],
+    "lowbit_moe_launch": [_P, _P],
+    "lowbit_moe_take_routing_fault": [_P, _P],
     "lowbit_quantize": [_P, _P],
     "lowbit_bench_read": [_P, _P, _N, _P, _N, _P, _P],
 }
@@ -119,6 +207,8 @@ UNCHECKED: dict[str, list[Any]] = {
     "lowbit_device_free": [_P],
     "lowbit_weights_free": [_P],
     "lowbit_layer_free": [_P],
+    "lowbit_moe_weights_free": [_P],
+    "lowbit_moe_free": [_P],
     "bitlinear_int8xint2": [_P, _P, _P, _P, _P, c_int, c_int, c_int, _P],
 }
 
@@ -163,6 +253,11 @@ class Handle:
 
     def __deepcopy__(self, memo: object) -> "Handle":
         return self  # What a handle names never changes once a layer holds it.
+
+
+def pointers(handles: Sequence[Handle]) -> Any:
+    """A C array. It does not keep the handles alive."""
+    return (c_void_p * len(handles))(*(each._as_parameter_ for each in handles))
 
 
 def c_text(text: str | os.PathLike[str]) -> bytes:

@@ -8,8 +8,18 @@ from typing import Any, Literal
 
 import torch
 
-from . import _tensors
-from ._library import Handle, Launch, LayerSizes, LowbitError, Options, described, library, size
+from . import _operands, _tensors
+from ._library import (
+    Handle,
+    Launch,
+    LayerSizes,
+    LowbitError,
+    Options,
+    described,
+    library,
+    pointers,
+    size,
+)
 from ._tensors import BLOCK, Scaling
 from .weights import Scheme, Weights
 
@@ -18,7 +28,7 @@ ACTIVATIONS = {None: 0, "identity": 1, "relu": 2, "gelu": 3, "silu": 4, "relu_sq
 
 
 def _pointers(experts: Sequence[Weights]) -> Any:
-    return (ctypes.c_void_p * len(experts))(*(each._handle._as_parameter_ for each in experts))
+    return pointers([each._handle for each in experts])
 
 
 def _options(
@@ -115,12 +125,7 @@ class Linear(torch.nn.Module):
         The `[K]` weight is copied. With `one_plus` the factor is `1 + weight`, as in Gemma.
         Call it before `prepare`, and before any graph captures the layer.
         """
-        if weight.shape != (self.in_features,) or not weight.is_floating_point():
-            raise LowbitError(
-                f"the norm's weight is {weight.dtype} {list(weight.shape)}, "
-                f"but must be [{self.in_features}] floating-point numbers"
-            )
-        values = weight.detach().to("cpu", torch.float32).contiguous()
+        values = _operands.norm_weight(weight, self.in_features)
         # Copies of this layer share its handles, so a new one gets the norm.
         packed = _derived(self._packed, _options())
         library().lowbit_layer_rms_norm(packed, values.data_ptr(), len(values), epsilon, one_plus)
@@ -147,6 +152,8 @@ class Linear(torch.nn.Module):
         library().lowbit_layer_take_routing_fault(self._handle, ctypes.byref(fault))
         return fault.value
 
+    # Dynamo would trace into ctypes, and pass it symbolic sizes.
+    @torch.compiler.disable
     def forward(
         self,
         x: torch.Tensor,
@@ -162,8 +169,7 @@ class Linear(torch.nn.Module):
         An f32 x is computed as bf16, and gives f32. An e4m3 or int8 x takes f32 `x_scales`.
         Experts take int32 `prefix_sums` over packed rows, or `counts` over `[E, P, K]`.
         """
-        if x.dim() == 0 or x.shape[-1] != self.in_features:
-            raise LowbitError(f"x is {list(x.shape)}, but must end in {self.in_features}")
+        _operands.check_width(x, self.in_features)
         if x_scales is None and self.experts and x.dtype == torch.float8_e4m3fn:
             # Any other layer refuses this, but the release's own tests call experts so.
             warnings.warn("x is e4m3 with no x_scales, so its scale is taken to be 1", stacklevel=2)
@@ -187,21 +193,8 @@ class Linear(torch.nn.Module):
         counts: torch.Tensor | None = None,
     ) -> Launch:
         """Checks what the C library cannot: each tensor's device and size."""
-        shape = (*x.shape[:-1], self.out_features)
-        launch = Launch(m=x.shape[:-1].numel(), stream=_tensors.current_stream(self.device))
-        alive = launch.tensors = []
-
-        for name, tensor in (("x", x), ("y", out), ("c", c)):
-            if tensor is None:
-                continue
-            _tensors.check_device(name, tensor, self.device)
-            if name != "x" and tensor.shape != shape:
-                raise LowbitError(f"{name} is {list(tensor.shape)}, but must be {list(shape)}")
-            alive.append(rows := _tensors.as_rows(tensor))
-            setattr(launch, name, _tensors.matrix(name, rows))
-        if out.numel() and launch.y.data != out.data_ptr():
-            raise LowbitError("out must have dense rows that are evenly spaced")
-
+        launch = Launch()
+        _operands.set_matrices(launch, self.device, self.out_features, x, out, c)
         for name, tensor, dtype, length in (
             ("x_scales", x_scales, torch.float32, None),
             ("prefix_sums", prefix_sums, torch.int32, self.experts + 1),
@@ -214,20 +207,12 @@ class Linear(torch.nn.Module):
                 raise LowbitError(f"{name} is {tensor.dtype}, but must be {dtype}")
             if self.experts and length not in (None, tensor.numel()):
                 raise LowbitError(f"{name} has {tensor.numel()} elements, but needs {length}")
-            alive.append(dense := tensor.contiguous())
-            setattr(launch, name, dense.data_ptr())
+            _operands.set_array(launch, name, tensor)
         if x_scales is not None:
             blocks = (launch.m, -(-self.in_features // BLOCK))
             launch.x_scaling = _tensors.scaling_of(x_scales, launch.m, blocks)
-
-        needed = ctypes.c_size_t()
-        library().lowbit_layer_workspace_bytes(self._handle, launch.m, ctypes.byref(needed))
-        if needed.value:
-            # PyTorch's allocator orders its reuse by stream, and inside a graph.
-            alive.append(
-                scratch := torch.empty(needed.value, dtype=torch.uint8, device=self.device)
-            )
-            launch.workspace, launch.workspace_bytes = scratch.data_ptr(), needed.value
+        sizer = library().lowbit_layer_workspace_bytes
+        _operands.set_workspace(launch, self.device, sizer, self._handle, launch.m)
         return launch
 
     def extra_repr(self) -> str:

@@ -70,6 +70,19 @@ class Weights:
         )
 
     @classmethod
+    def plain(cls, weight: torch.Tensor, *, bias: torch.Tensor | None = None) -> "Weights":
+        """f16, bf16 or f32 weights as they are. Only the CPU runs them, but for a router's."""
+        n, k = _sides("weight", weight)
+        return cls(
+            library().lowbit_weights_plain,
+            n,
+            k,
+            _on_host("weight", weight, weight.dtype, n, k),
+            constant("weight's type", DTYPES, weight.dtype),
+            _on_host("bias", bias, torch.float32, n),
+        )
+
+    @classmethod
     def integer(
         cls,
         codes: torch.Tensor,

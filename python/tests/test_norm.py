@@ -8,13 +8,6 @@ from lowbit import Linear, LowbitError, Weights, quantize_activations
 from lowbit.weights import Scheme
 
 N, K = 24, 256
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
-def device(request):
-    torch.manual_seed(0)
-    return request.param
 
 
 def layer_and_x(device, scheme="int8", m=3):
