@@ -42,7 +42,7 @@ def command_line() -> argparse.ArgumentParser:
         "--model",
         nargs="+",
         default=[],
-        help=f"only these, by any start: {', '.join(models.MODELS)}",
+        help=f"only these, by any start: {', '.join(models.NAMES)}",
     )
     alone = parser.add_mutually_exclusive_group().add_argument
     alone("--only", choices=["lowbit", "peers"], help="run one side alone")

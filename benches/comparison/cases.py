@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 
 from .forms import INT4_FORMS
-from .models import LLAMA, MODELS
+from .models import EXPERT_MODELS, LLAMA, MIXTRAL, MODELS
 
 Shape = tuple[int, int]
 
@@ -24,6 +24,10 @@ BLOCK_OPS = {
     "int8-decode": ("int8", "bf16"),
     "fp8-decode": ("fp8-channel", "e4m3"),
 }
+# A whole expert block's operations: int4 in groups of 128, and FP8 with block scales.
+MOE_OPS = ("int4-moe", "fp8-moe")
+# The routing of a case in which the block's own router chooses.
+ROUTER = "router"
 INT_PEERS = "humming marlin machete"
 INT4_PEERS = f"{INT_PEERS} torch-int4"
 CHANNEL_PEERS = "humming cutlass cublaslt"
@@ -58,18 +62,20 @@ class Case:
     peers: tuple[str, ...] = field(default=(), compare=False)
     # "fast" or "promoted" accumulation for FP8.
     mode: str = ""
-    # How tokens spread over experts: "even", or "skewed" with 80% on one.
+    # How tokens spread over experts: "even"; "skewed", with 80% on one, or in a whole block with
+    # each one's chance in inverse proportion to its rank; or `ROUTER`.
     routing: str = ""
     # Whether an ordinary small kernel follows each launch, on every side, inside the timing.
     interleaved: bool = False
-    # A key of `models.MODELS`: whose layer or block this is. A block's N and K are its width.
+    # One of `models.NAMES`: whose layer or block this is. A decode block's N and K are its width,
+    # and an expert block's are those of a gate.
     model: str = ""
     # A key of `forms.INT4_FORMS`.
     form: str = ""
 
     @property
     def label(self) -> str:
-        size = self.model if self.op in BLOCK_OPS else f"{self.n}x{self.k}"
+        size = self.model if self.op in (*BLOCK_OPS, *MOE_OPS) else f"{self.n}x{self.k}"
         words = [self.op, size, f"M={self.m}", self.dtype, self.mode, self.routing, self.form]
         return " ".join(filter(None, [*words, "interleaved" * self.interleaved]))
 
@@ -80,6 +86,8 @@ class Case:
 
     @property
     def flops(self) -> int:
+        if self.op in MOE_OPS:
+            return 2 * self.m * EXPERT_MODELS[self.model].top_k * 3 * self.n * self.k
         return 2 * self.m * self.n * self.k * (2 if self.op == "swiglu" else 1)
 
 
@@ -101,6 +109,25 @@ def _blocks(op: str, peers: str) -> list[Case]:
     return cases
 
 
+def _expert_block(op: str, name: str, m: int, routing: str, peers: str) -> Case:
+    model = EXPERT_MODELS[name]
+    sizes = m, model.width, model.hidden
+    return Case("", op, *sizes, "bf16", tuple(peers.split()), routing=routing, model=name)
+
+
+def _expert_blocks() -> list[Case]:
+    cases = []
+    ms, routings = [1, 4, 16, 128, 512, 2048], ["even", "skewed"]
+    for name, op, m, routing in product(EXPERT_MODELS, MOE_OPS, ms, routings):
+        if op == "int4-moe":
+            cases.append(_expert_block(op, name, m, routing, "marlin humming"))
+        elif name != MIXTRAL:
+            # Elsewhere vLLM turns from DeepGEMM to Triton.
+            deepgemm = "deepgemm" * (m >= 128 and EXPERT_MODELS[name].width > 512)
+            cases.append(_expert_block(op, name, m, routing, f"triton {deepgemm} humming"))
+    return cases
+
+
 def _smoke(suites: dict[str, list[Case]]) -> list[Case]:
     """A case for each way in which a peer is called. Those that wait for Humming are last."""
     small, square = {"n": 2560, "k": 4096}, {"n": 4096, "k": 4096}
@@ -118,6 +145,10 @@ def _smoke(suites: dict[str, list[Case]]) -> list[Case]:
         ("decode", {"model": "Qwen3-4B", "m": 1}),
         ("decode-int8", {"model": "Gemma-3-27B", "m": 4}),
         ("decode-fp8", {"model": "Qwen3-4B", "m": 16}),
+        ("router", {"model": "Qwen3-30B-A3B", "m": 1}),
+        ("router", {"model": "DeepSeek-V3", "m": 1}),
+        ("moe", {"op": "int4-moe", "m": 1}),
+        ("moe", {"op": "fp8-moe", "m": 128}),
     ]
     return [
         next(case for case in suites[suite] if fields.items() <= vars(case).items())
@@ -157,6 +188,10 @@ def _suites() -> dict[str, list[Case]]:
             for m, n, k in LARGE_SPARSE
         ],
         "experts": [replace(case, routing=how) for case in experts for how in ("even", "skewed")],
+        "router": [
+            _expert_block("int4-moe", name, m, ROUTER, "routed cublas+topk")
+            for name, m in product(EXPERT_MODELS, [1, 4, 16])
+        ],
         "forms": [
             Case("", "int4", m, n, k, "bf16", model=LLAMA, form=form)
             for (n, k), form, m in product(MODELS[LLAMA].layers, INT4_FORMS, [1, 16])
@@ -164,6 +199,7 @@ def _suites() -> dict[str, list[Case]]:
         "decode": _blocks("int4-decode", INT4_PEERS),
         "decode-fp8": _blocks("fp8-decode", CHANNEL_PEERS),
         "decode-int8": _blocks("int8-decode", INT_PEERS),
+        "moe": _expert_blocks(),
         "layers": [
             replace(case, model=name, interleaved=between)
             for name, model in MODELS.items()

@@ -15,8 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from .cases import BLOCK_OPS, Case
-from .models import MODELS
+from .cases import BLOCK_OPS, MOE_OPS, Case
+from .models import EXPERT_MODELS, MODELS
 
 WEIGHTS: dict[str, dict[str, Any]] = {
     "int4": {"dtype": "int4", "group_size": 128},
@@ -52,9 +52,15 @@ def tuning(config: Any, m: int) -> str:
 
 
 def jobs_for(cases: list[Case]) -> list[tuple[str, int, int, str, int]]:
-    """Each product's operation, N, K, type of x and M; or a step between products, with no K."""
+    """Each product's operation, N, K, type of x and M; or a step between products, with no K.
+
+    An expert block has neither N nor K, and its model in the type's place.
+    """
     jobs = []
     for case in (case for case in cases if "humming" in case.peers):
+        if case.op in MOE_OPS:
+            jobs.append((case.op, 0, 0, case.model, case.m))
+            continue
         if case.op not in BLOCK_OPS:
             jobs.append((case.op, case.n, case.k, case.dtype, case.m))
             continue
@@ -118,10 +124,19 @@ def _compile(device: str, jobs: list[tuple[str, int, int, str, int]]) -> None:
         else:
             humming_glue.gate(x, step, out)
 
-    configs, started = {}, set()
+    configs = {}
+    started: set[tuple[str, ...]] = set()
     # Two cores stay free for the timing process.
     with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) - 2)) as pool:
         for op, n, k, dtype, m in jobs:
+            if op in MOE_OPS:
+                with contextlib.suppress(Exception):
+                    from .peers.humming_experts import kernels_of
+
+                    for each in set(kernels_of(op, EXPERT_MODELS[dtype], m, index)) - started:
+                        started.add(each)
+                        pool.submit(HummingKernel.prepare_kernels, *each, device=index)
+                continue
             if op not in WEIGHTS:
                 pool.submit(between, op, n, dtype)
                 continue

@@ -78,6 +78,12 @@ class IntMatrix:
         order = 0 if self.group_index is None else self.group_index.nbytes
         return fields * self.bits // 8 + 2 * self.scales.numel() + order
 
+    def chunks(self, count: int) -> list["IntMatrix"]:
+        """Equal runs of rows, as views. It must have no zero points and no act-order."""
+        assert self.zero_points is None and self.group_index is None
+        runs = zip(self.codes.chunk(count), self.scales.chunk(count), strict=True)
+        return [IntMatrix(self.bits, codes, scales) for codes, scales in runs]
+
     def words(self) -> torch.Tensor:
         """The codes of each row, packed into int32."""
         return packed(self.codes, self.bits).view(torch.int32)
@@ -116,6 +122,11 @@ class Fp8Matrix:
     @property
     def nbytes(self) -> int:
         return self.values.nbytes + self.scales.nbytes
+
+    def chunks(self, count: int) -> list["Fp8Matrix"]:
+        """Equal runs of rows, as views. No scale may cover more than one."""
+        runs = zip(self.values.chunk(count), self.scales.chunk(count), strict=True)
+        return [Fp8Matrix(values, scales) for values, scales in runs]
 
     def logical(self) -> torch.Tensor:
         down, across = self.scales.shape

@@ -1,4 +1,4 @@
-"""The dense models whose layers and blocks are timed."""
+"""The models whose layers and blocks are timed."""
 
 from dataclasses import dataclass
 
@@ -41,9 +41,38 @@ MODELS = {
 }
 
 
+@dataclass(frozen=True)
+class ExpertModel:
+    experts: int
+    top_k: int
+    hidden: int
+    # An expert's inner width.
+    width: int
+    # DeepSeek's groups of experts, with sigmoid scores, and how many are kept. 0 means a softmax.
+    groups: int = 0
+    kept_groups: int = 0
+    # Multiplies the chosen experts' weights, which add up to 1.
+    scale: float = 1.0
+
+    @property
+    def products(self) -> list[tuple[int, int]]:
+        """N and K of gate above up, and of down."""
+        return [(2 * self.width, self.hidden), (self.hidden, self.width)]
+
+
+MIXTRAL = "Mixtral-8x7B"
+EXPERT_MODELS = {
+    "Qwen3-30B-A3B": ExpertModel(128, 8, 2048, 768),
+    # One of eight ranks, each with a slice of every expert's width.
+    "DeepSeek-V3": ExpertModel(256, 8, 7168, 256, groups=8, kept_groups=4, scale=2.5),
+    MIXTRAL: ExpertModel(8, 2, 4096, 14336),
+}
+NAMES = [*MODELS, *EXPERT_MODELS]
+
+
 def named(start: str) -> list[str]:
     """The models whose names start so, in any case."""
-    names = [name for name in MODELS if name.lower().startswith(start.lower())]
+    names = [name for name in NAMES if name.lower().startswith(start.lower())]
     if not names:
-        raise ValueError(f"no model's name starts with {start!r}; use {', '.join(MODELS)}")
+        raise ValueError(f"no model's name starts with {start!r}; use {', '.join(NAMES)}")
     return names

@@ -32,7 +32,7 @@ READ_SUMS = 8192
 PACKING_THREADS = 8
 
 
-def side_by_side(makers: Iterable[Callable[[], Linear]]) -> list[Linear]:
+def side_by_side(makers: Iterable[Callable[[], Made]]) -> list[Made]:
     """The library packs without the GIL, so one layer's upload overlaps another's packing."""
     with ThreadPoolExecutor(PACKING_THREADS) as pool:
         return list(pool.map(lambda make: make(), makers))

@@ -9,13 +9,14 @@ from .targets import (
     against_strongest,
     bytes_per_microsecond,
     over_best_form,
+    router_microseconds,
     share_of_read_rate,
     teraflops,
     verdicts,
 )
 
 # Parts of a block, or yardsticks of another size, which have no ratio to it.
-UNCOMPARED = (LOWBIT, "attention", "four-layers", "read-rate")
+UNCOMPARED = (LOWBIT, "attention", "four-layers", "read-rate", "routed", "cublas+topk")
 
 
 def row_text(results: Results, case: Case) -> str:
@@ -29,6 +30,8 @@ def row_text(results: Results, case: Case) -> str:
         words.append(f"{name} {cell.microseconds:7.2f}" + (f" {ratio:4.2f}x" if ratio else ""))
     if len(rivals(case)) > 1 and (peer := results.strongest(case)):
         words.append(f"strongest: {peer}")
+    if (added := router_microseconds(results, case)) is not None:
+        words.append(f"the router adds {added:.2f}")
     if case.m >= 512 and (rate := teraflops(results, case)):
         words.append(f"{rate:.0f} TFLOP/s")
     return " | ".join(words)

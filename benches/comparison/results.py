@@ -9,11 +9,11 @@ from .cases import Case
 
 LOWBIT = "lowbit"
 # The contenders that are lowbit's own code.
-OURS = (LOWBIT, "drop-in", "read", "read-rate", "four-layers")
+OURS = (LOWBIT, "drop-in", "read", "read-rate", "four-layers", "routed")
 
 
 def rivals(case: Case) -> list[str]:
-    """The other libraries that compute the whole case."""
+    """The other libraries that the case is judged against."""
     return [name for name in case.peers if name not in (*OURS, "attention")]
 
 

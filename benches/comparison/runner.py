@@ -19,8 +19,8 @@ import torch
 
 from lowbit import LowbitError, _library, _tensors
 
-from . import decode, fp8, humming_jit, integer
-from .cases import BLOCK_OPS, Case
+from . import decode, fp8, humming_jit, integer, moe
+from .cases import BLOCK_OPS, MOE_OPS, Case
 from .problem import Problem
 from .report import row_text
 from .results import LOWBIT, Cell, Results, rivals
@@ -40,10 +40,13 @@ PROBLEMS: dict[str, type[Problem]] = {
     "block": fp8.BlockScaled,
     "fp8-channel": fp8.ChannelScaled,
     **dict.fromkeys(BLOCK_OPS, decode.Decode),
+    **dict.fromkeys(MOE_OPS, moe.ExpertBlock),
 }
 # A step that takes longer has hung. A peer's first one may hold a compile.
 PATIENCE_SECONDS = {LOWBIT: 25}
 PEER_PATIENCE_SECONDS = 60
+# Each side packs up to 768 matrices in its first step.
+MOE_PATIENCE_SECONDS = 120
 TRIAL_SAMPLES = 3
 
 
@@ -156,7 +159,7 @@ class Runner:
         for _ in range(self.options.samples):
             for name, chain in chains:
                 with self._step(case, name, cells[name]):
-                    chain.sample(SHORT_REST if case.model else REST)
+                    chain.sample(SHORT_REST if case.model and case.m <= 16 else REST)
 
         for name, chain in chains:
             with self._step(case, name, cells[name]):
@@ -225,7 +228,9 @@ class Runner:
                 self._begin(*outer[:2])
 
     def _begin(self, case: Case, name: str) -> None:
-        self.step = (case, name, time.time() + PATIENCE_SECONDS.get(name, PEER_PATIENCE_SECONDS))
+        seconds = PATIENCE_SECONDS.get(name, PEER_PATIENCE_SECONDS)
+        seconds = MOE_PATIENCE_SECONDS if case.op in MOE_OPS else seconds
+        self.step = (case, name, time.time() + seconds)
 
     def _synchronize(self) -> None:
         if self.device.type == "cuda":

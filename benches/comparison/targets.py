@@ -8,7 +8,7 @@ from typing import Any
 
 from .cases import BITNET, SUITES, Case
 from .forms import INT4_FORMS
-from .models import LLAMA
+from .models import EXPERT_MODELS, LLAMA
 from .results import LOWBIT, Results, rivals
 
 Measure = Callable[[Results, Case], float | None]
@@ -49,6 +49,16 @@ def over_best_form(results: Results, case: Case) -> float | None:
     """The time for each stored byte, over the least of any form of that layer at that M."""
     rates = [bytes_per_microsecond(results, replace(case, form=form)) for form in INT4_FORMS]
     return _over(max(filter(None, rates), default=None), bytes_per_microsecond(results, case))
+
+
+def router_microseconds(results: Results, case: Case) -> float | None:
+    """What lowbit's router adds to the same block with the same choices given."""
+    whole, routed = results.time(case), results.time(case, "routed")
+    return whole - routed if whole and routed else None
+
+
+def over_peers_router(results: Results, case: Case) -> float | None:
+    return _over(router_microseconds(results, case), results.time(case, "cublas+topk"))
 
 
 def against_bitnet(name: str) -> Measure:
@@ -105,7 +115,9 @@ class Target:
 
     def judge(self, results: Results) -> dict[str, Any]:
         cases = list(filter(self.where, SUITES[self.suite]))
-        values = {case: value for case in cases if (value := self.measure(results, case))}
+        values = {
+            case: value for case in cases if (value := self.measure(results, case)) is not None
+        }
         verdict = {
             "suite": self.suite,
             "target": f"{self.what}, {self.rule} {self.bound:g}",
@@ -169,6 +181,9 @@ def _targets() -> list[Target]:
     def in_order(case: Case) -> bool:
         return case.form != "g128" and not act_order(case)
 
+    def one_token_of_many_experts(case: Case) -> bool:
+        return case.m == 1 and EXPERT_MODELS[case.model].experts >= 128
+
     table: dict[str, list[tuple[Any, ...]]] = {
         "decode": [
             (f"{LLAMA} at M=1, the fastest peer", against_strongest, "each >=", 1.35, llama),
@@ -179,6 +194,18 @@ def _targets() -> list[Target]:
         ],
         "decode-fp8": eight_bit_blocks,
         "decode-int8": eight_bit_blocks,
+        "moe": [
+            (
+                "M=1 with 128 experts or more, the fastest peer",
+                against_strongest,
+                "each >=",
+                1.5,
+                one_token_of_many_experts,
+            ),
+            (*strongest, "mean >=", 1.25),
+            (*strongest, "each >=", 0.97),
+        ],
+        "router": [("added time over cuBLAS and vLLM's top-k", over_peers_router, "each <=", 1)],
         "layers": [(*strongest, "each >=", 1)],
         "forms": [
             (

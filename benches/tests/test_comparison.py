@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from comparison import fp8, integer
-from comparison.cases import BLOCK_OPS, SUITES, Case, select
+from comparison.cases import BLOCK_OPS, MOE_OPS, SUITES, Case, select
 from comparison.report import summary
 from comparison.results import Cell, Results
 from comparison.runner import Runner
@@ -22,7 +22,8 @@ from comparison.timing import Contender
 BENCHES = Path(__file__).parents[1]
 NEED_A_GPU = ["humming", "torch-int4", "read", "drop-in", "cusparselt", "cublaslt+pass"]
 NEED_A_GPU += ["marlin", "machete", "cutlass", "deepgemm"]
-LAYER_SUITES = [name for name in SUITES if all(case.op not in BLOCK_OPS for case in SUITES[name])]
+WHOLE_BLOCKS = (*BLOCK_OPS, *MOE_OPS)
+LAYER_SUITES = [name for name in SUITES if all(c.op not in WHOLE_BLOCKS for c in SUITES[name])]
 
 
 def run(cases, path, without=NEED_A_GPU, deadline=math.inf):

@@ -35,6 +35,27 @@ PRODUCTS = {
 }
 
 
+class Routed(NamedTuple):
+    """The tokens of an expert block, with their `[M, top_k]` int32 ids and f32 weights."""
+
+    x: torch.Tensor
+    ids: torch.Tensor
+    weights: torch.Tensor
+
+
+# One copy of a block's packed experts. For M tokens, it makes its buffers and gives a launch.
+Experts = Callable[[int], Callable[[Routed], torch.Tensor]]
+
+# The module in which each peer of an expert block is a function of its name. That takes the model,
+# and two matrices: every expert's gate above its up, and every down.
+EXPERTS = {
+    "humming": "humming_experts",
+    "marlin": "vllm_experts",
+    "triton": "vllm_experts",
+    "deepgemm": "vllm_experts",
+}
+
+
 def module(name: str) -> ModuleType:
     return importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
 

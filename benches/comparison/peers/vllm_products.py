@@ -13,22 +13,29 @@ BY_CHANNEL = -1
 MARLIN_LOCKS_PER_SM = 4
 
 
-def _code_type(matrix: IntMatrix) -> int:
+def scalar_type(matrix: IntMatrix) -> int:
     bias = f"b{2 ** (matrix.bits - 1)}" if matrix.zero_points is None else ""
     return getattr(scalar_types, f"uint{matrix.bits}{bias}").id
+
+
+def marlin_packed(matrix: IntMatrix, dtype: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """The codes and the scales."""
+    from vllm.model_executor.layers.quantization.utils.marlin_utils import marlin_permute_scales
+
+    n, k = matrix.shape
+    codes = torch.ops._C.gptq_marlin_repack(matrix.words().T.contiguous(), k, n, matrix.bits)
+    scales = matrix.scales.T.to(SIXTEEN_BITS[dtype]).contiguous()
+    return codes, marlin_permute_scales(scales, k, n, matrix.group or BY_CHANNEL)
 
 
 def marlin(matrix: IntMatrix, dtype: str, copies: int) -> Product:
     from vllm.model_executor.layers.quantization.utils.marlin_utils import (
         marlin_make_workspace_new,
-        marlin_permute_scales,
         marlin_zero_points,
     )
 
-    (n, k), code_type = matrix.shape, _code_type(matrix)
-    codes = torch.ops._C.gptq_marlin_repack(matrix.words().T.contiguous(), k, n, matrix.bits)
-    scales = matrix.scales.T.to(SIXTEEN_BITS[dtype]).contiguous()
-    scales = marlin_permute_scales(scales, k, n, matrix.group or BY_CHANNEL)
+    (n, k), code_type = matrix.shape, scalar_type(matrix)
+    codes, scales = marlin_packed(matrix, dtype)
     zeros = [None] * copies
     if matrix.zero_points is not None:
         points = matrix.zero_points.T.int().contiguous()
@@ -46,7 +53,7 @@ def marlin(matrix: IntMatrix, dtype: str, copies: int) -> Product:
 
 
 def machete(matrix: IntMatrix, dtype: str, copies: int) -> Product:
-    real, code_type, group = SIXTEEN_BITS[dtype], _code_type(matrix), matrix.group or BY_CHANNEL
+    real, code_type, group = SIXTEEN_BITS[dtype], scalar_type(matrix), matrix.group or BY_CHANNEL
     codes = torch.ops._C.machete_prepack_B(matrix.words().T, real, code_type, real)
     scales = matrix.scales.T.to(real).contiguous()
     addends = [None] * copies
