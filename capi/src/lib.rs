@@ -10,6 +10,8 @@ mod device;
 mod frozen;
 mod layer;
 mod moe;
+#[cfg(test)]
+mod moe_tests;
 mod moe_weights;
 mod operand;
 mod pointer;

@@ -19,12 +19,12 @@ fn real() -> [LowbitDevice; 2] {
     [false, true].map(|sm80| LowbitDevice(Device::cuda(0).unwrap().force_sm80(sm80)))
 }
 
-fn last_error() -> String {
+pub fn last_error() -> String {
     // SAFETY: the message is a C string until the next failure.
     unsafe { CStr::from_ptr(lowbit_last_error()) }.to_string_lossy().into_owned()
 }
 
-fn upload<T: Element>(device: &LowbitDevice, values: &[T]) -> Tensor<T> {
+pub fn upload<T: Element>(device: &LowbitDevice, values: &[T]) -> Tensor<T> {
     device.0.upload(values, [values.len()]).unwrap()
 }
 
