@@ -9,6 +9,10 @@ mod device;
 #[cfg(target_pointer_width = "64")]
 mod frozen;
 mod layer;
+mod moe;
+#[cfg(test)]
+mod moe_tests;
+mod moe_weights;
 mod operand;
 mod pointer;
 mod read_limit;
