@@ -1,25 +1,22 @@
 //! A layer's format, in words.
 
 use lowbit::{ActivationScaling, Weights};
-use lowbit_formats::{Fp8Scales, Groups};
+use lowbit_formats::{A8Input, Fp8Scales, Groups, Int8Scaling, IntWeights};
 
 pub fn describe(weights: &Weights) -> String {
     let mut notes = vec![weights.format_name().to_owned()];
     match weights {
         Weights::Plain(plain) => notes[0] = plain.values().dtype().to_string(),
-        Weights::Int(int) => {
-            notes.push(match int.groups() {
-                Groups::PerChannel => "per channel".into(),
-                Groups::Size(size) => format!("groups of {size}"),
-                _ => format!("{} act-order groups", int.group_count()),
-            });
-            notes.extend(int.zero_points().map(|_| "zero points".into()));
+        Weights::Int(int) => notes.extend(integer_notes(int)),
+        Weights::Fp8(fp8) => notes.push(fp8_note(fp8.scales()).into()),
+        Weights::Fp8A16(fp8) => notes.push(fp8_note(fp8.scales()).into()),
+        Weights::Fp4(fp4) if fp4.made_for_4_bit_x() => notes.push("W4A4, run with 16-bit x".into()),
+        Weights::A8(a8) => {
+            notes.extend(integer_notes(a8.integers()));
+            if let A8Input::Int8(scaling) = a8.input() {
+                notes.push(int8_note(scaling).into());
+            }
         }
-        Weights::Fp8(fp8) => notes.push(match fp8.scales() {
-            Fp8Scales::Tensor(_) => "per tensor".into(),
-            Fp8Scales::Channel(_) => "per channel".into(),
-            _ => "per block".into(),
-        }),
         _ => {}
     }
     notes.extend(weights.activations().map(|scaling| match scaling {
@@ -30,6 +27,33 @@ pub fn describe(weights: &Weights) -> String {
     notes.join(", ")
 }
 
+fn integer_notes(int: &IntWeights) -> impl Iterator<Item = String> {
+    let groups = match int.groups() {
+        Groups::PerChannel => "per channel".into(),
+        Groups::Size(size) => format!("groups of {size}"),
+        _ => format!("{} act-order groups", int.group_count()),
+    };
+    let offsets = [int.zero_points().map(|_| "zero points"), int.zeros().map(|_| "addends")];
+    [groups].into_iter().chain(offsets.into_iter().flatten().map(str::to_owned))
+}
+
+fn fp8_note(scales: &Fp8Scales) -> &'static str {
+    match scales {
+        Fp8Scales::Tensor(_) => "per tensor",
+        Fp8Scales::Channel(_) => "per channel",
+        _ => "per block",
+    }
+}
+
+fn int8_note(scaling: Int8Scaling) -> &'static str {
+    match scaling {
+        Int8Scaling::Static { zero_point: 0, .. } => "static x",
+        Int8Scaling::Static { .. } => "static x with a zero point",
+        Int8Scaling::AsymmetricToken => "x per token with a zero point",
+        _ => "x per token",
+    }
+}
+
 pub fn kernel(weights: &Weights) -> &'static str {
     match weights {
         Weights::Int(int) if int.bits() == 4 => "int4 weight-only (sm_80 and later)",
@@ -37,6 +61,8 @@ pub fn kernel(weights: &Weights) -> &'static str {
         Weights::Ternary(_) => "ternary (sm_80 and later)",
         Weights::Fp8(_) => "fp8 (Hopper)",
         Weights::Sparse(_) => "2:4 sparse fp8 (Hopper)",
-        _ => "CPU only: not quantised",
+        Weights::Fp8A16(_) => "CPU, or as fp8, which quantises x (Hopper)",
+        Weights::Plain(_) => "CPU only: not quantised",
+        _ => "CPU only: no GPU kernel",
     }
 }

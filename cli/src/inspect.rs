@@ -38,7 +38,7 @@ struct Facts {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let Model { checkpoint, .. } = Model::open(&args.model, Wanted::Layers)?;
+    let checkpoint = Model::open(&args.model, Wanted::Layers)?.checkpoint.with_16_bit_x();
     let (layers, method) = (read_layers(&checkpoint), checkpoint.method());
     if args.json {
         say!("{}", json_text(&as_json(&args, &checkpoint, &layers)))?;
@@ -71,7 +71,10 @@ fn read_layers(checkpoint: &Checkpoint) -> Vec<Layer<'_>> {
         let facts = checkpoint.linear(name).map(|weights| Facts {
             shape: weights.shape(),
             format: weights.format_name(),
-            description: describe(&weights),
+            description: match checkpoint.gguf_type(name) {
+                Some(stored) if weights.has_gpu_kernel() => format!("{stored} as {}", describe(&weights)),
+                _ => describe(&weights),
+            },
             kernel: kernel(&weights),
         });
         bar.inc(bytes as u64);

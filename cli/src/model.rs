@@ -4,12 +4,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use lowbit::Checkpoint;
+use lowbit::{Checkpoint, Device, DeviceKind};
 
 use crate::hub::{Hub, Name, Snapshot, Wanted};
 
-pub const HELP: &str =
-    "A model's folder, one .safetensors file, or a Hugging Face name: OWNER/NAME[@REVISION]";
+pub const HELP: &str = "A model's folder, a .safetensors or .gguf file, or a Hugging Face name: OWNER/NAME[:GGUF_VARIANT][@REVISION]";
 
 pub struct Model {
     /// Where it lies on this machine.
@@ -30,7 +29,16 @@ impl Model {
             _ => None,
         };
         let path = snapshot.as_ref().map_or(given, |snapshot| &snapshot.folder).to_owned();
-        Ok(Self { checkpoint: Checkpoint::open(&path)?, path, snapshot })
+        let entry = snapshot.as_ref().and_then(|snapshot| snapshot.gguf.as_deref()).unwrap_or(&path);
+        Ok(Self { checkpoint: Checkpoint::open(entry)?, path, snapshot })
+    }
+
+    /// Only the CPU can leave x in 16 bits for FP8 weights that were made for that.
+    pub fn for_device(self, device: &Device) -> Self {
+        match device.kind() {
+            DeviceKind::Cpu => Self { checkpoint: self.checkpoint.with_16_bit_x(), ..self },
+            _ => self,
+        }
     }
 }
 
@@ -42,7 +50,7 @@ fn by_name(given: &Path, wanted: Wanted) -> Result<Snapshot> {
     match name.owner() {
         Some(owner) if !Path::new(owner).is_dir() => hub.snapshot(&name, wanted),
         owner => match (hub.cached(&name), owner) {
-            (Some(snapshot), _) => Ok(snapshot),
+            (Some(snapshot), _) => snapshot.with_variant(&name),
             (None, None) => bail!(NO_NAME),
             (None, Some(owner)) => {
                 bail!(

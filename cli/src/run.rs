@@ -51,7 +51,7 @@ pub fn run(args: Args) -> Result<()> {
     let input = TensorFile::open(&args.input)?;
     let x = input.tensor("x")?;
     let values = x.to_f32()?;
-    let model = Model::open(&args.model, Wanted::Layers)?;
+    let model = Model::open(&args.model, Wanted::Layers)?.for_device(&device);
     destination::check_apart_from(&model, &args.output)?;
     let weights = load_weights(&args, &model.checkpoint, &device)?;
 

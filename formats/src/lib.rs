@@ -4,6 +4,7 @@
 // A new format must stop the build wherever it has to be handled.
 #![warn(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
+mod a8;
 #[doc(hidden)]
 pub mod buffer;
 pub mod cases;
@@ -13,7 +14,9 @@ pub mod checkpoint;
 pub mod cpu;
 mod error;
 mod format;
+mod fp4;
 mod fp8;
+mod fp8_a16;
 mod int;
 pub mod limits;
 pub mod moe;
@@ -31,9 +34,12 @@ mod ternary;
 pub mod threads;
 mod weights;
 
+pub use a8::{A8Input, A8Weights};
 pub use error::{Error, Result};
-pub use format::{ActivationScaling, Codes, FP8_BLOCK, Groups};
+pub use format::{ActivationScaling, Codes, FP8_BLOCK, Groups, Int8Scaling};
+pub use fp4::{Fp4Scales, Fp4Weights, MXFP4_BLOCK, NVFP4_BLOCK};
 pub use fp8::{Fp8Scales, Fp8Weights};
+pub use fp8_a16::Fp8A16Weights;
 pub use half::{bf16, f16};
 pub use int::IntWeights;
 pub use number::{DType, E4m3, Element, Float, Half};

@@ -1,5 +1,6 @@
 //! Models by name, in the cache that Hugging Face's own tools share.
 
+mod gguf;
 mod name;
 mod server;
 
@@ -32,6 +33,20 @@ pub struct Snapshot {
     pub folder: PathBuf,
     /// Every file that the commit has, fetched or not. `None` if the Hub did not say.
     pub listed: Option<Vec<String>>,
+    /// The file to open, where one GGUF model was chosen from the folder.
+    pub gguf: Option<PathBuf>,
+}
+
+impl Snapshot {
+    /// For what the cache has: chooses among the GGUF files there, if the name has a variant.
+    pub fn with_variant(self, name: &Name) -> Result<Self> {
+        if name.variant.is_none() {
+            return Ok(self);
+        }
+        let parts =
+            gguf::choose(&gguf::files_in(&self.folder), name.variant.as_deref()).context("in the cache")?;
+        Ok(Self { gguf: Some(self.folder.join(&parts[0])), ..self })
+    }
 }
 
 pub struct Hub {
@@ -68,7 +83,7 @@ impl Hub {
         let commit = fs::read_to_string(root.join("refs").join(&name.revision));
         let commit = commit.as_deref().map_or(name.revision.as_str(), str::trim);
         let folder = self.cache.repo(name.repo()).pointer_path(commit);
-        (stays_inside(commit) && folder.is_dir()).then_some(Snapshot { folder, listed: None })
+        (stays_inside(commit) && folder.is_dir()).then_some(Snapshot { folder, listed: None, gguf: None })
     }
 
     /// The model's newest commit, with the wanted files fetched if the cache lacks them.
@@ -76,14 +91,14 @@ impl Hub {
         let Some(server) = &self.server else {
             let cache = self.cache.path().display();
             let absent = || format!("nor is that model in {cache}, and HF_HUB_OFFLINE forbids fetching it");
-            return self.cached(name).with_context(absent);
+            return self.cached(name).with_context(absent)?.with_variant(name);
         };
         let failed = || format!("nor can a model of that name be fetched from {}", server.endpoint());
         match (server.list(name), self.cached(name)) {
             (Ok(listing), _) => self.fetch(server, name, listing, wanted).with_context(failed),
             (Err(error), Some(cached)) => {
                 warn(format_args!("using the cache's copy of {}, which may be old: {error:#}", name.id));
-                Ok(cached)
+                cached.with_variant(name)
             }
             (Err(error), None) => Err(error.context(failed())),
         }
@@ -100,21 +115,32 @@ impl Hub {
         let fetch = |file: &str| {
             self.fetch_file(server, name, &commit, file).with_context(|| format!("fetching `{file}`"))
         };
-        let entry = entry_file(&files)?;
-        // The weights come last, so that a snapshot that opens has its settings.
-        let is_needed = |file: &&String| {
-            holds_settings(file) || (wanted == Wanted::Copy && Export::omits(Path::new(file)).is_none())
-        };
-        files.iter().filter(is_needed).try_for_each(|file| fetch(file))?;
-        fetch(entry)?;
-        if entry.ends_with(".json") {
-            shards_of(&folder.join(entry))?.iter().try_for_each(|shard| fetch(shard))?;
+        let mut gguf = None;
+        if name.variant.is_some() || gguf::are_the_only_weights(&files) {
+            ensure!(
+                wanted == Wanted::Layers,
+                "it is a GGUF model; start from the f16, bf16 or f32 model in safetensors"
+            );
+            let parts = gguf::choose(&files, name.variant.as_deref())?;
+            parts.iter().try_for_each(|part| fetch(part))?;
+            gguf = Some(folder.join(&parts[0]));
+        } else {
+            let entry = entry_file(&files)?;
+            // The weights come last, so that a snapshot that opens has its settings.
+            let is_needed = |file: &&String| {
+                holds_settings(file) || (wanted == Wanted::Copy && Export::omits(Path::new(file)).is_none())
+            };
+            files.iter().filter(is_needed).try_for_each(|file| fetch(file))?;
+            fetch(entry)?;
+            if entry.ends_with(".json") {
+                shards_of(&folder.join(entry))?.iter().try_for_each(|shard| fetch(shard))?;
+            }
         }
         // Only now, so that an offline run keeps the older snapshot until this one is whole.
         if name.revision != commit && self.cached(name).is_none_or(|older| older.folder != folder) {
             repo.create_ref(&commit).context("writing to the cache")?;
         }
-        Ok(Snapshot { folder, listed: Some(files) })
+        Ok(Snapshot { folder, listed: Some(files), gguf })
     }
 
     /// A snapshot's file is a link to a blob, which commits share.
@@ -168,7 +194,8 @@ fn entry_file(files: &[String]) -> Result<&str> {
     let candidates = [".safetensors.index.json", ".safetensors"]
         .map(|ending| at_top().filter(|file| file.ends_with(ending)).collect::<Vec<_>>());
     let candidates = candidates.iter().find(|candidates| !candidates.is_empty());
-    let candidates = candidates.context("it has no .safetensors file; lowbit reads no other kind")?;
+    let candidates =
+        candidates.context("it has no .safetensors file and no .gguf file; lowbit reads no other kind")?;
     ensure!(
         candidates.len() == 1,
         "it has several sets of weights ({}); download one, and give its path",

@@ -10,6 +10,8 @@ const FILE_ENDINGS: [&str; 6] = [".safetensors", ".json", ".gguf", ".bin", ".pt"
 pub struct Name {
     /// `OWNER/NAME`, or for the oldest models `NAME` alone.
     pub id: String,
+    /// Which of several GGUF models, such as `Q4_K_M`.
+    pub variant: Option<String>,
     /// A branch, a tag or a commit.
     pub revision: String,
 }
@@ -17,16 +19,21 @@ pub struct Name {
 impl Name {
     pub fn parse(text: &str) -> Option<Self> {
         let (id, revision) = text.split_once('@').unwrap_or((text, "main"));
+        let (id, variant) = id.split_once(':').map_or((id, None), |(id, variant)| (id, Some(variant)));
         let is_word = |word: &str| {
             word.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
                 && word.chars().all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter))
         };
         let is_valid = id.split('/').count() <= 2
-            && id.split('/').chain(revision.split('/')).all(is_word)
+            && id.split('/').chain(revision.split('/')).chain(variant).all(is_word)
             // The cache writes a slash as two dashes.
             && !id.contains("--")
             && !FILE_ENDINGS.iter().any(|ending| id.ends_with(ending));
-        is_valid.then(|| Self { id: id.to_owned(), revision: revision.to_owned() })
+        is_valid.then(|| Self {
+            id: id.to_owned(),
+            variant: variant.map(str::to_owned),
+            revision: revision.to_owned(),
+        })
     }
 
     pub fn owner(&self) -> Option<&str> {

@@ -7,6 +7,7 @@ mod devices;
 mod hub;
 mod inspect;
 mod llama;
+mod low_precision;
 mod quantize;
 #[cfg(target_os = "linux")]
 mod safety;

@@ -17,9 +17,9 @@ FAMILIES = os.environ.get(
     "qwen3,gemma3,granitemoe,mixtral,llama4,llama4_text,falcon,mamba,qwen2_moe,deepseek_v3,gpt_oss,jamba",
 ).split(",")
 ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)\.weight$")
-# Of the logits, against the unquantised architecture with the same weights. The int schemes compute
-# the same sums. The others also round each layer's x: fp8 by up to 1/16, and ternary to 8 bits.
-TOLERANCES = {"int4": 1e-4, "int8": 1e-4, "fp8": 0.1, "ternary": 0.05}
+# Of the logits, against the unquantised architecture with the same weights. The 4-bit and int schemes compute
+# the same sums. The others also round each layer's x: fp8 by up to 1/16, and the rest to 8 bits.
+TOLERANCES = {"int4": 1e-4, "int8": 1e-4, "fp8": 0.1, "ternary": 0.05, "mxfp4": 1e-4, "nvfp4": 1e-4, "w8a8": 0.05}
 
 
 @pytest.fixture(autouse=True)

@@ -95,7 +95,7 @@ fn split<'a>(path: &Path, bytes: &'a [u8]) -> Result<(&'a [u8], &'a [u8])> {
         let other_formats: [(&[u8], _); 2] =
             [(b"GGUF", "a GGUF file"), (b"PK\x03\x04", "a PyTorch or zip archive")];
         if let Some((_, name)) = other_formats.iter().find(|(magic, _)| bytes.starts_with(magic)) {
-            let cause = format_args!("it is {name}; lowbit reads only safetensors");
+            let cause = format_args!("it is {name}, but must be safetensors");
             return Err(CheckpointError::unsupported(path, cause));
         }
         return malformed(format!(

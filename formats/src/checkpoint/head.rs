@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::Checkpoint;
 use super::config::Config;
 use super::error::{CheckpointError, Result};
+use super::folder::Folder;
 use super::layer::{Layer, last_part};
 
 pub(super) const HEAD: &str = "lm_head";
@@ -45,7 +45,7 @@ pub(super) fn is_named(module: &str) -> bool {
     last_part(module) == HEAD && is_outermost(module)
 }
 
-impl Checkpoint {
+impl Folder {
     /// The head, for a `module` that [is named](is_named) so and under which no matrix is stored.
     pub(super) fn head(&self, module: &str) -> Result<Layer<'_>> {
         let stored: BTreeSet<_> = self.shards.under("").filter_map(|tensor| head_of(tensor.name)).collect();

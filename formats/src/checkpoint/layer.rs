@@ -7,6 +7,7 @@ use super::error::{CheckpointError, Result};
 use super::shards::Shards;
 use super::stacks::{Expert, Share};
 use super::tensor::StoredTensor;
+use crate::MXFP4_BLOCK;
 
 /// What each format calls a layer's matrix.
 pub(super) const MATRICES: [&str; 4] = ["qweight", "weight_packed", "compressed", "weight"];
@@ -116,8 +117,17 @@ impl<'a> Layer<'a> {
 
     /// N and K of a matrix that is not packed, with the rows of both gate and up if it holds them.
     pub fn stored_shape(&self) -> Result<[usize; 2]> {
+        // gpt-oss gives each block of MXFP4, which is 16 bytes, an axis of its own.
+        if let (&[rows, blocks, 16], true) = (self.matrix.shape, self.is_in_blocks()) {
+            return Ok([rows, blocks * MXFP4_BLOCK]);
+        }
         let [rows, columns] = self.matrix.matrix()?;
         Ok(if self.transposed { [columns, rows] } else { [rows, columns] })
+    }
+
+    /// Whether it is an expert of a stack in gpt-oss's form of MXFP4.
+    pub fn is_in_blocks(&self) -> bool {
+        self.expert.is_some() && self.matrix.name.ends_with("_blocks")
     }
 
     /// The layer's own among `stored` rows.

@@ -1,10 +1,12 @@
-//! Reads and writes Hugging Face model folders: GPTQ, AWQ, auto-round, compressed-tensors, FP8, BitNet and
-//! unquantised.
+//! Reads and writes Hugging Face model folders: GPTQ, AWQ, auto-round, compressed-tensors, ModelOpt, FP8, gpt-oss,
+//! BitNet and unquantised. Also reads GGUF files.
 
 mod config;
 mod error;
 mod export;
 mod file;
+mod folder;
+mod gguf;
 mod head;
 mod json;
 mod layer;
@@ -18,23 +20,22 @@ mod stacks;
 mod tensor;
 mod writer;
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 pub use error::{CheckpointError, CheckpointErrorKind, printable};
 pub use export::{Export, ExportOptions, LayerReport};
 pub use file::TensorFile;
+pub use gguf::gguf_parts;
 #[doc(hidden)]
 pub use safetensors::Dtype;
 pub use tensor::StoredTensor;
 pub use writer::write_tensor;
 
-use self::config::Config;
-use self::error::{Result, suggest};
-use self::layer::Layer;
-use self::shards::Shards;
-use self::stacks::Stacks;
-use crate::{Experts, Weights, threads};
+use self::error::Result;
+use self::folder::Folder;
+use self::gguf::Gguf;
+use crate::moe::MoeWeights;
+use crate::{Experts, Weights};
 
 /// A model on disk. Its files are memory-mapped, and a layer is read only when it is asked for.
 ///
@@ -48,21 +49,36 @@ use crate::{Experts, Weights, threads};
 #[derive(Debug)]
 pub struct Checkpoint {
     path: PathBuf,
-    shards: Shards,
-    stacks: Stacks,
-    config: Config,
+    source: Source,
+}
+
+#[derive(Debug)]
+enum Source {
+    Folder(Box<Folder>),
+    Gguf(Gguf),
 }
 
 impl Checkpoint {
-    /// Opens a model's folder, or one `.safetensors` file with the `config.json` beside it, if there is one.
+    /// Opens a model's folder, or one `.safetensors` file with the `config.json` beside it, if there is one, or a GGUF
+    /// file, which may be any part of a split model.
     ///
     /// The files must not be changed or truncated while the checkpoint is open.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let shards = Shards::open(path)?;
-        let config = Config::read(if path.is_dir() { path } else { output::folder_of(path) })?;
-        let stacks = Stacks::find(&shards, &config);
-        Ok(Self { path: path.to_owned(), shards, stacks, config })
+        let source = match gguf::entry_file(path)? {
+            Some(file) => Source::Gguf(Gguf::open(&file)?),
+            None => Source::Folder(Folder::open(path)?.into()),
+        };
+        Ok(Self { path: path.to_owned(), source })
+    }
+
+    /// Reads FP8 layers that were made for 16-bit x as [`Weights::Fp8A16`], which only the CPU runs. Without this
+    /// they are [`Weights::Fp8`], which Hopper runs too, and which quantises x.
+    pub fn with_16_bit_x(mut self) -> Self {
+        if let Source::Folder(folder) = &mut self.source {
+            folder.keeps_16_bit_x = true;
+        }
+        self
     }
 
     /// A layer's weights, scales and bias, exactly as they were quantised. A layer that was not quantised
@@ -71,12 +87,14 @@ impl Checkpoint {
     ///
     /// `name` is the module's, such as `model.layers.0.mlp.down_proj`, or that of its matrix. An expert in a
     /// 3-D stack is named as if it were stored alone, such as `model.layers.0.mlp.experts.7.gate_proj`.
+    ///
+    /// A GGUF layer has the file's name and order of rows, as in `blk.0.attn_q` and `blk.0.experts.7.gate_proj`, or
+    /// Hugging Face's name and order. Each quantised type comes back as the [`Weights::Int`] that holds it exactly.
     pub fn linear(&self, name: &str) -> Result<Weights> {
-        let layer = self.layer(name)?;
-        if let Some(expert) = layer.expert {
-            expert.check(&self.shards, &layer)?;
+        match &self.source {
+            Source::Folder(folder) => folder.linear(name),
+            Source::Gguf(gguf) => gguf.linear(name),
         }
-        threads::run(|| read::layer(&layer, &self.shards, &self.config))
     }
 
     /// Layers that share an input, such as q, k and v, as one whose outputs are theirs side by side.
@@ -90,62 +108,92 @@ impl Checkpoint {
     /// Stacks the FP8 or sparse layers `{experts}.0.{projection}`, `{experts}.1.{projection}` and so on, as in
     /// `experts("model.layers.0.mlp.experts", "down_proj")`. See [`Experts::stack`].
     pub fn experts(&self, experts: &str, projection: &str) -> Result<Experts> {
-        let prefix = format!("{experts}.");
-        let names =
-            self.shards.under(&prefix).map(|tensor| tensor.name).chain(self.stacks.names_under(&prefix));
-        let number = |name: &str| name[prefix.len()..].split('.').next()?.parse::<usize>().ok();
-        // Going by the highest number makes a missing expert an error, not a shorter stack.
-        let last = names.filter_map(number).max().unwrap_or(0);
-        let layers = (0..=last).map(|expert| self.linear(&format!("{prefix}{expert}.{projection}")));
+        let count = match &self.source {
+            Source::Folder(folder) => folder.expert_count(experts),
+            Source::Gguf(gguf) => gguf.expert_count(experts),
+        };
+        // With none, asking for the first gives the error.
+        let layers = (0..count.max(1)).map(|expert| self.linear(&format!("{experts}.{expert}.{projection}")));
         Experts::stack(layers.collect::<Result<_>>()?)
-            .map_err(|error| self.cannot_join(&format!("{prefix}*.{projection}"), error))
+            .map_err(|error| self.cannot_join(&format!("{experts}.*.{projection}"), error))
+    }
+
+    /// A mixture of experts, such as `model.layers.3.mlp` or in a GGUF file `blk.3`, with the routing that the model
+    /// gives it.
+    ///
+    /// Every expert must be there, but the block keeps none: [`MoeWeights::expert`] reads one each time, and
+    /// [`MoeWeights::load`] all. So damage inside a later expert shows only then, as [`crate::Error::Checkpoint`].
+    pub fn moe(&self, name: &str) -> Result<MoeWeights<'_>> {
+        match &self.source {
+            Source::Folder(folder) => folder.moe(name),
+            Source::Gguf(gguf) => gguf.moe(name, self.moe_names()),
+        }
+    }
+
+    /// The name of every module that has experts, with numbers in numerical order.
+    pub fn moe_names(&self) -> Vec<&str> {
+        blocks_among(self.layer_names())
     }
 
     /// The name of every matrix, embeddings and stacked experts included, with numbers in numerical order.
     pub fn layer_names(&self) -> Vec<&str> {
-        let alone = self.shards.under("").filter_map(layer::name_of);
-        let mut names: Vec<_> = alone.chain(self.stacks.names_under("")).collect();
-        let by_number = |part| (str::parse::<u64>(part).ok(), part);
-        names.sort_by(|a, b| a.split('.').map(by_number).cmp(b.split('.').map(by_number)));
-        names.dedup();
-        names
+        match &self.source {
+            Source::Folder(folder) => folder.layer_names(),
+            Source::Gguf(gguf) => in_numerical_order(gguf.layer_names()),
+        }
     }
 
     /// The tensors of two or more dimensions that belong to none of the [layers](Self::layer_names), such as
     /// convolutions, or matrices in a layout that lowbit does not know. [`tensor`](Self::tensor) gives them.
     pub fn other_matrices(&self) -> Vec<&str> {
-        let layers = self.layer_names().into_iter().filter_map(|name| self.layer(name).ok());
-        let mut owned = BTreeSet::new();
-        layers.for_each(|layer| owned.extend(layer.tensors().map(|tensor| tensor.name)));
-        let is_matrix = |tensor: &StoredTensor| tensor.shape.iter().filter(|&&size| size > 1).count() > 1;
-        let names = self.shards.under("").filter(is_matrix).map(|tensor| tensor.name);
-        names.filter(|name| !owned.contains(name)).collect()
+        match &self.source {
+            Source::Folder(folder) => folder.other_matrices(),
+            Source::Gguf(gguf) => gguf.other_matrices(),
+        }
     }
 
-    /// Any tensor, such as a norm's weight, by its full name.
+    /// Any tensor, such as a norm's weight, by its full name. A quantised GGUF tensor is given as rows of bytes.
     pub fn tensor(&self, name: &str) -> Result<StoredTensor<'_>> {
-        let known = || self.shards.under("").map(|tensor| tensor.name);
-        self.shards.get(name).ok_or_else(|| file::no_such_tensor(&self.path, name, known()))
+        match &self.source {
+            Source::Folder(folder) => folder.tensor(name),
+            Source::Gguf(gguf) => gguf.tensor(name),
+        }
     }
 
     /// The bytes that a layer's tensors take in the files.
     #[doc(hidden)]
     pub fn stored_bytes(&self, name: &str) -> Result<usize> {
-        Ok(self.layer(name)?.stored_bytes())
+        match &self.source {
+            Source::Folder(folder) => Ok(folder.layer(name)?.stored_bytes()),
+            Source::Gguf(gguf) => gguf.stored_bytes(name),
+        }
+    }
+
+    /// The GGUF type in which a layer is stored, such as `Q4_K`.
+    #[doc(hidden)]
+    pub fn gguf_type(&self, name: &str) -> Option<&'static str> {
+        match &self.source {
+            Source::Folder(_) => None,
+            Source::Gguf(gguf) => gguf.stored_type(name),
+        }
     }
 
     /// Every file that was read, and the others beside them that belong to the model.
     #[doc(hidden)]
     pub fn files(&self) -> Vec<PathBuf> {
-        let opened = self.shards.paths().map(Path::to_owned);
-        let files: BTreeSet<_> = opened.chain(shards::model_files(&self.config.folder)).collect();
-        files.into_iter().collect()
+        match &self.source {
+            Source::Folder(folder) => folder.files(),
+            Source::Gguf(gguf) => gguf.files(),
+        }
     }
 
     /// The config's method of quantisation, if it has one.
     #[doc(hidden)]
     pub fn method(&self) -> Result<Option<&'static str>> {
-        Ok(self.config.method.as_ref().map_err(Clone::clone)?.as_ref().map(|method| method.name))
+        match &self.source {
+            Source::Folder(folder) => folder.method(),
+            Source::Gguf(_) => Ok(Some("gguf")),
+        }
     }
 
     fn cannot_join(&self, names: &str, error: crate::Error) -> CheckpointError {
@@ -156,38 +204,20 @@ impl Checkpoint {
             error,
         )
     }
+}
 
-    fn layer(&self, name: &str) -> Result<Layer<'_>> {
-        let module = name.strip_suffix(".weight").unwrap_or(name);
-        match (Layer::find(&self.shards, name), self.stacks.layer(&self.shards, module)) {
-            (Some(alone), Some(stacked)) => Err(alone.matrix.malformed(format_args!(
-                "`{}` holds this expert too, so it is ambiguous",
-                stacked.matrix.name
-            ))),
-            (Some(mut alone), None) => {
-                alone.transposed = alone.is_plain() && self.config.is_transposed(alone.name);
-                alone.row_shards = self.config.row_shards(alone.name);
-                Ok(alone)
-            }
-            (None, Some(stacked)) => Ok(stacked),
-            (None, None) if head::is_named(module) => self.head(module),
-            (None, None) => Err(self.no_such_layer(name)),
-        }
-    }
+fn in_numerical_order<'a>(names: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
+    let mut names: Vec<_> = names.collect();
+    let by_number = |part| (str::parse::<u64>(part).ok(), part);
+    names.sort_by(|a, b| a.split('.').map(by_number).cmp(b.split('.').map(by_number)));
+    names.dedup();
+    names
+}
 
-    fn no_such_layer(&self, name: &str) -> CheckpointError {
-        let prefix = format!("{name}.");
-        let own = self.shards.under(&prefix).find(|tensor| !tensor.name[prefix.len()..].contains('.'));
-        match (own, &self.config.method) {
-            (Some(tensor), Err(unsupported)) => unsupported.clone().in_tensor(tensor.name),
-            (Some(tensor), _) => tensor.unsupported(format_args!(
-                "its layer has none of the matrices that lowbit reads: {}",
-                layer::MATRICES.join(", ")
-            )),
-            (None, _) => {
-                let advice = suggest(name, self.layer_names().into_iter());
-                CheckpointError::not_found(&self.path, format_args!("no layer is named `{name}`; {advice}"))
-            }
-        }
-    }
+/// The modules that these layers, which are in order, are the experts of.
+fn blocks_among(layers: Vec<&str>) -> Vec<&str> {
+    let mut names: Vec<_> =
+        layers.into_iter().filter_map(|layer| Some(layer.split_once(".experts.")?.0)).collect();
+    names.dedup();
+    names
 }

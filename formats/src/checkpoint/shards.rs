@@ -138,7 +138,7 @@ pub(super) fn list(folder: &Path) -> Result<Vec<PathBuf>> {
 
 /// The file to start from: the standard names in the order that `transformers` tries them, then the
 /// only candidate under another name, as AutoGPTQ wrote.
-fn find_entry(folder: &Path) -> Result<PathBuf> {
+pub(super) fn find_entry(folder: &Path) -> Result<PathBuf> {
     let standard = [SINGLE_FILE, INDEX_FILE].map(|name| folder.join(name));
     if let Some(path) = standard.into_iter().find(|path| path.symlink_metadata().is_ok()) {
         return Ok(path);
@@ -154,9 +154,8 @@ fn find_entry(folder: &Path) -> Result<PathBuf> {
         ([], []) if folder.join("snapshots").is_dir() => {
             "it is a repository in Hugging Face's cache; give one of the folders under `snapshots`".to_owned()
         }
-        ([], []) => {
-            "it has no .safetensors file; lowbit reads no other kind, such as .bin or .gguf".to_owned()
-        }
+        ([], []) => "it has no .safetensors file and no .gguf file; lowbit reads no other kind, such as .bin"
+            .to_owned(),
         _ => format!(
             "it has neither {SINGLE_FILE} nor {INDEX_FILE}; download the index, or give one file's path"
         ),

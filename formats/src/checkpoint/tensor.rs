@@ -9,6 +9,7 @@ use safetensors::Dtype;
 
 use super::error::{CheckpointError, CheckpointErrorKind, Result};
 use crate::buffer::{self, SHARE};
+use crate::number::e8m0_to_f32;
 
 /// A tensor as its file stores it. It borrows the mapping, so it costs no memory.
 #[derive(Clone, Copy)]
@@ -109,7 +110,11 @@ impl<'a> StoredTensor<'a> {
 
     /// The values of a scale or bias, all of which must be finite.
     pub(super) fn finite(&self) -> Result<Vec<f32>> {
-        let values = if self.dtype == Dtype::F8_E8M0 { self.decode(e8m0)? } else { self.to_f32()? };
+        let values = if self.dtype == Dtype::F8_E8M0 {
+            self.decode(|[byte]| e8m0_to_f32(byte))?
+        } else {
+            self.to_f32()?
+        };
         match values.iter().position(|value| !value.is_finite()) {
             None => Ok(values),
             Some(at) => {
@@ -148,15 +153,6 @@ impl<'a> StoredTensor<'a> {
             [Ok(n @ 1..), Ok(k @ 1..)] => Ok([n as usize, k as usize]),
             _ => Err(self.malformed(format_args!("it holds {sizes:?}, which is not a matrix's N and K"))),
         }
-    }
-}
-
-/// `2^(byte - 127)`, but for 255, which is NaN.
-fn e8m0([byte]: [u8; 1]) -> f32 {
-    match byte {
-        0 => f32::MIN_POSITIVE / 2.0,
-        u8::MAX => f32::NAN,
-        _ => f32::from_bits(u32::from(byte) << 23),
     }
 }
 

@@ -5,6 +5,7 @@
 //! M nor on the number of threads.
 
 mod dot;
+mod embed;
 mod moe;
 mod norm;
 mod router;
@@ -15,6 +16,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use self::dot::{Panel, ROWS};
+pub use self::embed::embed;
 pub use self::moe::run_moe;
 pub use self::norm::normalize;
 pub use self::router::{Routed, route};

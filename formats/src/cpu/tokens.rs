@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use super::dot::{LANES, Lanes};
 use crate::op::{Matrix, Operation, XScales};
 use crate::quantize::activations::{NO_CAP, fp8_code, fp8_scale, int8_code, int8_scale, tensor_scale};
-use crate::{ActivationScaling, DType, FP8_BLOCK, Result, buffer};
+use crate::{ActivationScaling, DType, FP8_BLOCK, Int8Scaling, Result, buffer};
 
 /// Fewer values than this are not worth waking a thread for.
 pub(super) const VALUES_PER_TASK: usize = 1 << 14;
@@ -50,6 +50,7 @@ enum Step<'a> {
     Multiply(&'a [f32]),
     Ready(XScales<'a>),
     Int8,
+    ScaledInt8(Int8Scaling),
     Fp8Fixed(f32),
     Fp8ByToken { cap: f32 },
     Fp8ByBlock,
@@ -60,7 +61,10 @@ impl<'a> Preparation<'a> {
         let description = operation.weights[0].describe();
         let quantizer = description.format.x.quantizer();
         let step = match quantizer {
-            None => description.act_scale.map_or(Step::Ready(XScales::None), Step::Multiply),
+            None => match description.int8_x {
+                Some(scaling) => Step::ScaledInt8(scaling),
+                None => description.act_scale.map_or(Step::Ready(XScales::None), Step::Multiply),
+            },
             Some(Quantizer::Int8) if operation.x.dtype() == DType::I8 => Step::Ready(operation.x_scales),
             Some(Quantizer::Int8) => Step::Int8,
             Some(Quantizer::E4m3) if operation.x.dtype() == DType::E4m3 => Step::Ready(operation.x_scales),
@@ -112,6 +116,7 @@ impl Step<'_> {
                 values.iter_mut().for_each(|value| *value = int8_code(*value, scale).into());
                 return scale;
             }
+            Self::ScaledInt8(scaling) => return scaling.round_token(values),
             Self::Fp8Fixed(scale) => return round_to_fp8(values, scale),
             Self::Fp8ByToken { cap } => return round_to_fp8(values, fp8_scale(values, cap)),
             Self::Fp8ByBlock => {

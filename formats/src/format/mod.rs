@@ -6,6 +6,7 @@
 
 mod codes;
 mod groups;
+mod int8_scaling;
 mod packing;
 mod reshaping;
 mod scaling;
@@ -13,6 +14,7 @@ mod scaling;
 pub use codes::Codes;
 pub(crate) use codes::unpack;
 pub use groups::Groups;
+pub use int8_scaling::Int8Scaling;
 use lowbit_kernels::layout::Format;
 pub(crate) use packing::{Pack, RowCodes, RowScales};
 pub(crate) use reshaping::{Joining, Reshape, Window, covering, join, join_codes, join_optional};
@@ -34,7 +36,7 @@ pub(crate) trait WeightFormat: Decode + Reshape {
 pub(crate) struct Description<'a> {
     /// What users call it.
     pub name: &'static str,
-    /// Its entry in the kernels' catalogue.
+    /// Its entry in the kernels' catalogue, or where it has no kernel, one of the same form.
     pub format: Format,
     /// Whether x may be f32 too, which only the CPU multiplies.
     pub takes_f32: bool,
@@ -44,6 +46,8 @@ pub(crate) struct Description<'a> {
     pub act_scale: Option<&'a [f32]>,
     /// How x is scaled, where it becomes e4m3.
     pub activations: Option<ActivationScaling>,
+    /// How 16-bit x is scaled, where it becomes int8 by a rule other than BitNet's.
+    pub int8_x: Option<Int8Scaling>,
 }
 
 /// Turns stored weights into numbers for the CPU back end.

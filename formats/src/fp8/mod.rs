@@ -142,6 +142,7 @@ impl WeightFormat for Fp8Weights {
             stacks: true,
             act_scale: None,
             activations: Some(self.activations),
+            int8_x: None,
         }
     }
 

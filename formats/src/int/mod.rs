@@ -153,6 +153,7 @@ impl WeightFormat for IntWeights {
             stacks: false,
             act_scale: self.act_scale(),
             activations: None,
+            int8_x: None,
         }
     }
 

@@ -1,10 +1,12 @@
 //! The element types of tensors.
 
+mod e2m1;
 mod e4m3;
 mod rounding;
 
 use std::fmt;
 
+pub(crate) use e2m1::{E2M1, E2M1_MAX, e2m1_to_f32, e8m0_to_f32, nearest_e2m1};
 pub use e4m3::E4m3;
 use half::{bf16, f16};
 pub(crate) use rounding::{absmax, nearest, storable_scale};

@@ -52,13 +52,18 @@ impl Packed {
     }
 }
 
-/// The format that weights are packed in. Plain weights have none.
+/// The format that weights are packed in. Those that only the CPU runs have none.
 pub fn format_of(weights: &Weights) -> Result<Format> {
     packer(weights).map(|_| weights.format())
 }
 
 fn packer(weights: &Weights) -> Result<&dyn Pack> {
-    let refusal = || Error::Invalid("these weights are not quantised; quantise them first".into());
+    let refusal = || {
+        Error::Invalid(match weights.format_name() {
+            "plain" => "these weights are not quantised; quantise them first".into(),
+            name => format!("no GPU kernel takes {name} weights; use the CPU device"),
+        })
+    };
     weights.inner().packer().ok_or_else(refusal)
 }
 

@@ -103,6 +103,7 @@ impl WeightFormat for PlainWeights {
             stacks: false,
             act_scale: None,
             activations: None,
+            int8_x: None,
         }
     }
 

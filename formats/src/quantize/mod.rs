@@ -10,11 +10,15 @@ use std::str::FromStr;
 
 use rayon::prelude::*;
 
+pub use crate::fp4::quantize::{mxfp4, nvfp4};
 pub use crate::fp8::quantize::{Granularity, fp8};
 pub use crate::int::quantize::{int4, int4_symmetric, int8};
 pub use crate::sparse::quantize::sparse_fp8;
 pub use crate::ternary::quantize::ternary;
-use crate::{Error, FP8_BLOCK, Groups, PlainWeights, Result, Weights, threads};
+use crate::{
+    A8Input, A8Weights, Error, FP8_BLOCK, Groups, Int8Scaling, MXFP4_BLOCK, NVFP4_BLOCK, PlainWeights,
+    Result, Weights, threads,
+};
 
 /// The rows whose errors are held at once, so that measuring needs no buffer of a layer's size.
 const ROWS_AT_ONCE: usize = 512;
@@ -33,11 +37,26 @@ pub enum Scheme {
     Fp8,
     /// As `Fp8`, after magnitude pruning to 2:4. Without retraining, this harms a model.
     SparseFp8,
+    /// e2m1, with a power of two for each 32 weights. Only the CPU runs it.
+    Mxfp4,
+    /// e2m1, with an e4m3 scale for each 16 weights and one more for the tensor. Only the CPU runs it.
+    Nvfp4,
+    /// As `Int8`, and x becomes int8 with a scale for each token. Only the CPU runs it.
+    W8a8,
 }
 
 impl Scheme {
     /// Every scheme.
-    pub const ALL: &[Self] = &[Self::Int4, Self::Int8, Self::Ternary, Self::Fp8, Self::SparseFp8];
+    pub const ALL: &[Self] = &[
+        Self::Int4,
+        Self::Int8,
+        Self::Ternary,
+        Self::Fp8,
+        Self::SparseFp8,
+        Self::Mxfp4,
+        Self::Nvfp4,
+        Self::W8a8,
+    ];
 
     /// The name on the command line.
     pub const fn name(self) -> &'static str {
@@ -47,6 +66,9 @@ impl Scheme {
             Self::Ternary => "ternary",
             Self::Fp8 => "fp8",
             Self::SparseFp8 => "sparse-fp8",
+            Self::Mxfp4 => "mxfp4",
+            Self::Nvfp4 => "nvfp4",
+            Self::W8a8 => "w8a8",
         }
     }
 }
@@ -83,12 +105,22 @@ pub fn quantize(weights: &PlainWeights, scheme: Scheme, group_size: Option<usize
         (Scheme::Fp8, None) => fp8(weights, Granularity::Channel)?.into(),
         (Scheme::Fp8, Some(FP8_BLOCK)) => fp8(weights, Granularity::Block)?.into(),
         (Scheme::SparseFp8, None) => sparse_fp8(weights)?.into(),
+        (Scheme::Mxfp4, None | Some(MXFP4_BLOCK)) => mxfp4(weights)?.into(),
+        (Scheme::Nvfp4, None | Some(NVFP4_BLOCK)) => nvfp4(weights)?.into(),
+        (Scheme::W8a8, None) => {
+            A8Weights::new(int8(weights, Groups::PerChannel)?, A8Input::Int8(Int8Scaling::Token))?.into()
+        }
+        (Scheme::Mxfp4 | Scheme::Nvfp4, Some(size)) => {
+            return Err(Error::Invalid(format!(
+                "{scheme} has no group size of {size}, since the format fixes its blocks; leave it out"
+            )));
+        }
         (Scheme::Fp8, Some(size)) => {
             return Err(Error::Invalid(format!(
                 "fp8 has no group size of {size}; give {FP8_BLOCK} for block scales, or leave it out"
             )));
         }
-        (Scheme::Ternary | Scheme::SparseFp8, Some(_)) => {
+        (Scheme::Ternary | Scheme::SparseFp8 | Scheme::W8a8, Some(_)) => {
             return Err(Error::Invalid(format!("{scheme} has no groups; leave the group size out")));
         }
     })

@@ -1,10 +1,11 @@
 //! What each format's stored fields mean.
 
-use super::numbers::e4m3_value;
+use super::numbers::{e2m1_value, e4m3_value};
 use super::scaled::{BLOCK, Scaled};
 use crate::{
-    ActivationScaling, Codes, E4m3, Fp8Scales, Fp8Weights, Groups, IntWeights, PlainValues, PlainWeights,
-    SparseWeights, TernaryWeights, Weights,
+    A8Input, A8Weights, ActivationScaling, Codes, E4m3, Fp4Scales, Fp4Weights, Fp8A16Weights, Fp8Scales,
+    Fp8Weights, Groups, Int8Scaling, IntWeights, PlainValues, PlainWeights, SparseWeights, TernaryWeights,
+    Weights,
 };
 
 /// How a format's weights meet x.
@@ -16,6 +17,8 @@ pub(super) enum Product<'a> {
     WeightOnly { act_scale: Option<&'a [f32]> },
     /// x becomes int8, and the sum is exact.
     Int8,
+    /// x becomes int8 with a zero point and a scale that multiplies, and the sum is in f32.
+    ScaledInt8(Int8Scaling),
     /// x becomes e4m3, and a tensor core may truncate the sum.
     E4m3(ActivationScaling),
 }
@@ -39,6 +42,9 @@ pub(super) fn definition(weights: &Weights) -> &dyn Definition {
         Weights::Ternary(weights) => weights,
         Weights::Fp8(weights) => weights,
         Weights::Sparse(weights) => weights,
+        Weights::Fp4(weights) => weights,
+        Weights::A8(weights) => weights,
+        Weights::Fp8A16(weights) => weights,
     }
 }
 
@@ -126,6 +132,54 @@ impl Definition for SparseWeights {
             four
         });
         Scaled::new(fours.take(k), |_| self.scales[row].into())
+    }
+}
+
+impl Definition for Fp4Weights {
+    fn product(&self) -> Product<'_> {
+        Product::Unrounded
+    }
+
+    fn channel_weights(&self, row: usize) -> Scaled {
+        let k = self.codes.columns;
+        let factor = |column: usize| match &self.scales {
+            Fp4Scales::Mx(bytes) => 2f64.powi(i32::from(bytes[row * k.div_ceil(32) + column / 32]) - 127),
+            Fp4Scales::Nv { blocks, channels } => {
+                real(&blocks[row * k.div_ceil(16) + column / 16]) * f64::from(channels[row])
+            }
+        };
+        let weight = |(column, code): (usize, u8)| e2m1_value(code) * factor(column);
+        Scaled::new(codes_in(&self.codes, row).enumerate().map(weight), |_| 1.0)
+    }
+}
+
+impl Definition for A8Weights {
+    fn product(&self) -> Product<'_> {
+        match self.input {
+            A8Input::Int8(scaling) => Product::ScaledInt8(scaling),
+            A8Input::E4m3(scaling) => Product::E4m3(scaling),
+        }
+    }
+
+    fn channel_weights(&self, row: usize) -> Scaled {
+        let weights = self.integers.channel_weights(row);
+        let largest = weights.largest();
+        if matches!(self.input, A8Input::Int8(_)) || largest == 0.0 {
+            return weights;
+        }
+        // The bound on an e4m3 sum is for values in e4m3's range. A power of two brings these there, exactly.
+        let unit = (largest.log2().ceil() - 8.0).exp2();
+        Scaled::new(weights.values.iter().map(|value| value / unit), |_| unit)
+    }
+}
+
+impl Definition for Fp8A16Weights {
+    fn product(&self) -> Product<'_> {
+        Product::Unrounded
+    }
+
+    fn channel_weights(&self, row: usize) -> Scaled {
+        Scaled::new(self.matrix.channel_weights(row).into_real().into_iter(), |_| 1.0)
     }
 }
 

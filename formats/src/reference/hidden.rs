@@ -4,13 +4,14 @@
 
 use super::definitions::Product;
 use super::estimate::{Estimate, F32_ERROR, STEEPEST};
+use super::int8_grid::Int8Grid;
 use super::normed::Leeway;
 use super::numbers::half_step;
 use super::scaled::{BLOCK, Scaled};
 use super::tokens::{Outcome, Token, for_e4m3};
 use crate::moe::Gating;
 use crate::op::Activation;
-use crate::{ActivationScaling, DType};
+use crate::{ActivationScaling, DType, Int8Scaling};
 
 const GREATEST_E4M3: f64 = 448.0;
 /// Half a step of e4m3 is at most this share of a normal value.
@@ -64,6 +65,10 @@ pub(super) fn token_for_down(row: usize, gated: Vec<Estimate>, product: Product,
             allow_for_int8(&mut values);
             unscaled(&values)
         }
+        Product::ScaledInt8(scaling) => {
+            allow_for_grid(&mut values, scaling);
+            unscaled(&values)
+        }
         Product::E4m3(scaling) => allow_for_e4m3(&mut values, scaling),
     };
     let outcome = if fits { Outcome::Computed } else { Outcome::Undefined };
@@ -74,6 +79,15 @@ fn allow_for_int8(values: &mut [Estimate]) {
     let peak = values.iter().fold(1e-5, |peak, value| value.greatest_size().max(peak));
     let error = peak * (0.5 / 127.0 + 2.0 * F32_ERROR);
     values.iter_mut().for_each(|value| *value = value.with_rounding(error));
+}
+
+fn allow_for_grid(values: &mut [Estimate], scaling: Int8Scaling) {
+    let extremes = values.iter().flat_map(|value| [value.value - value.bound, value.value + value.bound]);
+    let coarsest = Int8Grid::for_token(&Vec::from_iter(extremes.map(|value| value as f32)), scaling);
+    // Half a step, and f32's errors in a quotient of up to 256 steps.
+    let error = f64::from(coarsest.step) * (0.5 + 512.0 * F32_ERROR);
+    let [low, high] = coarsest.saturation();
+    values.iter_mut().for_each(|value| *value = value.limited(low, high).with_rounding(error));
 }
 
 /// Also gives the values as the tensor core has them, but for their rounding.

@@ -21,6 +21,7 @@ mod estimate;
 mod gemm;
 mod hidden;
 mod independent;
+mod int8_grid;
 mod moe;
 mod normed;
 mod numbers;
@@ -156,13 +157,19 @@ impl<'a> Reference<'a> {
             Product::WeightOnly { .. } if !self.exact => {
                 sums::roundings(&w, |column| definition.addend(channel, column), x.dtype())
             }
-            Product::WeightOnly { .. } | Product::Unrounded | Product::Int8 | Product::E4m3(_) => Vec::new(),
+            Product::WeightOnly { .. }
+            | Product::Unrounded
+            | Product::Int8
+            | Product::ScaledInt8(_)
+            | Product::E4m3(_) => Vec::new(),
         };
         let bias = weights.bias().map_or(0.0, |bias| bias[channel].into());
         let output = |token: &Token| {
             let sum = match product {
                 _ if self.exact => Estimate::exactly(sums::exact_sum(&token.x, &w)),
-                Product::Unrounded => sums::f32_sum(&token.x, &w, std::iter::repeat([0.0; 2])),
+                Product::Unrounded | Product::ScaledInt8(_) => {
+                    sums::f32_sum(&token.x, &w, std::iter::repeat([0.0; 2]))
+                }
                 Product::WeightOnly { .. } => sums::f32_sum(&token.x, &w, roundings.iter().copied()),
                 Product::Int8 => sums::integer_sum(&token.x, &w),
                 Product::E4m3(_) => sums::truncated_sum(&token.x, &w, accumulation),

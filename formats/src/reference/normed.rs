@@ -2,6 +2,7 @@
 
 use super::estimate::{Estimate, F32_ERROR};
 use super::independent::IndependentSum;
+use super::int8_grid::Int8Grid;
 use super::numbers::stored_as;
 use super::scaled::{BLOCK, Scaled};
 use crate::DType;
@@ -60,6 +61,12 @@ impl Leeway {
             (stored_as(codes, value * (1.0 + share)) - stored_as(codes, value * (1.0 - share))).abs()
         };
         Self::Codes(values.iter().map(span).collect())
+    }
+
+    /// For values that are about to be put on this grid, where each stands with its scale in it.
+    pub fn of_grid(grid: &Int8Grid, values: &[f32]) -> Self {
+        let share = 2.0 * f32_error(values.len()) as f32;
+        Self::Codes(values.iter().map(|&value| grid.doubt(value, share)).collect())
     }
 
     /// Adds its effect to the estimate of `x · w`.

@@ -76,6 +76,16 @@ pub(super) fn e4m3_value(byte: u8) -> f32 {
     sign * units_of_2_to_minus_9 as f32 / 512.0
 }
 
+/// A sign, two bits of exponent with a bias of 1, and one of mantissa.
+pub(super) fn e2m1_value(code: u8) -> f64 {
+    let sign = if code < 8 { 1.0 } else { -1.0 };
+    let halves = match (code / 2 % 4, code % 2) {
+        (0, mantissa) => mantissa,
+        (exponent, mantissa) => (2 + mantissa) << (exponent - 1),
+    };
+    sign * f64::from(halves) / 2.0
+}
+
 /// One row of a matrix.
 pub(super) fn elements_of(matrix: Matrix, row: usize) -> Vec<f32> {
     fn each<const SIZE: usize>(matrix: Matrix, row: usize, read: impl Fn([u8; SIZE]) -> f32) -> Vec<f32> {

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::definitions::{Product, definition};
+use super::int8_grid::Int8Grid;
 use super::normed::{Leeway, after_norm};
 use super::numbers::{elements_of, stored_as};
 use super::scaled::{BLOCK, Scaled};
@@ -64,6 +65,11 @@ impl Token {
                 (Scaled::new(values, |_| 1.0), Leeway::of_halves(operation.x.dtype(), factors))
             }
             Product::Int8 => coded(for_int8(&in_f32())),
+            Product::ScaledInt8(scaling) => {
+                let values = in_f32();
+                let grid = Int8Grid::for_token(&values, scaling);
+                (grid.snapped(&values), Leeway::of_grid(&grid, &values))
+            }
             Product::E4m3(scaling) => coded(for_e4m3(&in_f32(), scaling, shared_scale)),
         };
         (x, Some(leeway), Outcome::Computed)
@@ -90,6 +96,7 @@ impl Token {
             }
             Product::Int8 if dtype == DType::I8 => Scaled::new(as_given(), |block| 1.0 / given_scale(block)),
             Product::Int8 => for_int8(&given).rounded(),
+            Product::ScaledInt8(scaling) => Int8Grid::for_token(&given, scaling).snapped(&given),
             Product::E4m3(_) if dtype == DType::E4m3 => Scaled::new(as_given(), given_scale),
             Product::E4m3(scaling) => for_e4m3(&given, scaling, shared_scale).rounded(),
         };
@@ -104,7 +111,10 @@ impl Token {
                     Outcome::Undefined
                 }
                 Product::Int8 => Outcome::AllNan,
-                Product::Unrounded | Product::WeightOnly { .. } | Product::E4m3(_) => Outcome::Undefined,
+                Product::Unrounded
+                | Product::WeightOnly { .. }
+                | Product::ScaledInt8(_)
+                | Product::E4m3(_) => Outcome::Undefined,
             }
         };
         (x, None, outcome)

@@ -8,7 +8,8 @@ impl Weights {
     /// One layer whose outputs are those of `parts`, side by side: q, k and v, or up and gate.
     ///
     /// Each part keeps its own scales, zero points and bias, and parts may differ in N. They must agree in
-    /// format, K and groups. One x has one scale, so FP8 parts with static input scales take the largest.
+    /// format, K and groups. One x has one scale, so FP8 parts with static input scales take the largest, and W8A8
+    /// parts a range that covers all of theirs.
     pub fn fuse(parts: &[Weights]) -> Result<Self> {
         let first = parts.first().ok_or_else(|| Error::Invalid("there are no layers to fuse".into()))?;
         for (index, part) in parts.iter().enumerate() {

@@ -17,7 +17,8 @@ impl Weights {
     /// These input channels, for a row-parallel layer. Each rank takes the same columns of x, in their usual
     /// order even with act-order, and the ranks' results add up. The slice that starts at 0 keeps the bias.
     ///
-    /// Block FP8 cuts at multiples of 128, sparse weights at multiples of 4, and the rest anywhere.
+    /// Block FP8 cuts at multiples of 128, sparse weights at multiples of 4, MXFP4 of 32, NVFP4 of 16, and the rest
+    /// anywhere.
     pub fn slice_k(&self, columns: Range<usize>) -> Result<Self> {
         check_range("K", &columns, self.k())?;
         let unit = self.inner().k_unit();

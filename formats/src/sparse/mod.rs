@@ -96,6 +96,7 @@ impl WeightFormat for SparseWeights {
             stacks: true,
             act_scale: None,
             activations: Some(self.activations),
+            int8_x: None,
         }
     }
 

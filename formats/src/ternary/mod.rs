@@ -79,6 +79,7 @@ impl WeightFormat for TernaryWeights {
             stacks: false,
             act_scale: None,
             activations: None,
+            int8_x: None,
         }
     }
 

@@ -105,4 +105,10 @@ formats! {
     Fp8(crate::fp8::Fp8Weights),
     /// e4m3 with 2:4 sparsity.
     Sparse(crate::sparse::SparseWeights),
+    /// MXFP4 or NVFP4, with 16-bit x.
+    Fp4(crate::fp4::Fp4Weights),
+    /// W8A8 or W4A8: integers with 8-bit x.
+    A8(crate::a8::A8Weights),
+    /// e4m3 with 16-bit x.
+    Fp8A16(crate::fp8_a16::Fp8A16Weights),
 }

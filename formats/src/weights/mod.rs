@@ -21,7 +21,8 @@ impl Weights {
         self.shape()[1]
     }
 
-    /// `plain`, `int4`, `int8`, `ternary`, `fp8` or `sparse-fp8`.
+    /// `plain`, `int4`, `int8`, `ternary`, `fp8`, `sparse-fp8`, `mxfp4`, `nvfp4`, `fp8-a16`, `w8a8` (int8 x) or
+    /// `w4a8` (e4m3 x). The other pairs of integer weights and 8-bit x are `w8a8-fp8` and `w4a8-int8`.
     pub fn format_name(&self) -> &'static str {
         self.describe().name
     }
@@ -32,9 +33,14 @@ impl Weights {
         self.describe().format
     }
 
-    /// How 16-bit x is quantised to e4m3; `None` unless these are FP8 or sparse weights.
+    /// How 16-bit x is quantised to e4m3; `None` unless these are FP8, sparse or W4A8 weights.
     pub fn activations(&self) -> Option<ActivationScaling> {
         self.describe().activations
+    }
+
+    /// Whether any GPU kernel takes this format. The CPU runs every one.
+    pub fn has_gpu_kernel(&self) -> bool {
+        self.inner().packer().is_some()
     }
 
     pub(crate) fn describe(&self) -> Description<'_> {

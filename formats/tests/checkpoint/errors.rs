@@ -196,7 +196,7 @@ fn unsupported_formats_are_refused_by_name() {
         (Model { config: gptq().config, ..marlin }.set("checkpoint_format", "marlin"), "`marlin`"),
         (int4(SHAPE, 64).awq().set("version", "GEMV"), "`gemv`"),
         (packed().set("format", "marlin-24"), "`marlin-24`"),
-        (packed().set(INPUT, json!({"num_bits": 8})), "input_activations"),
+        (packed().set(INPUT, json!({"num_bits": 4})), "input_activations"),
         (packed().set("transform_config", json!({"config_groups": {}})), "transform_config"),
         (float().set(&format!("{WEIGHTS}/num_bits"), 4), "num_bits` is `4`"),
         (float().set("sparsity_config/format", "sparse-bitmask"), "`sparse-bitmask`"),

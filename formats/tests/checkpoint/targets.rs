@@ -45,17 +45,17 @@ fn names_outrank_patterns_in_the_order_of_their_text_and_those_classes() {
 #[test]
 fn a_group_that_the_tensors_do_not_fit_gives_way() {
     let stored = int4(SHAPE, 64).symmetric().pack_quantized();
-    let with_int8_x = |model: Model| model.set(INPUT, json!({"num_bits": 8}));
+    let with_int4_x = |model: Model| model.set(INPUT, json!({"num_bits": 4}));
     for other in [
         int4(SHAPE, 32).symmetric().pack_quantized(),
         int4(SHAPE, 64).pack_quantized(),
         bytes(SHAPE, [1, 64]).symmetric().pack_quantized(),
         bytes(SHAPE, [1, WHOLE]).float_quantized(),
-        with_int8_x(bytes(SHAPE, [1, 64]).pack_quantized()),
+        with_int4_x(bytes(SHAPE, [1, 64]).pack_quantized()),
     ] {
         assert!(reads_rightly(LAYER, &stored, &[("re:.*mlp", &stored), ("re:.*layers", &other)]).unwrap());
     }
-    let unread = with_int8_x(stored.clone());
+    let unread = with_int4_x(stored.clone());
     assert_error(
         reads_rightly(LAYER, &stored, &[("Linear", &stored), (LAYER, &unread)]),
         &["input_activations"],

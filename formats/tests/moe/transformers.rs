@@ -3,14 +3,14 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use lowbit_formats::checkpoint::{Checkpoint, CheckpointErrorKind, Dtype, TensorFile};
+use lowbit_formats::checkpoint::{Checkpoint, Dtype, TensorFile};
 use lowbit_formats::op::{Choices, Ids, Matrix, MoeOperation};
 use lowbit_formats::reference::{self, MoeReference};
-use lowbit_formats::{DType, E4m3, cpu};
+use lowbit_formats::{DType, cpu};
 use safetensors::SafeTensors;
 use serde_json::Value;
 
-use crate::model::{Model, Tensor, assert_error};
+use crate::model::{Model, Tensor};
 use crate::{relative_error, run, verify};
 
 pub fn folder(name: &str) -> PathBuf {
@@ -76,61 +76,16 @@ pub fn check(name: &str, path: &Path, rounds_x: bool) {
 
 #[test]
 fn every_family_gives_its_ids_weights_and_output() {
-    for name in
-        ["mixtral-awq", "qwen2-ct-w4a16", "qwen3-ct-w4a16", "qwen3-fp8-block", "deepseek-v3-fp8-block"]
-    {
+    for name in [
+        "mixtral-awq",
+        "qwen2-ct-w4a16",
+        "qwen3-ct-w4a16",
+        "qwen3-fp8-block",
+        "deepseek-v3-fp8-block",
+        "qwen3-next-ct-nvfp4",
+        "gpt-oss-mxfp4",
+        "qwen3-gguf",
+    ] {
         check(name, &folder(name), name.contains("fp8"));
     }
-}
-
-/// e2m1 codes, two to a byte, times the scale of each `group` of them.
-fn from_fp4(codes: &Tensor, group: usize, scale: impl Fn(usize) -> f32) -> Vec<f32> {
-    let value = |(at, code): (usize, u8)| {
-        let size = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(code % 8)];
-        scale(at / group) * if code < 8 { size } else { -size }
-    };
-    codes.bytes.iter().flat_map(|byte| [byte % 16, byte / 16]).enumerate().map(value).collect()
-}
-
-/// lowbit reads no 4-bit floats, so the model is refused, and then runs once `expand` has rewritten it in f32.
-fn check_expanded(name: &str, refusal: &str, expand: impl Fn(&mut Model)) {
-    let error = Checkpoint::open(folder(name)).unwrap().moe("model.layers.0.mlp").unwrap_err();
-    assert_eq!(error.kind(), CheckpointErrorKind::Unsupported);
-    assert_error(Err::<(), _>(error), &[refusal]);
-    let mut model = in_memory(name).labelled(Value::Null);
-    expand(&mut model);
-    check(name, model.save().path(), false);
-}
-
-#[test]
-fn qwen3_next_runs_once_its_weights_are_expanded() {
-    check_expanded("qwen3-next-ct-nvfp4", "nvfp4", |model| {
-        let layers =
-            model.tensors.keys().filter_map(|name| name.strip_suffix(".weight_packed").map(str::to_owned));
-        for layer in Vec::from_iter(layers) {
-            let [codes, scales, global, _] =
-                ["weight_packed", "weight_scale", "weight_global_scale", "input_global_scale"]
-                    .map(|part| model.tensors.remove(&format!("{layer}.{part}")).unwrap());
-            let global: f32 = bytemuck::pod_read_unaligned(&global.bytes);
-            let values = from_fp4(&codes, 16, |group| E4m3::from_bits(scales.bytes[group]).to_f32() / global);
-            let shape = [codes.shape[0], 2 * codes.shape[1]];
-            model.tensors.insert(format!("{layer}.weight"), Tensor::floats(Dtype::F32, &shape, &values));
-        }
-    });
-}
-
-#[test]
-fn gpt_oss_runs_once_its_weights_are_expanded() {
-    check_expanded("gpt-oss-mxfp4", "mxfp4", |model| {
-        for stack in ["gate_up_proj", "down_proj"].map(|name| format!("model.layers.0.mlp.experts.{name}")) {
-            let [codes, scales] =
-                ["blocks", "scales"].map(|part| model.tensors.remove(&format!("{stack}_{part}")).unwrap());
-            let values = from_fp4(&codes, 32, |group| 2f32.powi(i32::from(scales.bytes[group]) - 127));
-            // Unquantised, it is `[E, K, N]`.
-            let [experts, n, k] = [codes.shape[0], codes.shape[1], 32 * codes.shape[2]];
-            let source = |at: usize| values[at / (n * k) * n * k + at % n * k + at / n % k];
-            let transposed = Vec::from_iter((0..values.len()).map(source));
-            model.tensors.insert(stack, Tensor::floats(Dtype::F32, &[experts, k, n], &transposed));
-        }
-    });
 }

@@ -55,10 +55,13 @@ impl<B: Tiled> PackedLayer<B> {
     ) -> Result<Self> {
         let (gpu, name) = (planners.gpu(), up[0].format_name());
         let format = pack::format_of(&up[0]).map_err(|_| {
-            Error::Unsupported(
-                "these weights are not quantised, and no GPU kernel takes such; quantise them, or use the CPU device"
-                    .into(),
-            )
+            Error::Unsupported(match up[0] {
+                Weights::Plain(_) => {
+                    "these weights are not quantised, and no GPU kernel takes such; quantise them, or use the CPU device"
+                        .into()
+                }
+                _ => format!("no GPU kernel takes {name} weights; use the CPU device"),
+            })
         })?;
         if !B::takes(format) {
             return Err(gpu.no_kernel_for(name));

@@ -1,5 +1,6 @@
 //! `MODEL` as a Hugging Face name. Every request goes to a mock that the test starts.
 
+mod gguf;
 mod mock;
 
 use std::fs;

@@ -34,6 +34,9 @@ pub(super) fn with_quantization(export: &Export) -> Value {
         }),
         Scheme::Int4 | Scheme::Int8 => compressed_tensors(export, "pack-quantized", &exceptions("re:")),
         Scheme::Fp8 | Scheme::SparseFp8 => compressed_tensors(export, "float-quantized", &exceptions("re:")),
+        Scheme::W8a8 => compressed_tensors(export, "int-quantized", &exceptions("re:")),
+        Scheme::Mxfp4 => compressed_tensors(export, "mxfp4-pack-quantized", &exceptions("re:")),
+        Scheme::Nvfp4 => compressed_tensors(export, "nvfp4-pack-quantized", &exceptions("re:")),
     };
     let mut config =
         export.source.config.model.as_ref().map(|model| model.entries.clone()).unwrap_or_default();
@@ -85,13 +88,12 @@ fn groups<'e>(export: &'e Export) -> Vec<(Vec<String>, &'e Recipe)> {
 }
 
 fn compressed_tensors(export: &Export, format: &str, ignore: &[String]) -> Value {
-    let is_int = matches!(export.scheme, Scheme::Int4 | Scheme::Int8);
     let group = |(number, (targets, recipe)): (usize, (Vec<String>, &Recipe))| {
         let group = json!({
             "targets": targets,
             "format": format,
             "weights": weight_arguments(export.scheme, recipe),
-            "input_activations": (!is_int).then(|| input_arguments(recipe.group_size)),
+            "input_activations": input_arguments(export.scheme, recipe.group_size),
             "output_activations": null,
         });
         (format!("group_{number}"), group)
@@ -118,25 +120,44 @@ fn compressed_tensors(export: &Export, format: &str, ignore: &[String]) -> Value
 }
 
 fn weight_arguments(scheme: Scheme, &Recipe { group_size, zero_points, .. }: &Recipe) -> Value {
-    let is_int = matches!(scheme, Scheme::Int4 | Scheme::Int8);
-    json!({
-        "type": if is_int { "int" } else { "float" },
-        "num_bits": if scheme == Scheme::Int4 { 4 } else { 8 },
+    let (number, bits, grouping) = match scheme {
+        Scheme::Int4 => ("int", 4, "group"),
+        Scheme::Int8 | Scheme::W8a8 => ("int", 8, "group"),
+        Scheme::Fp8 | Scheme::SparseFp8 => ("float", 8, "block"),
+        Scheme::Mxfp4 => ("float", 4, "group"),
+        Scheme::Nvfp4 => ("float", 4, "tensor_group"),
+        Scheme::Ternary => unreachable!("ternary is written as BitNet"),
+    };
+    let mut arguments = json!({
+        "type": number,
+        "num_bits": bits,
         "symmetric": !zero_points,
         "dynamic": false,
-        "strategy": group_size.map_or("channel", |_| if is_int { "group" } else { "block" }),
-        "group_size": group_size.filter(|_| is_int),
-        "block_structure": group_size.filter(|_| !is_int).map(|size| [size, size]),
-    })
+        "strategy": group_size.map_or("channel", |_| grouping),
+        "group_size": group_size.filter(|_| grouping != "block"),
+        "block_structure": group_size.filter(|_| grouping == "block").map(|size| [size, size]),
+    });
+    match scheme {
+        Scheme::Mxfp4 => arguments["scale_dtype"] = "torch.uint8".into(),
+        Scheme::Nvfp4 => arguments["scale_dtype"] = "torch.float8_e4m3fn".into(),
+        _ => {}
+    }
+    arguments
 }
 
-fn input_arguments(group_size: Option<usize>) -> Value {
-    json!({
-        "type": "float",
+/// `None` where x stays in 16 bits.
+fn input_arguments(scheme: Scheme, group_size: Option<usize>) -> Option<Value> {
+    let number = match scheme {
+        Scheme::Fp8 | Scheme::SparseFp8 => "float",
+        Scheme::W8a8 => "int",
+        Scheme::Int4 | Scheme::Int8 | Scheme::Ternary | Scheme::Mxfp4 | Scheme::Nvfp4 => return None,
+    };
+    Some(json!({
+        "type": number,
         "num_bits": 8,
         "symmetric": true,
         "dynamic": true,
         "strategy": group_size.map_or("token", |_| "group"),
         "group_size": group_size,
-    })
+    }))
 }

@@ -10,7 +10,8 @@ use crate::buffer::{try_collect, try_concat, try_zeroed};
 use crate::checkpoint::writer::Slot;
 use crate::quantize::{self, Scheme};
 use crate::{
-    FP8_BLOCK, Fp8Scales, Groups, IntWeights, PlainWeights, Result, SparseWeights, TernaryWeights, Weights,
+    FP8_BLOCK, Fp8Scales, Groups, IntWeights, MXFP4_BLOCK, NVFP4_BLOCK, PlainWeights, Result, SparseWeights,
+    TernaryWeights, Weights,
 };
 
 /// The group sizes to fall back on, which are the kernels' own.
@@ -28,7 +29,12 @@ pub(super) struct Recipe {
 
 /// The group size that the caller or the scheme asks for.
 pub(super) fn asked_group_size(scheme: Scheme, given: Option<usize>) -> Option<usize> {
-    given.or((scheme == Scheme::Int4).then_some(GROUP_SIZES[0]))
+    given.or(match scheme {
+        Scheme::Int4 => Some(GROUP_SIZES[0]),
+        Scheme::Mxfp4 => Some(MXFP4_BLOCK),
+        Scheme::Nvfp4 => Some(NVFP4_BLOCK),
+        Scheme::Int8 | Scheme::Ternary | Scheme::Fp8 | Scheme::SparseFp8 | Scheme::W8a8 => None,
+    })
 }
 
 /// The group size nearest to what was asked that suits all of these shapes. `None` is per channel.
@@ -49,7 +55,8 @@ pub(super) fn dividing_group_size(
                 .find(|&size| shapes.iter().all(|[_, k]| k.is_multiple_of(size)))
         }
         Scheme::Fp8 => shapes.as_flattened().iter().all(|size| size.is_multiple_of(asked)).then_some(asked),
-        Scheme::Ternary | Scheme::SparseFp8 => None,
+        Scheme::Mxfp4 | Scheme::Nvfp4 => Some(asked),
+        Scheme::Ternary | Scheme::SparseFp8 | Scheme::W8a8 => None,
     }
 }
 
@@ -66,6 +73,12 @@ impl Recipe {
         }
         if scheme == Scheme::SparseFp8 && !k.is_multiple_of(4) {
             return Err("the format needs K to be a multiple of 4");
+        }
+        if scheme == Scheme::Mxfp4 && !k.is_multiple_of(MXFP4_BLOCK) {
+            return Err("the format needs K to be a multiple of 32");
+        }
+        if scheme == Scheme::Nvfp4 && !k.is_multiple_of(NVFP4_BLOCK) {
+            return Err("the format needs K to be a multiple of 16");
         }
         let group_size = dividing_group_size(scheme, options.group_size, &[shape]);
         Ok(Self {
@@ -113,6 +126,18 @@ impl Recipe {
             Scheme::Fp8 => {
                 vec![slot("weight", Dtype::F8_E4M3, &[n, k]), scales(n / self.group_size.unwrap_or(1))]
             }
+            Scheme::W8a8 => vec![slot("weight", Dtype::I8, &[n, k]), scales(n)],
+            Scheme::Mxfp4 => {
+                vec![
+                    slot("weight_packed", Dtype::U8, &[n, k / 2]),
+                    slot("weight_scale", Dtype::U8, &[n, groups]),
+                ]
+            }
+            Scheme::Nvfp4 => vec![
+                slot("weight_packed", Dtype::U8, &[n, k / 2]),
+                slot("weight_scale", Dtype::F8_E4M3, &[n, groups]),
+                slot("weight_global_scale", Dtype::F32, &[1]),
+            ],
             Scheme::Ternary => {
                 vec![slot("weight", Dtype::U8, &[n / 4, k]), slot("weight_scale", Dtype::F32, &[1])]
             }
@@ -156,6 +181,18 @@ impl Recipe {
                 let kept = bytemuck::cast_slice(&sparse.values).into();
                 vec![kept, stored(sparse.scales())?, shape, bitmask(sparse)?.into()]
             }
+            Weights::Fp4(fp4) => {
+                let (blocks, channels) = fp4.tables();
+                // The quantiser gives every row one power of two, and the file's scale divides.
+                let global = channels.first().map(|scale| scale.recip().to_le_bytes().to_vec().into());
+                [fp4.codes().as_bytes().into(), blocks.into()].into_iter().chain(global).collect()
+            }
+            Weights::A8(a8) => {
+                let codes = a8.integers().codes().as_bytes();
+                let signed = try_collect(codes.len(), codes.iter().map(|code| code.wrapping_sub(128)))?;
+                vec![signed.into(), stored(a8.integers().scales())?]
+            }
+            Weights::Fp8A16(_) => unreachable!("no scheme gives FP8 with 16-bit x"),
             Weights::Plain(plain) => vec![plain.values().as_bytes().into()],
         })
     }

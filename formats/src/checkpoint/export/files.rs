@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
-use crate::checkpoint::Checkpoint;
 use crate::checkpoint::config::CONFIG_FILE;
 use crate::checkpoint::error::{CheckpointError, Result};
+use crate::checkpoint::folder::Folder;
 use crate::checkpoint::json::Section;
 
 const OTHER_RUNTIME: &str = "the unquantised weights, for another runtime";
@@ -25,7 +25,7 @@ pub(super) struct Files {
 }
 
 impl Files {
-    pub fn of(source: &Checkpoint) -> Result<Self> {
+    pub fn of(source: &Folder) -> Result<Self> {
         let (folder, mut files) = (&source.config.folder, Self::default());
         let is_whole = source.path.is_dir();
         // Without a config, the folder of a lone file is no model's.
@@ -91,7 +91,7 @@ pub(super) fn by_name(path: &Path) -> Option<&'static str> {
 }
 
 /// Whether a subfolder holds an earlier output, or the same model once more.
-fn is_another_copy(source: &Checkpoint, folder: &Path) -> bool {
+fn is_another_copy(source: &Folder, folder: &Path) -> bool {
     let Ok(config) = Section::read(&folder.join(CONFIG_FILE)) else { return false };
     let model_type = config.entries.get("model_type").and_then(|name| name.as_str());
     config.entries.contains_key("quantization_config")

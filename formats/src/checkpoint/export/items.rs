@@ -8,9 +8,10 @@ use super::family::{ExpertLoading, PROJECTIONS, expert_parts};
 use super::select::Choice;
 use crate::Weights;
 use crate::checkpoint::error::Result;
+use crate::checkpoint::folder::Folder;
 use crate::checkpoint::layer::Layer;
 use crate::checkpoint::writer::Slot;
-use crate::checkpoint::{Checkpoint, StoredTensor, read};
+use crate::checkpoint::{StoredTensor, read};
 use crate::quantize::{Scheme, relative_error};
 
 pub(super) enum Item<'a> {
@@ -22,7 +23,7 @@ pub(super) enum Item<'a> {
 
 /// The quantised layers, and then all else that the source has.
 pub(super) fn items<'a>(
-    source: &'a Checkpoint,
+    source: &'a Folder,
     choices: Vec<Choice<'a>>,
     scheme: Scheme,
     loading: ExpertLoading,
@@ -101,7 +102,7 @@ impl<'a> Item<'a> {
     /// Gives `put` each tensor's name and the parts of its bytes. A quantised layer has a report.
     pub fn write(
         &self,
-        source: &Checkpoint,
+        source: &Folder,
         mut put: impl FnMut(&str, &[&[u8]]) -> Result<()>,
     ) -> Result<Option<LayerReport<'a>>> {
         let (layer, recipe) = match self {

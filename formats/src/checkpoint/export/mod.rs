@@ -20,19 +20,20 @@ use self::family::{Family, expert_parts};
 use self::files::Files;
 use self::items::Item;
 use self::select::{FOR_OTHER_LOADERS, Selector};
-use super::Checkpoint;
 use super::config::CONFIG_FILE;
 use super::error::{CheckpointError, Result};
+use super::folder::Folder;
 use super::output::Staging;
 use super::shards::{INDEX_FILE, SINGLE_FILE};
 use super::writer::{Slot, TensorWriter};
+use super::{Checkpoint, Source};
 use crate::PlainWeights;
 use crate::quantize::{Scheme, quantize};
 
 /// The plan for a quantised copy of a model.
 #[doc(hidden)]
 pub struct Export<'a> {
-    source: &'a Checkpoint,
+    source: &'a Folder,
     scheme: Scheme,
     options: ExportOptions,
     family: Family,
@@ -82,6 +83,9 @@ impl<'a> Export<'a> {
     /// As [`Self::plan`], with every option.
     pub fn plan_with(source: &'a Checkpoint, scheme: Scheme, options: &ExportOptions) -> Result<Self> {
         let refuse = |cause: &dyn std::fmt::Display| CheckpointError::unsupported(&source.path, cause);
+        let Source::Folder(source) = &source.source else {
+            return Err(refuse(&"it is a GGUF model; start from the f16, bf16 or f32 model in safetensors"));
+        };
         if !matches!(source.config.method, Ok(None)) {
             return Err(refuse(&"it is quantised already; start from the f16, bf16 or f32 model"));
         }
@@ -158,6 +162,8 @@ impl<'a> Export<'a> {
             }),
             matches!(scheme, Scheme::Ternary | Scheme::SparseFp8)
                 .then(|| format!("{scheme} harms a model that was not trained for it")),
+            matches!(scheme, Scheme::Mxfp4 | Scheme::Nvfp4 | Scheme::W8a8)
+                .then(|| format!("lowbit runs {scheme} only on the CPU")),
             (scheme == Scheme::SparseFp8)
                 .then(|| "current transformers and vLLM no longer load sparse-fp8; lowbit does".into()),
             options.lowbit_only.then(|| "this copy is for lowbit: other loaders may refuse or misread it".into()),

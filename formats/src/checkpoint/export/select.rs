@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use super::encode::{Recipe, dividing_group_size};
 use super::family::{ExpertLoading, Family, PROJECTIONS, expert_parts, role, tower_of};
 use super::{ExportOptions, patterns};
-use crate::checkpoint::Checkpoint;
 use crate::checkpoint::error::{CheckpointError, Result, suggest};
+use crate::checkpoint::folder::Folder;
 use crate::checkpoint::layer::{Layer, last_part};
 use crate::quantize::Scheme;
 
@@ -46,7 +46,7 @@ pub(super) struct Selector<'s> {
 }
 
 impl Selector<'_> {
-    pub fn choose<'a>(&self, source: &'a Checkpoint) -> Result<Vec<Choice<'a>>> {
+    pub fn choose<'a>(&self, source: &'a Folder) -> Result<Vec<Choice<'a>>> {
         let layers =
             source.layer_names().into_iter().map(|name| source.layer(name)).collect::<Result<Vec<_>>>()?;
         let asked = self.asked_to_skip(source, &layers)?;
@@ -78,7 +78,7 @@ impl Selector<'_> {
         Ok(choices)
     }
 
-    fn asked_to_skip<'a>(&self, source: &Checkpoint, layers: &[Layer<'a>]) -> Result<HashSet<&'a str>> {
+    fn asked_to_skip<'a>(&self, source: &Folder, layers: &[Layer<'a>]) -> Result<HashSet<&'a str>> {
         let (mut skipped, others) = (HashSet::new(), source.other_matrices());
         for pattern in &self.options.skip {
             let refuse = |cause| {

@@ -19,8 +19,8 @@ const FAMILIES: [(&str, Parser); 6] = [
 
 const EXPERT_COUNT: [&str; 3] = ["num_local_experts", "num_experts", "n_routed_experts"];
 const QWEN_SHARED: SharedNames = SharedNames { expert: "shared_expert", gate: Some("shared_expert_gate") };
-const GPT_OSS_LIMIT: f32 = 7.0;
-const GPT_OSS_ALPHA: f32 = 1.702;
+pub(in crate::checkpoint) const GPT_OSS_LIMIT: f32 = 7.0;
+pub(in crate::checkpoint) const GPT_OSS_ALPHA: f32 = 1.702;
 
 /// A model's blocks. Names are within a block.
 pub(super) struct Family {

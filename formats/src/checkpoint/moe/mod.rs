@@ -5,26 +5,24 @@ mod family;
 use std::collections::BTreeSet;
 
 use self::family::{Family, SharedNames};
+pub(super) use self::family::{GPT_OSS_ALPHA, GPT_OSS_LIMIT};
 use super::config::CONFIG_FILE;
 use super::error::{CheckpointError, CheckpointErrorKind, Result, suggest};
+use super::folder::Folder;
 use super::layer::{Layer, last_part};
-use super::{Checkpoint, StoredTensor, read};
+use super::{StoredTensor, blocks_among, read};
 use crate::moe::{Expert, MoeWeights, Router, SharedExpert};
 use crate::{PlainWeights, Weights};
 
 /// Gate, up and down.
 type Projections = [&'static str; 3];
-const USUAL_PROJECTIONS: Projections = ["gate_proj", "up_proj", "down_proj"];
+pub(super) const USUAL_PROJECTIONS: Projections = ["gate_proj", "up_proj", "down_proj"];
 const MIXTRAL_PROJECTIONS: Projections = ["w1", "w3", "w2"];
 
 /// A router's matrix and bias, and what calibration leaves beside a matrix that it did not quantise.
 const ROUTER_PARTS: [&str; 6] = ["weight", "bias", "weight_shape", "input_scale", "_amax", "_extra_state"];
 
-impl Checkpoint {
-    /// A mixture of experts, such as `model.layers.3.mlp`, with the routing that `config.json` gives it.
-    ///
-    /// Every expert must be there, but the block keeps none: [`MoeWeights::expert`] reads one each time, and
-    /// [`MoeWeights::load`] all. So damage inside a later expert shows only then, as [`crate::Error::Checkpoint`].
+impl Folder {
     pub fn moe(&self, name: &str) -> Result<MoeWeights<'_>> {
         let experts = format!("{name}.experts.");
         if self.shards.under(&experts).next().is_none() && self.stacks.names_under(&experts).next().is_none()
@@ -49,20 +47,12 @@ impl Checkpoint {
             .map_err(|error| block.refused("", error))
     }
 
-    /// The name of every module that has experts, with numbers in numerical order.
-    pub fn moe_names(&self) -> Vec<&str> {
-        let layers = self.layer_names().into_iter();
-        let mut names: Vec<_> = layers.filter_map(|layer| Some(layer.split_once(".experts.")?.0)).collect();
-        names.dedup();
-        names
-    }
-
     fn has_layer(&self, name: &str) -> bool {
         Layer::find(&self.shards, name).is_some() || self.stacks.layer(&self.shards, name).is_some()
     }
 
     fn no_such_block(&self, name: &str) -> CheckpointError {
-        let advice = suggest(name, self.moe_names().into_iter());
+        let advice = suggest(name, blocks_among(self.layer_names()).into_iter());
         let cause = match self.has_layer(&format!("{name}.{}", USUAL_PROJECTIONS[2])) {
             true => format!(
                 "`{name}` is a dense MLP, whose layers are read one by one; of expert blocks, {advice}"
@@ -76,7 +66,7 @@ impl Checkpoint {
 /// One block of a model. Its methods take names within it.
 #[derive(Clone)]
 struct Block<'a> {
-    model: &'a Checkpoint,
+    model: &'a Folder,
     name: String,
     projections: Projections,
 }
@@ -139,7 +129,7 @@ impl Block<'_> {
 
     /// Checks, by names alone, that every layer is there and that the block holds nothing else.
     fn check_tensors(&self, family: &Family) -> Result<()> {
-        let Checkpoint { shards, .. } = self.model;
+        let Folder { shards, .. } = self.model;
         let one_too_many = self.full(&format!("experts.{}.{}", family.experts, self.projections[0]));
         if self.model.has_layer(&one_too_many) {
             let cause = format_args!("it holds an expert beyond the {} that the router has", family.experts);

@@ -1,4 +1,4 @@
-//! The tensors of compressed-tensors: packed integers, FP8, and 2:4 sparse FP8.
+//! The tensors of compressed-tensors: integers, 4-bit floats, FP8, and 2:4 sparse FP8.
 
 use safetensors::Dtype;
 
@@ -19,40 +19,61 @@ use crate::{
 pub(super) fn read(config: &Compressed, layer: &Layer) -> Result<Weights> {
     let scheme = config.scheme(layer)?;
     match scheme.kind {
-        Kind::Int { bits, symmetric, act_order } => {
+        Kind::Int { bits, symmetric, act_order, input } => {
             super::refuse_stack(layer)?;
-            let packed = layer.matrix_named("weight_packed")?.of_type(Dtype::I32)?;
-            let shape = checked_shape(layer, layer.required("weight_shape")?.dimensions()?)?;
-            let because = format_args!("{} at {bits} bits", Shape(shape));
-            packed.shaped(&[shape[0], shape[1].div_ceil(fields_per_word(bits))], because)?;
+            let codes = if layer.matrix_kind() == "weight" {
+                unpacked_codes(layer, bits)
+            } else {
+                packed_codes(layer, bits)
+            }?;
+            let shape = codes.shape();
             let grid = Grid { shape, block: scheme.block };
             let scales = grid.check(layer.required("weight_scale")?, grid.size())?.finite()?;
             let scales = layer.checked(grid.for_each_row(scales))?;
             let groups = packing::groups(layer, "weight_g_idx", shape, &grid.natural_groups(), act_order)?;
-            let codes = buffer::try_copied(words(&packed))
-                .and_then(|words| packing::codes_from_words(bits, shape, words));
-            let weights = layer.checked(codes.and_then(|codes| IntWeights::new(codes, groups, scales)))?;
-            if symmetric && layer.optional("weight_zero_point").is_none() {
-                return Ok(weights.into());
+            let mut weights = layer.checked(IntWeights::new(codes, groups, scales))?;
+            if !symmetric || layer.optional("weight_zero_point").is_some() {
+                let points = grid.zero_points(layer.required("weight_zero_point")?, bits)?;
+                weights = layer
+                    .checked(grid.for_each_row(points).and_then(|points| weights.with_zero_points(points)))?;
             }
-            let points = grid.zero_points(layer.required("weight_zero_point")?, bits)?;
-            layer
-                .checked(grid.for_each_row(points).and_then(|points| weights.with_zero_points(points)))
-                .map(Weights::from)
+            match input {
+                Some(input) => input.apply(layer, weights),
+                None => Ok(weights.into()),
+            }
         }
+        Kind::Fp4(fp4) => fp4.read(layer),
         Kind::Fp8(input) if layer.matrix_kind() == "compressed" => {
             read_sparse(layer, &Fp8::new(scheme.block, input))
         }
         Kind::Fp8(input) => {
-            let dense = Fp8::new(scheme.block, input).read_dense(layer)?;
+            let fp8 = Fp8::new(scheme.block, input);
+            let dense = fp8.read_dense(layer)?;
             // The same values on a faster kernel. A layer that pruning skipped stays dense.
             match config.pruned_two_of_four.then(|| SparseWeights::from_dense(&dense)) {
                 Some(Ok(sparse)) => Ok(sparse.into()),
                 Some(Err(error @ Error::OutOfMemory { .. })) => Err(layer.matrix.refused(error)),
-                _ => Ok(dense.into()),
+                _ => Ok(fp8.for_its_input(dense)),
             }
         }
     }
+}
+
+fn packed_codes(layer: &Layer, bits: u32) -> Result<Codes> {
+    let packed = layer.matrix_named("weight_packed")?.of_type(Dtype::I32)?;
+    let shape = checked_shape(layer, layer.required("weight_shape")?.dimensions()?)?;
+    let because = format_args!("{} at {bits} bits", Shape(shape));
+    packed.shaped(&[shape[0], shape[1].div_ceil(fields_per_word(bits))], because)?;
+    layer.checked(
+        buffer::try_copied(words(&packed)).and_then(|words| packing::codes_from_words(bits, shape, words)),
+    )
+}
+
+/// `int-quantized` has a signed byte for each weight, even of 4 bits.
+fn unpacked_codes(layer: &Layer, bits: u32) -> Result<Codes> {
+    let stored = layer.matrix.of_type(Dtype::I8)?;
+    let shape = checked_shape(layer, stored.matrix()?)?;
+    layer.checked(Codes::from_signed(bits, shape, bytemuck::cast_slice(stored.bytes)))
 }
 
 fn read_sparse(layer: &Layer, fp8: &Fp8) -> Result<Weights> {

@@ -50,7 +50,7 @@ impl Compressed {
             settings.unsupported(
                 "config_groups",
                 "empty",
-                "int4, int8 and FP8 weights, not 16-bit sparse ones",
+                "integer, FP8 and 4-bit float weights, not 16-bit sparse ones",
             )
         })?;
         let (mut groups, mut targets) = (Vec::new(), Vec::new());

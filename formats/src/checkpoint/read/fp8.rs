@@ -8,7 +8,7 @@ use super::unapplied::check_keys;
 use crate::checkpoint::error::Result;
 use crate::checkpoint::json::Section;
 use crate::checkpoint::layer::Layer;
-use crate::{ActivationScaling, E4m3, FP8_BLOCK, Fp8Scales, Fp8Weights, Weights};
+use crate::{ActivationScaling, E4m3, FP8_BLOCK, Fp8A16Weights, Fp8Scales, Fp8Weights, Weights};
 
 /// What writers call the weights' scales, and the calibrated scale of x.
 const WEIGHT_SCALES: [&str; 4] = ["weight_scale_inv", "weight_scale", "scale", "qscale_weight"];
@@ -33,9 +33,10 @@ pub(in crate::checkpoint) struct Fp8 {
 /// How an FP8 layer's activations are scaled.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Input {
-    /// By block if the weights are, and otherwise by token. No FP8 kernel takes x in 16 bits, so this stands for
-    /// that too.
+    /// By block if the weights are, and otherwise by token.
     Usual,
+    /// Not at all. Where x is quantised all the same, as it is on a GPU, it is as for `Usual`.
+    Unquantised,
     Dynamic(ActivationScaling),
     Static,
     /// By token, under the config's cap if it has one.
@@ -83,7 +84,11 @@ impl Fp8 {
     }
 
     pub fn read(&self, layer: &Layer) -> Result<Weights> {
-        self.read_dense(layer).map(Weights::from)
+        self.read_dense(layer).map(|dense| self.for_its_input(dense))
+    }
+
+    pub(super) fn for_its_input(&self, dense: Fp8Weights) -> Weights {
+        if self.input == Input::Unquantised { Fp8A16Weights::new(dense).into() } else { dense.into() }
     }
 
     pub(super) fn read_dense(&self, layer: &Layer) -> Result<Fp8Weights> {
@@ -123,8 +128,8 @@ impl Fp8 {
 
     pub(super) fn activations(&self, layer: &Layer, scales: &Fp8Scales) -> Result<ActivationScaling> {
         match (self.input, scales) {
-            (Input::Usual, Fp8Scales::Block(_)) => Ok(ActivationScaling::Block),
-            (Input::Usual, _) => Ok(ActivationScaling::Token),
+            (Input::Usual | Input::Unquantised, Fp8Scales::Block(_)) => Ok(ActivationScaling::Block),
+            (Input::Usual | Input::Unquantised, _) => Ok(ActivationScaling::Token),
             (Input::Dynamic(scaling), _) => Ok(scaling),
             (Input::Static, _) => static_scale(layer),
             (Input::Capped(cap), _) => capped(layer, cap),
@@ -132,7 +137,7 @@ impl Fp8 {
     }
 }
 
-fn static_scale(layer: &Layer) -> Result<ActivationScaling> {
+pub(super) fn static_scale(layer: &Layer) -> Result<ActivationScaling> {
     let name = INPUT_SCALES.into_iter().find(|name| layer.peek(name).is_some());
     let stored = layer.required(name.unwrap_or(INPUT_SCALES[0]))?;
     let scale = stored.shaped(&[1], "static activations")?.finite()?[0];

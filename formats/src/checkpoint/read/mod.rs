@@ -1,10 +1,12 @@
 //! Turns a layer's tensors into logical weights, with a module for each format.
 
+mod a8;
 mod awq;
 mod bitnet;
 mod compressed;
 mod compressed_config;
 mod compressed_scheme;
+mod fp4;
 mod fp8;
 mod fp8_scales;
 mod gptq;
@@ -37,7 +39,7 @@ use crate::{PlainValues, PlainWeights, Weights, threads};
 type Parser = fn(&Section) -> Result<Reader>;
 
 /// Each `quant_method` that lowbit reads.
-const METHODS: [(&str, Parser); 8] = [
+const METHODS: [(&str, Parser); 9] = [
     ("gptq", |settings| Integer::gptq(settings).map(Reader::Integer)),
     ("awq", |settings| Integer::awq(settings).map(Reader::Integer)),
     ("auto-round", |settings| Integer::auto_round(settings).map(Reader::Integer)),
@@ -45,6 +47,7 @@ const METHODS: [(&str, Parser); 8] = [
     ("fp8", |settings| Fp8::parse(settings).map(Reader::Fp8)),
     ("fbgemm_fp8", |settings| Fp8::fbgemm(settings).map(Reader::Fp8)),
     ("modelopt", |settings| ModelOpt::parse(settings).map(Reader::ModelOpt)),
+    ("mxfp4", |_| Ok(Reader::GptOss)),
     ("bitnet", |settings| Bitnet::parse(settings).map(Reader::Bitnet)),
 ];
 
@@ -61,6 +64,7 @@ enum Reader {
     Compressed(Box<Compressed>),
     Fp8(Fp8),
     ModelOpt(ModelOpt),
+    GptOss,
     Bitnet(Bitnet),
 }
 
@@ -83,7 +87,7 @@ pub(super) fn method_named(settings: &Section) -> Result<Option<String>> {
     let usual = |name: String| match name.as_str() {
         "compressed_tensors" => "compressed-tensors".to_owned(),
         "auto_round" | "autoround" => "auto-round".to_owned(),
-        "modelopt_fp8" | "modelopt_mixed" => "modelopt".to_owned(),
+        "modelopt_fp4" | "modelopt_fp8" | "modelopt_mixed" => "modelopt".to_owned(),
         _ => name,
     };
     Ok(settings.name(&["quant_method", "method"])?.map(usual))
@@ -94,7 +98,8 @@ pub(super) fn layer(layer: &Layer, shards: &Shards, config: &Config) -> Result<W
     config.extra_step.as_ref().map_or(Ok(()), |step| step.check(layer))?;
     let weights = scaled_activation::apply(layer, shards, own_tensors(layer, config)?)?;
     let is_left_plain = matches!(weights, Weights::Plain(_)) && !matches!(config.method, Ok(None));
-    unapplied::check_tensors(layer, is_left_plain || weights.activations().is_some())?;
+    let follows_config = matches!(weights, Weights::Fp4(_) | Weights::A8(_) | Weights::Fp8A16(_));
+    unapplied::check_tensors(layer, is_left_plain || follows_config || weights.activations().is_some())?;
     Ok(weights)
 }
 
@@ -109,6 +114,7 @@ fn own_tensors(layer: &Layer, config: &Config) -> Result<Weights> {
         Ok(Some(Reader::Compressed(compressed))) => compressed::read(compressed, layer)?,
         Ok(Some(Reader::Fp8(fp8))) => fp8.read(layer)?,
         Ok(Some(Reader::ModelOpt(modelopt))) => modelopt.read(layer)?,
+        Ok(Some(Reader::GptOss)) => fp4::read_gpt_oss(layer)?,
         Ok(Some(Reader::Bitnet(bitnet))) => return bitnet.read(layer),
         Ok(None) => {
             return Err(layer.matrix.unsupported(format_args!(
@@ -150,9 +156,9 @@ pub(super) fn plain(layer: &Layer) -> Result<PlainWeights> {
 /// For the formats whose writers store each expert alone.
 fn refuse_stack(layer: &Layer) -> Result<()> {
     match layer.expert {
-        Some(_) => {
-            Err(layer.matrix.unsupported("lowbit reads stacked experts only unquantised or as dense FP8"))
-        }
+        Some(_) => Err(layer.matrix.unsupported(
+            "lowbit reads stacked experts only unquantised, as dense FP8, or as gpt-oss's MXFP4",
+        )),
         None => Ok(()),
     }
 }

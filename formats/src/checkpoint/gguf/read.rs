@@ -1,0 +1,161 @@
+//! Turns a layer's rows into logical weights, without changing a value.
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+use rayon::prelude::*;
+use safetensors::Dtype;
+
+use super::blocks::Block;
+use super::types::{Coding, Integers, Type};
+use super::{Gguf, Layer};
+use crate::checkpoint::error::Result;
+use crate::limits::check_shape;
+use crate::{Codes, Error, Groups, IntWeights, PlainValues, PlainWeights, Weights, buffer};
+
+/// A layer's rows in the file.
+struct StoredRows<'a> {
+    layer: &'a Layer<'a>,
+    shape: [usize; 2],
+    bytes: &'a [u8],
+    row_bytes: usize,
+}
+
+pub(super) fn layer(model: &Gguf, layer: &Layer) -> Result<Weights> {
+    let (matrix, shape) = (layer.matrix, [layer.rows.count, layer.matrix.columns()]);
+    let (kind, stored) = (matrix.kind()?, matrix.stored()?);
+    check_shape(shape[0], shape[1]).map_err(|error| matrix.unsupported(error))?;
+    let bias = bias(model, layer)?;
+    let rows = StoredRows { layer, shape, bytes: stored.bytes, row_bytes: matrix.row_bytes()? };
+    let weights = match kind.coding {
+        Coding::Plain(Dtype::F16) => rows.plain::<f16>(),
+        Coding::Plain(Dtype::BF16) => rows.plain::<bf16>(),
+        Coding::Plain(_) => rows.plain::<f32>(),
+        Coding::Blocks(integers) => rows.integers(kind, integers).map(Weights::from),
+    };
+    weights
+        .and_then(|weights| bias.into_iter().try_fold(weights, Weights::with_bias))
+        .map_err(|error| stored.refused(error))
+}
+
+/// Also refuses any other companion of the matrix, such as a `.scale`.
+fn bias(model: &Gguf, layer: &Layer) -> Result<Option<Vec<f32>>> {
+    let mut bias = None;
+    // A tied head has the companions of the embeddings too, but for their bias.
+    let tied = Some(layer.matrix.module()).filter(|&module| module != layer.module);
+    let prefixes = Vec::from_iter([layer.module].into_iter().chain(tied).map(|module| format!("{module}.")));
+    for (prefix, tensor) in
+        prefixes.iter().flat_map(|prefix| model.tensors_under(prefix).map(move |tensor| (prefix, tensor)))
+    {
+        match &tensor.entry.name[prefix.len()..] {
+            "weight" => {}
+            "bias" if *prefix != prefixes[0] => {}
+            "bias" => {
+                let shape = &layer.matrix.entry.shape;
+                let stored = tensor
+                    .stored()?
+                    .shaped(&shape[..shape.len() - 1], format_args!("a matrix of {shape:?}"))?;
+                let values = stored.finite()?;
+                let own = (0..layer.rows.count).map(|row| values[layer.source(row)]);
+                bias =
+                    Some(buffer::try_collect(layer.rows.count, own).map_err(|error| stored.refused(error))?);
+            }
+            _ => {
+                return Err(tensor.unsupported(format_args!(
+                    "it could change the result of `{}`, and lowbit does not apply it",
+                    layer.module
+                )));
+            }
+        }
+    }
+    Ok(bias)
+}
+
+impl StoredRows<'_> {
+    fn row(&self, row: usize) -> &[u8] {
+        &self.bytes[self.layer.source(row) * self.row_bytes..][..self.row_bytes]
+    }
+
+    fn plain<T: Pod + Send>(&self) -> crate::Result<Weights>
+    where
+        PlainValues: From<Vec<T>>,
+    {
+        let [n, k] = self.shape;
+        let mut values = buffer::try_zeroed::<T>(n * k)?;
+        let rows = values.par_chunks_mut(k).with_min_len(buffer::SHARE.div_ceil(k)).enumerate();
+        rows.for_each(|(row, out)| bytemuck::cast_slice_mut(out).copy_from_slice(self.row(row)));
+        PlainWeights::new(self.shape, values).map(Weights::from)
+    }
+
+    fn integers(&self, kind: &Type, integers: Integers) -> crate::Result<IntWeights> {
+        let ([n, k], Integers { bits, zero_point, group_size, has_addends, .. }) = (self.shape, integers);
+        let (groups, code_bytes) = (k / group_size, k * bits as usize / 8);
+        let mut codes = buffer::try_zeroed::<u8>(n * code_bytes)?;
+        let mut scales = buffer::try_zeroed::<f32>(n * groups)?;
+        // Without addends there is one for each row, which nothing reads, so that all types share the loop.
+        let addends_in_row = if has_addends { groups } else { 1 };
+        let mut addends = buffer::try_zeroed::<f32>(n * addends_in_row)?;
+        let rows = (
+            codes.par_chunks_mut(code_bytes),
+            scales.par_chunks_mut(groups),
+            addends.par_chunks_mut(addends_in_row),
+        );
+        let rows = rows.into_par_iter().with_min_len(buffer::SHARE.div_ceil(k)).enumerate();
+        let outcomes = rows.map(|(row, (codes, scales, addends))| {
+            unpack_row(self.row(row), kind, integers, codes, scales, addends).map_err(|block| {
+                Error::Invalid(format!(
+                    "block {block} of row {} has a scale that is NaN, or that makes a weight infinite",
+                    self.layer.source(row)
+                ))
+            })
+        });
+        outcomes.find_first(|outcome| outcome.is_err()).transpose()?;
+
+        let mut weights =
+            IntWeights::new(Codes::from_bytes(bits, self.shape, codes)?, Groups::Size(group_size), scales)?;
+        if zero_point != weights.middle_code() {
+            weights = weights.with_zero_points(buffer::try_filled(zero_point, n * groups)?)?;
+        }
+        if has_addends { weights.with_zeros(addends) } else { Ok(weights) }
+    }
+}
+
+/// Fails with the number of the first block that has a weight that is not finite.
+fn unpack_row(
+    stored: &[u8],
+    kind: &Type,
+    integers: Integers,
+    codes: &mut [u8],
+    scales: &mut [f32],
+    addends: &mut [f32],
+) -> std::result::Result<(), usize> {
+    let (mut block, groups) = (Block::EMPTY, kind.block_weights / integers.group_size);
+    let codes = codes.chunks_exact_mut(kind.block_weights * integers.bits as usize / 8);
+    let code = |q: i8| integers.zero_point.wrapping_add_signed(q);
+    for (number, (bytes, codes)) in stored.chunks_exact(kind.block_bytes).zip(codes).enumerate() {
+        (integers.unpack)(bytes, &mut block);
+        if !is_finite(&block, groups, integers.group_size) {
+            return Err(number);
+        }
+        if integers.bits == 4 {
+            let pairs = block.q.as_chunks().0;
+            codes.iter_mut().zip(pairs).for_each(|(byte, &[low, high])| *byte = code(low) | code(high) << 4);
+        } else {
+            codes.iter_mut().zip(&block.q).for_each(|(byte, &q)| *byte = code(q));
+        }
+        scales[number * groups..][..groups].copy_from_slice(&block.scales[..groups]);
+        if integers.has_addends {
+            addends[number * groups..][..groups].copy_from_slice(&block.addends[..groups]);
+        }
+    }
+    Ok(())
+}
+
+fn is_finite(block: &Block, groups: usize, group_size: usize) -> bool {
+    block.q.chunks(group_size).take(groups).zip(block.scales).zip(block.addends).all(
+        |((q, scale), addend)| {
+            // Only a vast scale, which is MXFP4's, has its codes looked at.
+            let holds = |q: i8| (f32::from(q) * scale + addend).is_finite();
+            holds(i8::MIN) || q.iter().copied().all(holds)
+        },
+    )
+}
