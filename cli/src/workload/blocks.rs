@@ -3,10 +3,16 @@
 use std::collections::{BTreeMap, HashMap};
 
 /// Layers that share an input, and run as one whose outputs are side by side.
-const FUSED: [[&str; 3]; 5] =
-    [["q_proj", "k_proj", "v_proj"], ["attn_q", "attn_k", "attn_v"], ["query", "key", "value"], ["wq", "wk", "wv"], ["q", "k", "v"]];
+const FUSED: [[&str; 3]; 5] = [
+    ["q_proj", "k_proj", "v_proj"],
+    ["attn_q", "attn_k", "attn_v"],
+    ["query", "key", "value"],
+    ["wq", "wk", "wv"],
+    ["q", "k", "v"],
+];
 /// A gate, and the layer that it multiplies.
-const GATED: [[&str; 2]; 4] = [["gate_proj", "up_proj"], ["ffn_gate", "ffn_up"], ["w1", "w3"], ["wi_0", "wi_1"]];
+const GATED: [[&str; 2]; 4] =
+    [["gate_proj", "up_proj"], ["ffn_gate", "ffn_up"], ["w1", "w3"], ["wi_0", "wi_1"]];
 /// The layer that holds both, gate rows first.
 const GATE_AND_UP: &str = "gate_up_proj";
 

@@ -1,0 +1,142 @@
+//! 4-bit floats, 8-bit activations and GGUF, through the program and on each device.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use lowbit::{Checkpoint, DType, Device, Linear, Weights, bf16};
+use lowbit_formats::checkpoint::{TensorFile, write_tensor};
+use lowbit_formats::op::{Matrix, Operation};
+use lowbit_formats::reference;
+use serde_json::Value;
+
+use crate::{assert_line, finish, lowbit, relative_error, testdata};
+
+/// Each folder whose format no kernel takes.
+const CPU_ONLY: [(&str, &str); 8] = [
+    ("ct-mxfp4", "mxfp4"),
+    ("ct-nvfp4-a16", "nvfp4"),
+    ("ct-nvfp4-w4a4", "nvfp4"),
+    ("ct-w4afp8", "w4a8"),
+    ("ct-w4afp8-packed", "w4a8"),
+    ("ct-w8a8-dynamic", "w8a8"),
+    ("ct-w8a8-static-asym", "w8a8"),
+    ("modelopt-nvfp4", "nvfp4"),
+];
+
+fn folder(collection: &str, name: &str) -> PathBuf {
+    testdata().with_file_name(collection).join(name)
+}
+
+fn case_in(folder: &Path) -> Value {
+    serde_json::from_slice(&fs::read(folder.join("case.json")).unwrap()).unwrap()
+}
+
+fn values(file: &Path, name: &str) -> Vec<f32> {
+    TensorFile::open(file).unwrap().tensor(name).unwrap().to_f32().unwrap()
+}
+
+/// Runs a case of `folder` into `y.safetensors` in `scratch`, and holds the result against the reference.
+fn run(folder: &Path, case: &Value, device: &str, scratch: &Path) -> Command {
+    let inputs = TensorFile::open(folder.join("x.safetensors")).unwrap();
+    let (x, input) =
+        (inputs.tensor(case["x"].as_str().unwrap_or("x")).unwrap(), scratch.join("x.safetensors"));
+    write_tensor(&input, "x", x.dtype(), x.shape(), x.bytes()).unwrap();
+    let mut run = lowbit("run");
+    run.arg(folder.join(case_in(folder)["file"].as_str().unwrap_or(".")));
+    run.args(["--layer", case["layer"].as_str().unwrap(), "--device", device, "--check"]);
+    run.arg("--input").arg(input).arg("--output").arg(scratch.join("y.safetensors"));
+    run
+}
+
+fn check(folder: &Path, case: &Value, device: &str) {
+    let scratch = tempfile::tempdir().unwrap();
+    finish(&mut run(folder, case, device, scratch.path()), 0);
+    let theirs = values(&folder.join("y.safetensors"), case["y"].as_str().unwrap_or("y"));
+    let error = relative_error(&values(&scratch.path().join("y.safetensors"), "y"), &theirs);
+    assert!(error <= case["tolerance"].as_f64().unwrap(), "{case} on {device} is off by {error}");
+}
+
+fn check_gguf(device: &str) {
+    for folder in ["types", "llama-split"].map(|name| folder("gguf", name)) {
+        for case in case_in(&folder)["cases"].as_array().unwrap() {
+            if device == "cpu" || !["F16", "BF16"].contains(&case["type"].as_str().unwrap_or_default()) {
+                check(&folder, case, device);
+            }
+        }
+    }
+}
+
+#[test]
+fn every_folder_on_the_cpu() {
+    for name in CPU_ONLY.iter().map(|(name, _)| *name).chain(["ct-fp8-w8a16"]) {
+        let folder = folder("low-precision", name);
+        check(&folder, &case_in(&folder), "cpu");
+    }
+    check_gguf("cpu");
+}
+
+#[test]
+fn gguf_on_the_emulator() {
+    check_gguf("emulator");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gguf_on_the_gpu() {
+    check_gguf("cuda");
+}
+
+#[test]
+fn a_card_refuses_a_format_that_has_no_kernel() {
+    let scratch = tempfile::tempdir().unwrap();
+    for (name, format) in CPU_ONLY {
+        let folder = folder("low-precision", name);
+        let text = finish(&mut run(&folder, &case_in(&folder), "emulator", scratch.path()), 1);
+        assert_line(&text, &[&format!("no GPU kernel takes {format} weights")]);
+        assert!(!scratch.path().join("y.safetensors").exists());
+    }
+    let fp8 = folder("low-precision", "ct-fp8-w8a16");
+    assert_line(
+        &finish(&mut run(&fp8, &case_in(&fp8), "emulator", scratch.path()), 0),
+        &["layer:", ", fp8, "],
+    );
+}
+
+#[test]
+fn a_card_runs_4_bit_floats_once_they_are_widened() {
+    let device = Device::emulator().unwrap();
+    for folder in ["ct-mxfp4", "modelopt-nvfp4"].map(|name| folder("low-precision", name)) {
+        let stored = Checkpoint::open(&folder).unwrap().linear(case_in(&folder)["layer"].as_str().unwrap());
+        let Ok(Weights::Fp4(fp4)) = stored else { panic!("{stored:?}") };
+        let widened = Weights::from(fp4.to_int8().unwrap());
+        let x = Vec::from_iter(values(&folder.join("x.safetensors"), "x").into_iter().map(bf16::from_f32));
+        let shape = [x.len() / widened.k(), widened.k()];
+        let y = Linear::new(&device, &widened).unwrap().forward(&device.upload(&x, shape).unwrap());
+        let y: Vec<bf16> = y.unwrap().to_vec().unwrap();
+        let operation = Operation::new(&widened, Matrix::new(&x, shape).unwrap());
+        reference::run(&operation, DType::Bf16).unwrap().check(&y).unwrap();
+        let y = Vec::from_iter(y.into_iter().map(f32::from));
+        assert!(relative_error(&y, &values(&folder.join("y.safetensors"), "y")) < 0.01);
+    }
+}
+
+#[test]
+fn inspect_says_how_each_runs() {
+    for (collection, name, phrases) in [
+        ("low-precision", "ct-nvfp4-w4a4", ["nvfp4, W4A4, run with 16-bit x", "CPU only"]),
+        (
+            "low-precision",
+            "ct-w8a8-static-asym",
+            ["w8a8, per channel, static x with a zero point", "CPU only"],
+        ),
+        ("low-precision", "ct-w4afp8", ["w4a8, groups of 128, x per token", "CPU only"]),
+        ("low-precision", "ct-fp8-w8a16", ["fp8-a16, per channel", "as fp8, which quantises x"]),
+        ("moe", "gpt-oss-mxfp4", ["mxfp4, bias", "CPU only"]),
+        ("gguf", "types", ["Q4_K as int4, groups of 32", "sm_80"]),
+        ("moe", "qwen3-gguf", ["blk.0.experts", "Q4_K as int4"]),
+    ] {
+        assert_line(&finish(lowbit("inspect").arg(folder(collection, name)), 0), &phrases);
+    }
+    assert!(!finish(lowbit("inspect").arg(folder("low-precision", "ct-nvfp4-a16")), 0).contains("W4A4"));
+}
