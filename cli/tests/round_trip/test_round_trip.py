@@ -52,6 +52,11 @@ def loaded_parameter(model, name):
 
 def round_trip(folder, original, scheme, *options, **saving):
     """Gives the names of the parameters that quantising changed."""
+    # A model of 4-bit floats loads in bf16, as its config says, which must not round what is left unquantised.
+    in_bf16 = scheme.endswith("fp4")
+    if in_bf16:
+        for value in original.state_dict().values():
+            value.copy_(value.bfloat16())
     original.save_pretrained(folder / "plain", **saving)
     command = ["quantize", folder / "plain", "--scheme", scheme, "--output", folder / "quantised"]
     program = os.environ["LOWBIT_PROGRAM"]
@@ -60,7 +65,7 @@ def round_trip(folder, original, scheme, *options, **saving):
     reported = float(re.search(r"largest error ([\d.]+)%", report)[1]) / 100
 
     loaded, problems = auto_class(original.config).from_pretrained(
-        folder / "quantised", dtype=original.dtype, output_loading_info=True
+        folder / "quantised", dtype="auto" if in_bf16 else original.dtype, output_loading_info=True
     )
     assert not any(problems.values()), problems
     # The first pass unpacks the weights.
@@ -93,14 +98,15 @@ def test_family(tmp_path, family, scheme):
 
 
 @pytest.mark.parametrize("original_format", [True, False], ids=["as published", "stacked"])
+@pytest.mark.parametrize("scheme", ["int4", "mxfp4", "w8a8"])
 @pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "llama4_text"])
-def test_experts_are_quantised(tmp_path, family, original_format):
+def test_experts_are_quantised(tmp_path, family, scheme, original_format):
     model = random_model(small_config(family))
-    changed = round_trip(tmp_path, model, "int4", save_original_format=original_format)
+    changed = round_trip(tmp_path, model, scheme, save_original_format=original_format)
     assert changed == matrices(model, "_proj")
 
 
-@pytest.mark.parametrize("scheme", ["int4", "fp8"])
+@pytest.mark.parametrize("scheme", ["int4", "fp8", "mxfp4", "w8a8"])
 @pytest.mark.parametrize(
     ("family", "pattern", "left"),
     [

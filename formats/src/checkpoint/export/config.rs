@@ -41,6 +41,10 @@ pub(super) fn with_quantization(export: &Export) -> Value {
     let mut config =
         export.source.config.model.as_ref().map(|model| model.entries.clone()).unwrap_or_default();
     config.insert("quantization_config".into(), settings);
+    if export.needs_bf16_label() {
+        config.remove("torch_dtype");
+        config.insert("dtype".into(), "bfloat16".into());
+    }
     config.into()
 }
 
@@ -91,7 +95,7 @@ fn compressed_tensors(export: &Export, format: &str, ignore: &[String]) -> Value
     let group = |(number, (targets, recipe)): (usize, (Vec<String>, &Recipe))| {
         let group = json!({
             "targets": targets,
-            "format": format,
+            "format": if recipe.packs_w8a8 { "pack-quantized" } else { format },
             "weights": weight_arguments(export.scheme, recipe),
             "input_activations": input_arguments(export.scheme, recipe.group_size),
             "output_activations": null,

@@ -23,6 +23,8 @@ pub(super) struct Recipe {
     /// `None` is per channel.
     pub group_size: Option<usize>,
     pub zero_points: bool,
+    /// W8A8 is stored in words, as int8 is. `transformers` merges no other integer experts.
+    pub packs_w8a8: bool,
     pub shape: [usize; 2],
     scale_type: Dtype,
 }
@@ -85,6 +87,7 @@ impl Recipe {
             scheme,
             group_size,
             zero_points: scheme == Scheme::Int4 && !options.symmetric,
+            packs_w8a8: false,
             shape,
             scale_type,
         })
@@ -126,6 +129,7 @@ impl Recipe {
             Scheme::Fp8 => {
                 vec![slot("weight", Dtype::F8_E4M3, &[n, k]), scales(n / self.group_size.unwrap_or(1))]
             }
+            Scheme::W8a8 if self.packs_w8a8 => packed(4),
             Scheme::W8a8 => vec![slot("weight", Dtype::I8, &[n, k]), scales(n)],
             Scheme::Mxfp4 => {
                 vec![
@@ -186,6 +190,9 @@ impl Recipe {
                 // The quantiser gives every row one power of two, and the file's scale divides.
                 let global = channels.first().map(|scale| scale.recip().to_le_bytes().to_vec().into());
                 [fp4.codes().as_bytes().into(), blocks.into()].into_iter().chain(global).collect()
+            }
+            Weights::A8(a8) if self.packs_w8a8 => {
+                vec![word_rows(a8.integers())?, stored(a8.integers().scales())?, shape]
             }
             Weights::A8(a8) => {
                 let codes = a8.integers().codes().as_bytes();

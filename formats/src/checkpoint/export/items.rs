@@ -30,7 +30,9 @@ pub(super) fn items<'a>(
 ) -> Vec<Item<'a>> {
     let (mut stacks, mut replaced) = (Vec::new(), HashSet::new());
     // Where experts may be packed, the merger drops those that are not. Stacks pass it by.
-    if let (ExpertLoading::Merged(names), Scheme::Int4 | Scheme::Int8) = (loading, scheme) {
+    if let ExpertLoading::Merged(names) = loading
+        && !matches!(scheme, Scheme::Ternary | Scheme::Fp8 | Scheme::SparseFp8)
+    {
         for (name, count, layers) in plain_stacks(&choices, names) {
             let parts: Vec<_> = layers.iter().map(|layer| layer.matrix).collect();
             let shape = vec![count, parts.len() / count * parts[0].shape[0], parts[0].shape[1]];

@@ -164,6 +164,7 @@ impl<'a> Export<'a> {
                 .then(|| format!("{scheme} harms a model that was not trained for it")),
             matches!(scheme, Scheme::Mxfp4 | Scheme::Nvfp4 | Scheme::W8a8)
                 .then(|| format!("lowbit runs {scheme} only on the CPU")),
+            self.needs_bf16_label().then(|| "transformers runs 4-bit floats only in bf16, so the config now asks for that".into()),
             (scheme == Scheme::SparseFp8)
                 .then(|| "current transformers and vLLM no longer load sparse-fp8; lowbit does".into()),
             options.lowbit_only.then(|| "this copy is for lowbit: other loaders may refuse or misread it".into()),
@@ -212,6 +213,15 @@ impl<'a> Export<'a> {
             write_json(&mut staging, name, &document).map_err(|error| staging.failed(error))?;
         }
         staging.publish_folder().map(|()| total_size)
+    }
+
+    /// `transformers` unpacks 4-bit floats to bf16 whatever the model's type, and then cannot multiply them by any other.
+    fn needs_bf16_label(&self) -> bool {
+        let model = self.source.config.model.as_ref();
+        let stated = model.and_then(|model| model.name(&["dtype", "torch_dtype"]).ok()?);
+        matches!(self.scheme, Scheme::Mxfp4 | Scheme::Nvfp4)
+            && !self.options.lowbit_only
+            && stated.as_deref() != Some("bfloat16")
     }
 
     /// The quantised layers, by their new names.

@@ -23,17 +23,19 @@ pub(super) const TOWER: &str =
 const CONV1D: &str = "a Conv1D, which transformers cannot load quantised";
 const ONLY_STACKED: &str = "transformers loads this family's experts only unquantised";
 const NO_TERNARY_EXPERTS: &str = "transformers loads no ternary experts";
+const NO_NVFP4_EXPERTS: &str = "transformers drops the tensor scale of NVFP4 experts as it merges them";
 const RESHAPED: &str = "transformers reshapes it as it loads, which needs it unquantised";
 const USED_AS_MATRIX: &str = "transformers multiplies by its stored matrix, which ternary would leave packed";
 const NO_SHARED_GROUPS: &str = "transformers reads this family with one group size, and none divides this K";
 
 /// The reasons that [`ExportOptions::lowbit_only`] lifts.
-pub(super) const FOR_OTHER_LOADERS: [&str; 8] = [
+pub(super) const FOR_OTHER_LOADERS: [&str; 9] = [
     WITH_ITS_STACK,
     TOWER,
     CONV1D,
     ONLY_STACKED,
     NO_TERNARY_EXPERTS,
+    NO_NVFP4_EXPERTS,
     RESHAPED,
     USED_AS_MATRIX,
     NO_SHARED_GROUPS,
@@ -120,6 +122,7 @@ impl Selector<'_> {
         }
         match self.family.experts {
             ExpertLoading::OnlyStacked => Some(ONLY_STACKED),
+            ExpertLoading::Merged(_) if self.scheme == Scheme::Nvfp4 => Some(NO_NVFP4_EXPERTS),
             ExpertLoading::Merged(_) | ExpertLoading::Split => {
                 (self.scheme == Scheme::Ternary).then_some(NO_TERNARY_EXPERTS)
             }
@@ -147,6 +150,8 @@ impl Selector<'_> {
             choices.iter_mut().partition(|choice| expert_parts(choice.layer.name).is_some());
         for recipe in self.share_group_size(experts) {
             recipe.zero_points = false;
+            recipe.packs_w8a8 =
+                self.scheme == Scheme::W8a8 && matches!(self.family.experts, ExpertLoading::Merged(_));
             recipe.group_size = recipe.group_size.filter(|_| self.scheme != Scheme::Fp8);
         }
         if !self.family.dequantised_on_load {
