@@ -74,13 +74,17 @@ impl<B: Tiled> PackedLayer<B> {
 
     /// Refuses weights for which the card has no kernel.
     pub fn check_takes(gpu: &Gpu, weights: &Weights) -> Result<()> {
+        let name = weights.format_name();
         let format = pack::format_of(weights).map_err(|_| {
-            Error::Unsupported(
-                "these weights are not quantised, and no GPU kernel takes such; quantise them, or use the CPU device"
-                    .into(),
-            )
+            Error::Unsupported(match weights {
+                Weights::Plain(_) => {
+                    "these weights are not quantised, and no GPU kernel takes such; quantise them, or use the CPU device"
+                        .into()
+                }
+                _ => format!("no GPU kernel takes {name} weights; use the CPU device"),
+            })
         })?;
-        if B::takes(format) { Ok(()) } else { Err(gpu.no_kernel_for(weights.format_name())) }
+        if B::takes(format) { Ok(()) } else { Err(gpu.no_kernel_for(name)) }
     }
 
     /// The bytes of a row of x's copy in the workspace.

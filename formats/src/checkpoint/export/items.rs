@@ -8,9 +8,10 @@ use super::family::{ExpertLoading, PROJECTIONS, expert_parts};
 use super::select::Choice;
 use crate::Weights;
 use crate::checkpoint::error::Result;
+use crate::checkpoint::folder::Folder;
 use crate::checkpoint::layer::Layer;
 use crate::checkpoint::writer::Slot;
-use crate::checkpoint::{Checkpoint, StoredTensor, read};
+use crate::checkpoint::{StoredTensor, read};
 use crate::quantize::{Scheme, relative_error};
 
 pub(super) enum Item<'a> {
@@ -22,14 +23,16 @@ pub(super) enum Item<'a> {
 
 /// The quantised layers, and then all else that the source has.
 pub(super) fn items<'a>(
-    source: &'a Checkpoint,
+    source: &'a Folder,
     choices: Vec<Choice<'a>>,
     scheme: Scheme,
     loading: ExpertLoading,
 ) -> Vec<Item<'a>> {
     let (mut stacks, mut replaced) = (Vec::new(), HashSet::new());
     // Where experts may be packed, the merger drops those that are not. Stacks pass it by.
-    if let (ExpertLoading::Merged(names), Scheme::Int4 | Scheme::Int8) = (loading, scheme) {
+    if let ExpertLoading::Merged(names) = loading
+        && !matches!(scheme, Scheme::Ternary | Scheme::Fp8 | Scheme::SparseFp8)
+    {
         for (name, count, layers) in plain_stacks(&choices, names) {
             let parts: Vec<_> = layers.iter().map(|layer| layer.matrix).collect();
             let shape = vec![count, parts.len() / count * parts[0].shape[0], parts[0].shape[1]];
@@ -101,7 +104,7 @@ impl<'a> Item<'a> {
     /// Gives `put` each tensor's name and the parts of its bytes. A quantised layer has a report.
     pub fn write(
         &self,
-        source: &Checkpoint,
+        source: &Folder,
         mut put: impl FnMut(&str, &[&[u8]]) -> Result<()>,
     ) -> Result<Option<LayerReport<'a>>> {
         let (layer, recipe) = match self {
