@@ -9,10 +9,9 @@ use lowbit_kernels::catalog::{Job, Method, OTHERS, Other, PRODUCTS, Product, Ske
 use lowbit_kernels::layout::{Quantizer, STEP_X_BYTES, TILE_ROWS};
 use lowbit_kernels::params::{Number, TileClass, can_share_x, resident_quantizer};
 
-use crate::support::{ALIGNED, IntParts, MISALIGNED, Rig, Trial, base_seed, cover, edit_ints, pairs};
-
-/// `I/N` runs only the I-th of N shares of the kernels, counting from 0.
-const SHARD_VARIABLE: &str = "LOWBIT_TEST_SHARD";
+use crate::support::{
+    ALIGNED, IntParts, MISALIGNED, Rig, Trial, base_seed, cover, edit_ints, own_shard, pairs,
+};
 
 mod products {
     use super::*;
@@ -403,16 +402,11 @@ fn prologues(rig: &Rig) {
 
 /// Few and small launches, one at a time, for compute-sanitizer.
 fn every_kernel_briefly(rig: &Rig) {
-    let shard = std::env::var(SHARD_VARIABLE).unwrap_or_else(|_| "0/1".into());
-    let parse =
-        || shard.split_once('/').and_then(|(index, count)| index.parse().ok().zip(count.parse().ok()));
-    let (index, count): (usize, usize) =
-        parse().filter(|(index, count)| index < count).expect("LOWBIT_TEST_SHARD is I/N, with I below N");
     let prologues = prologue_names(rig);
     let names = products(rig).map(|product| product.name).chain(prologues.iter().copied());
     let check = |device: &Device, name: &&str| match prologues.contains(name) {
         true => check_prologue(device, name),
         false => check_kernel(device, name, Depth::Brief),
     };
-    rig.each_in_turn(&Vec::from_iter(names.skip(index).step_by(count)), check);
+    rig.each_in_turn(&own_shard(names), check);
 }

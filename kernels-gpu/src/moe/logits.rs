@@ -20,7 +20,7 @@ const WARPS: u32 = ROUTER_THREADS / 32;
 /// No tile has more strips, eights or chunks in a turn.
 const MOST: usize = 4;
 
-/// Four words for each of two things.
+/// Four registers for each strip and eight, or for each chunk and either of those.
 type Table<T> = [[[T; 4]; MOST]; MOST];
 
 /// What a block computes, and a thread's place in it.

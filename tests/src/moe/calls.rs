@@ -51,13 +51,14 @@ fn c_may_be_y_itself(rig: &Rig) {
 
 /// A sort puts an expert's rows in another order each time.
 fn the_same_call_gives_the_same_bits(rig: &Rig) {
+    let (shape, repeats) = rig.effort(([40, 72, 24], 1), ([700, 520, 136], 20));
     rig.each(&pairs(&rig.ops(), &PATHS[1..]), |device, &(op, path)| {
-        let mut spec = MoeSpec::new(op, rig.effort([40, 72, 24], [700, 520, 136]), [3, 2], base_seed());
+        let mut spec = MoeSpec::new(op, shape, [3, 2], base_seed());
         spec.family = MoeFamily::DeepSeekV3;
         let trial = Trial::of(device, &spec)?;
         let block = trial.forced(path, None);
         let first = trial.run(&block)?;
-        for _ in 0..rig.effort(1, 20) {
+        for _ in 0..repeats {
             ensure!(trial.run(&block)? == first);
         }
         Ok(())

@@ -14,7 +14,11 @@ tests!(everywhere together: [
     an_id_out_of_range_counts_as_none_and_is_reported,
     the_safe_api_names_an_id_that_is_out_of_range,
 ]);
-tests!([emulator, emulator_sm80, cuda, cuda_sm80] together: [one_graph_serves_any_routing]);
+
+mod graphs {
+    use super::*;
+    tests!([emulator, emulator_sm80, cuda, cuda_sm80] together: [one_graph_serves_any_routing]);
+}
 
 const M: usize = 5;
 const HIDDEN: usize = 72;

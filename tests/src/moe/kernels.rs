@@ -9,7 +9,7 @@ use lowbit_kernels::catalog::{EXPERT_PRODUCTS, ExpertProduct, Method, formats};
 use lowbit_kernels::params::Number;
 
 use super::trial::{Trial, divisions, routed};
-use crate::support::{ALIGNED, MISALIGNED, Rig, is_fp8, pairs};
+use crate::support::{ALIGNED, MISALIGNED, Rig, is_fp8, own_shard, pairs};
 
 tests!([emulator, emulator_sm80, cuda, cuda_sm80] together: [
     every_product_in_every_division,
@@ -17,7 +17,11 @@ tests!([emulator, emulator_sm80, cuda, cuda_sm80] together: [
     every_way_to_ready_a_row,
     a_long_call_runs_in_passes,
 ]);
-tests!([emulator, cuda] together: [many_tokens_take_the_grouped_product]);
+
+mod hopper {
+    use super::*;
+    tests!([emulator, cuda] together: [many_tokens_take_the_grouped_product]);
+}
 
 mod sanitize {
     use super::every_kernel_briefly;
@@ -120,8 +124,9 @@ fn every_way_to_ready_a_row(rig: &Rig) {
 }
 
 fn many_tokens_take_the_grouped_product(rig: &Rig) {
+    let shape = rig.effort([75, 200, 72], [900, 1100, 520]);
     rig.each(&pairs(&rig.ops(), &[MoeFamily::Qwen2, MoeFamily::DeepSeekV3]), |device, &(op, family)| {
-        let mut spec = routed(op, rig.effort([75, 200, 72], [900, 1100, 520]), [4, 2]);
+        let mut spec = routed(op, shape, [4, 2]);
         (spec.family, spec.traffic, spec.norm) = (family, Traffic::Skewed, family == MoeFamily::Qwen2);
         spec.shared_width *= 1 + usize::from(family == MoeFamily::Qwen2);
         let trial = Trial::of(device, &spec)?;
@@ -151,7 +156,7 @@ fn a_long_call_runs_in_passes(rig: &Rig) {
 
 /// Few and small launches, one at a time, for compute-sanitizer.
 fn every_kernel_briefly(rig: &Rig) {
-    rig.each_in_turn(&product_names(rig), |device, name| {
+    rig.each_in_turn(&own_shard(product_names(rig)), |device, name| {
         let (trial, path) = trial_of(device, name, [40, 648, 72])?;
         trial.check(&trial.forced(path, None), ALIGNED)
     });

@@ -18,11 +18,19 @@ tests!(everywhere together: [
     the_parts_add_up_to_the_whole,
     an_expert_that_cannot_be_read_fails_the_load,
 ]);
-tests!([cpu, emulator, cuda] together: [experts_may_differ_in_static_scale]);
-tests!([emulator, emulator_sm80, cuda, cuda_sm80] together: [
-    loading_takes_little_more_than_the_packed_weights,
-    experts_with_no_kernel_are_refused,
-]);
+
+mod fp8 {
+    use super::*;
+    tests!([cpu, emulator, cuda] together: [experts_may_differ_in_static_scale]);
+}
+
+mod on_a_card {
+    use super::*;
+    tests!([emulator, emulator_sm80, cuda, cuda_sm80] together: [
+        loading_takes_little_more_than_the_packed_weights,
+        experts_with_no_kernel_are_refused,
+    ]);
+}
 
 /// The case, with each expert from the block whose spec `edit` has changed for it.
 fn mixed(spec: &MoeSpec, edit: impl Fn(usize, &mut MoeSpec)) -> Result<MoeCase> {

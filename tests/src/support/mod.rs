@@ -25,6 +25,15 @@ fn is_thorough() -> bool {
     std::env::var_os("LOWBIT_TEST_THOROUGH").is_some()
 }
 
+/// This process's share of a run that `LOWBIT_TEST_SHARD` divides.
+pub fn own_shard<T>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let shard = std::env::var("LOWBIT_TEST_SHARD").unwrap_or_else(|_| "0/1".into());
+    let parsed = shard.split_once('/').and_then(|(index, count)| index.parse().ok().zip(count.parse().ok()));
+    let (index, count): (usize, usize) =
+        parsed.filter(|(index, count)| index < count).expect("LOWBIT_TEST_SHARD is I/N, with I below N");
+    items.into_iter().skip(index).step_by(count).collect()
+}
+
 /// Runs one test in a new process, with these variables set, and gives what it wrote to standard error.
 pub fn run_apart(test: &str, variables: &[(&str, &std::ffi::OsStr)]) -> String {
     let mut command = std::process::Command::new(std::env::current_exe().unwrap());
