@@ -597,7 +597,8 @@ LowbitStatus lowbit_weights_fp8(size_t n,
                                 bool sparse,
                                 LowbitWeights **out);
 
-// Quantises row-major f16, bf16 or f32 `values`. `scheme` is "int4", "int8", "ternary", "fp8" or "sparse-fp8".
+// Quantises row-major f16, bf16 or f32 `values`. `scheme` is "int4", "int8", "ternary", "fp8" or "sparse-fp8";
+// or for the CPU, "mxfp4", "nvfp4" or "w8a8".
 // A `group_size` of 0 is the scheme's own. `bias` is `[N]` or null.
 LowbitStatus lowbit_weights_quantize(size_t n,
                                      size_t k,

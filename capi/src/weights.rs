@@ -149,7 +149,8 @@ pub unsafe extern "C" fn lowbit_weights_fp8(
     }
 }
 
-/// Quantises row-major f16, bf16 or f32 `values`. `scheme` is "int4", "int8", "ternary", "fp8" or "sparse-fp8".
+/// Quantises row-major f16, bf16 or f32 `values`. `scheme` is "int4", "int8", "ternary", "fp8" or "sparse-fp8";
+/// or for the CPU, "mxfp4", "nvfp4" or "w8a8".
 /// A `group_size` of 0 is the scheme's own. `bias` is `[N]` or null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lowbit_weights_quantize(

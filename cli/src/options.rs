@@ -39,8 +39,7 @@ impl DeviceChoice {
 
 /// Parses a scheme, and lists them all in the help.
 pub fn scheme_parser() -> impl TypedValueParser<Value = Scheme> {
-    PossibleValuesParser::new(Scheme::ALL.iter().map(|scheme| scheme.name()))
-        .try_map(|name| name.parse::<Scheme>())
+    PossibleValuesParser::new(Scheme::on_cpu().map(Scheme::name)).try_map(|name| name.parse::<Scheme>())
 }
 
 /// Parses an operation, and lists them all in the help.

@@ -10,7 +10,7 @@ import torch
 from ._library import Handle, IntWeights, LowbitError, c_text, library, size
 from ._tensors import BLOCK, DTYPES, address, constant, scaling_of
 
-Scheme = Literal["int4", "int8", "ternary", "fp8", "sparse-fp8"]
+Scheme = Literal["int4", "int8", "ternary", "fp8", "sparse-fp8", "mxfp4", "nvfp4", "w8a8"]
 
 
 def _on_host(

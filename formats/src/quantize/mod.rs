@@ -46,17 +46,13 @@ pub enum Scheme {
 }
 
 impl Scheme {
-    /// Every scheme.
-    pub const ALL: &[Self] = &[
-        Self::Int4,
-        Self::Int8,
-        Self::Ternary,
-        Self::Fp8,
-        Self::SparseFp8,
-        Self::Mxfp4,
-        Self::Nvfp4,
-        Self::W8a8,
-    ];
+    /// The schemes that a GPU runs. Programs try each of them on their device, so it never lists one without a kernel.
+    pub const ALL: &[Self] = &[Self::Int4, Self::Int8, Self::Ternary, Self::Fp8, Self::SparseFp8];
+
+    /// Those, and then the schemes that only the CPU runs.
+    pub fn on_cpu() -> impl Iterator<Item = Self> + Clone {
+        Self::ALL.iter().copied().chain([Self::Mxfp4, Self::Nvfp4, Self::W8a8])
+    }
 
     /// The name on the command line.
     pub const fn name(self) -> &'static str {
@@ -83,7 +79,7 @@ impl FromStr for Scheme {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        crate::error::find_named("scheme", name, Self::ALL)
+        crate::error::find_named("scheme", name, &Vec::from_iter(Self::on_cpu()))
     }
 }
 

@@ -154,7 +154,7 @@ fn mutated_models_never_panic() {
             fs::write(file, bytes).unwrap();
         }
         let outcome =
-            catch_unwind(AssertUnwindSafe(|| exercise(folder.path(), *Scheme::ALL.choose(rng).unwrap())));
+            catch_unwind(AssertUnwindSafe(|| exercise(folder.path(), Scheme::on_cpu().choose(rng).unwrap())));
         loaded += u64::from(outcome.unwrap_or_else(|_| panic!("case {case}, from `{variant}`, panicked")));
     }
     assert!(

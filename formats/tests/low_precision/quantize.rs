@@ -44,6 +44,16 @@ fn zeros_and_the_ends_of_f32_stay_finite() {
 }
 
 #[test]
+fn all_lists_just_the_schemes_that_a_gpu_runs() {
+    let plain = PlainWeights::new([4, 32], vec![1f32; 4 * 32]).unwrap();
+    for scheme in Scheme::on_cpu() {
+        assert_eq!(scheme.name().parse::<Scheme>().unwrap(), scheme);
+        let has_kernel = quantize(&plain, scheme, None).unwrap().has_gpu_kernel();
+        assert_eq!(Scheme::ALL.contains(&scheme), has_kernel, "{scheme}");
+    }
+}
+
+#[test]
 fn other_group_sizes_are_refused() {
     let plain = PlainWeights::new([1, 1], vec![1f32]).unwrap();
     assert_error(quantize(&plain, Scheme::Mxfp4, Some(16)), &["mxfp4", "16"]);
