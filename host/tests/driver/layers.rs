@@ -1,7 +1,5 @@
 //! What layers ask of the driver.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::collections::BTreeSet;
 
 use lowbit::formats::cases::{Case, Data, Op, Spec};
@@ -9,28 +7,8 @@ use lowbit::gpu::{Gpu, LaunchConfig};
 use lowbit::harness::{Placement, Staged, layer_for};
 use lowbit::{ActivationScaling, Device, RawStream};
 
+use crate::capturable::only_launches;
 use crate::mock::{self, with_driver};
-
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: it passes everything on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 pub fn case(op: Op, m: usize) -> Case {
     Case::generate(&Spec::new(op, [m, 200, 512], Data::Real, 1)).unwrap()
@@ -90,23 +68,9 @@ fn after_prepare_a_launch_only_launches() {
                 let (case, bytes) = (case(op, m), layer.workspace_bytes(300).unwrap());
                 let staged = Staged::new(&device, &case, Placement { offset, gap: 0 }, bytes).unwrap();
                 let launch = staged.launch(RawStream::from_ptr(0x5000 as _));
-                let forbidden = || {
-                    let makes = [
-                        c"cuMem",
-                        c"cuLibrary",
-                        c"cuModule",
-                        c"cuStreamCreate",
-                        c"cuEventCreate",
-                        c"cuOccupancy",
-                    ];
-                    (makes.map(mock::calls), [c"cuStreamSynchronize", c"cuEventSynchronize"].map(mock::calls))
-                };
-                let before = (forbidden(), mock::calls(c"cuLaunch"), ALLOCATIONS.get());
                 // SAFETY: the mock runs nothing.
-                unsafe { layer.launch(&launch) }.unwrap();
-                assert_eq!(ALLOCATIONS.get(), before.2, "{} used the heap", case.spec);
-                assert_eq!(forbidden(), before.0, "{}", case.spec);
-                assert!(mock::calls(c"cuLaunch") > before.1 && mock::last_launch()[5] == 0x5000);
+                let launches = only_launches(&case.spec, || unsafe { layer.launch(&launch) }.unwrap());
+                assert!(launches > 0 && mock::last_launch()[5] == 0x5000);
             }
         }
     });

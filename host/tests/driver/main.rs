@@ -1,6 +1,8 @@
 //! The driver layer against a mock `libcuda.so.1`, which runs no kernel.
 #![cfg(cuda)]
 
+mod blocks;
+mod capturable;
 mod compiled;
 mod layers;
 mod mock;

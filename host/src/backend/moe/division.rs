@@ -20,6 +20,8 @@ use crate::gpu::Grid;
 const STAGE_ALIGNMENT: u32 = 128;
 /// With fewer stages than this, blocks do not share an SM.
 const LEAST_SHARED_STAGES: u32 = 3;
+/// A block numbers its barriers at run time, so ptxas gives it all 16, of an SM's 64.
+const MOST_RESIDENT_BLOCKS: u32 = 4;
 
 // The costs are in the time that one warp takes for one span. They are estimates, which no timings have been fitted to.
 /// The warps that keep an SM's share of memory busy.
@@ -92,7 +94,7 @@ impl ProductTask {
             let room = self.machine.shared_bytes_for_each_of(blocks).saturating_sub(fixed_bytes);
             (room / stage.stage_bytes).min(EXPERT_STAGES)
         };
-        let most_blocks = resident_expert_warps(kernel.tokens) / (warps + 1);
+        let most_blocks = (resident_expert_warps(kernel.tokens) / (warps + 1)).min(MOST_RESIDENT_BLOCKS);
         let blocks_per_sm =
             (2..=most_blocks).rfind(|&blocks| stages_for(blocks) >= LEAST_SHARED_STAGES).unwrap_or(1);
         let stages = Some(stages_for(blocks_per_sm)).filter(|&stages| stages >= 2)?;

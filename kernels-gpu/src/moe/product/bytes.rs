@@ -12,7 +12,7 @@ use crate::method::Method;
 use crate::params::Number;
 use crate::tile::fragment::each_cell;
 use crate::tile::shared::Shared;
-use crate::tile::{accumulate, unroll, zeros};
+use crate::tile::{accumulate, rolled, unroll, zeros};
 use crate::weight_only::load_floats;
 
 const LANE_COLUMNS: u32 = STEP_X_BYTES / 4;
@@ -23,8 +23,9 @@ const PIECE: u32 = 16;
 pub trait ByteRows {
     const FORMAT: Format;
 
-    /// A row's [`PIECE`] weights from `column`, a byte each.
-    unsafe fn piece(step: Shared, row: u32, column: u32) -> [u32; 4];
+    /// [`PIECE`] weights from `column`, a byte each, of row `8 * eight + row`. The swizzle repeats every eight rows, so
+    /// all of a thread's rows share one address register.
+    unsafe fn piece(step: Shared, eight: u32, row: u32, column: u32) -> [u32; 4];
 }
 
 pub struct DenseBytes;
@@ -33,8 +34,8 @@ impl ByteRows for DenseBytes {
     const FORMAT: Format = FP8;
 
     #[inline(always)]
-    unsafe fn piece(step: Shared, row: u32, column: u32) -> [u32; 4] {
-        (step + swizzle(row * STEP_X_BYTES + column, STEP_X_BYTES)).load_u32x4()
+    unsafe fn piece(step: Shared, eight: u32, row: u32, column: u32) -> [u32; 4] {
+        (step + swizzle(row * STEP_X_BYTES + column, STEP_X_BYTES) + 8 * eight * STEP_X_BYTES).load_u32x4()
     }
 }
 
@@ -45,9 +46,11 @@ impl ByteRows for SparseBytes {
     const FORMAT: Format = SPARSE_FP8;
 
     #[inline(always)]
-    unsafe fn piece(step: Shared, row: u32, column: u32) -> [u32; 4] {
-        let kept = (step + swizzle((row * STEP_X_BYTES + column) / 2, STEP_X_BYTES / 2)).load_u32x2();
-        let places = (step + sparse_metadata_bit(row, column) / 8).load_u16();
+    unsafe fn piece(step: Shared, eight: u32, row: u32, column: u32) -> [u32; 4] {
+        let row_bytes = STEP_X_BYTES / 2;
+        let kept =
+            (step + swizzle(row * row_bytes + column / 2, row_bytes) + 8 * eight * row_bytes).load_u32x2();
+        let places = (step + sparse_metadata_bit(8 * eight + row, column) / 8).load_u16();
         let mut words: [u32; 4] = zeros();
         unroll!(for i in 4 => {
             let placed = |value: usize| (kept[value / 4] >> (value % 4 * 8) & 0xff) << (8 * (places >> (2 * value) & 3));
@@ -70,7 +73,10 @@ impl<W: ByteRows> SpanProduct for Widening<W> {
         if EIGHTS == 1 {
             Self::side_by_side::<EIGHTS, STRIPS>(sums, span, stage, 0);
         } else {
-            unroll!(for pair in 2 => { Self::side_by_side::<EIGHTS, 2>(sums, span, stage, 2 * pair) });
+            span.in_pairs(
+                #[inline(always)]
+                |first| Self::side_by_side::<EIGHTS, 2>(sums, span, stage, first),
+            );
         }
     }
 }
@@ -91,24 +97,17 @@ impl<W: ByteRows> Widening<W> {
     ) {
         let seat = |strip: usize| span.seat(first_strip + strip);
         // SAFETY: zero bits are a value of an array of numbers.
-        let (mut parts, mut a, mut b): ([[[f32; 4]; EIGHTS]; S], [[[u32; 4]; 2]; S], [[u32; 4]; EIGHTS]) =
-            core::mem::zeroed();
-        unroll!(for piece in 2 => {
-            let column = span.lane % 4 * LANE_COLUMNS + piece as u32 * PIECE;
-            unroll!(for eight in EIGHTS => {
-                b[eight] = (stage + span.x(8 * eight as u32 + span.lane / 4) + column).load_u32x4();
-            });
-            unroll!(for strip in S => {
-                unroll!(for row in 2 => { a[strip][row] = W::piece(stage + span.codes, seat(strip).row() + 8 * row as u32, column) });
-            });
-            unroll!(for word in 4 => {
-                unroll!(for strip in S => {
-                    let (upper, lower) = (widened(a[strip][0][word]), widened(a[strip][1][word]));
-                    let fragment = [upper[0], lower[0], upper[1], lower[1]];
-                    unroll!(for eight in EIGHTS => { arch::mma_f16(&mut parts[strip][eight], fragment, widened(b[eight][word])) });
-                });
-            });
-        });
+        let mut parts: [[[f32; 4]; EIGHTS]; S] = core::mem::zeroed();
+        if EIGHTS == 1 {
+            unroll!(for piece in 2 => { Self::add_piece(&mut parts, span, stage, first_strip, piece as u32) });
+        } else {
+            // Unrolled, ptxas loads both at once, and spills.
+            rolled(
+                2,
+                #[inline(always)]
+                |piece| Self::add_piece(&mut parts, span, stage, first_strip, piece),
+            );
+        }
         let mut x_scales: [[f32; 2]; 4] = [zeros(), zeros(), zeros(), zeros()];
         unroll!(for eight in EIGHTS => { x_scales[eight] = span.x_scales(stage, eight as u32) });
         unroll!(for strip in S => {
@@ -118,6 +117,35 @@ impl<W: ByteRows> Widening<W> {
                     let sum = &mut sums[eight][4 * (first_strip + strip) + cell.index()];
                     accumulate(sum, parts[strip][eight][cell.index()], scales[cell.row] * x_scales[eight][cell.token]);
                 });
+            });
+        });
+    }
+
+    #[inline(always)]
+    unsafe fn add_piece<const EIGHTS: usize, const S: usize>(
+        parts: &mut [[[f32; 4]; EIGHTS]; S],
+        span: &Span,
+        stage: Shared,
+        first_strip: usize,
+        piece: u32,
+    ) {
+        let column = span.lane % 4 * LANE_COLUMNS + piece * PIECE;
+        // SAFETY: zero bits are a value of an array of numbers.
+        let (mut a, mut b): ([[[u32; 4]; 2]; S], [[u32; 4]; EIGHTS]) = core::mem::zeroed();
+        unroll!(for eight in EIGHTS => {
+            b[eight] = (stage + span.x(8 * eight as u32 + span.lane / 4) + column).load_u32x4();
+        });
+        unroll!(for strip in S => {
+            unroll!(for half in 2 => {
+                let eight = (2 * (first_strip + strip) + half) as u32;
+                a[strip][half] = W::piece(stage + span.codes, eight, span.lane / 4, column);
+            });
+        });
+        unroll!(for word in 4 => {
+            unroll!(for strip in S => {
+                let (upper, lower) = (widened(a[strip][0][word]), widened(a[strip][1][word]));
+                let fragment = [upper[0], lower[0], upper[1], lower[1]];
+                unroll!(for eight in EIGHTS => { arch::mma_f16(&mut parts[strip][eight], fragment, widened(b[eight][word])) });
             });
         });
     }

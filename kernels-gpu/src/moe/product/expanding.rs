@@ -6,16 +6,18 @@ use super::span::{Span, SpanProduct, Sums, STRIPS};
 use crate::layout::{Format, STEP_X_BYTES};
 use crate::method::Method;
 use crate::params::{expert_span_steps, Number};
-use crate::tile::expand::{load_words, Expand, Words, FRAGMENTS};
+use crate::tile::expand::{word_loads, Expand, Words};
 use crate::tile::fragment::each_cell;
 use crate::tile::number::Sum;
 use crate::tile::shared::Shared;
-use crate::tile::{accumulate, unroll, zeros};
+use crate::tile::{accumulate, rolled, unroll, zeros};
 use crate::weight_only::load_floats;
 
 /// The bytes of each token's x that one `ldmatrix` brings, which are two fragments.
 const SLAB_BYTES: u32 = 64;
 const STEP_SLABS: usize = (STEP_X_BYTES / SLAB_BYTES) as usize;
+/// The bytes from one of a thread's 16-byte vectors of codes to its next.
+const VECTOR_PITCH: u32 = 16 * 32 * STRIPS as u32;
 
 /// Adds up `RUN` columns on the tensor cores, with one record, before they join the sums.
 pub struct Expanding<E, const RUN: u32>(PhantomData<E>);
@@ -32,7 +34,10 @@ impl<E: Expand, const RUN: u32> SpanProduct for Expanding<E, RUN> {
         if EIGHTS == 1 {
             Self::side_by_side::<EIGHTS, STRIPS>(sums, span, stage, 0);
         } else {
-            unroll!(for pair in 2 => { Self::side_by_side::<EIGHTS, 2>(sums, span, stage, 2 * pair) });
+            span.in_pairs(
+                #[inline(always)]
+                |first| Self::side_by_side::<EIGHTS, 2>(sums, span, stage, first),
+            );
         }
     }
 }
@@ -40,6 +45,17 @@ impl<E: Expand, const RUN: u32> SpanProduct for Expanding<E, RUN> {
 impl<E: Expand, const RUN: u32> Expanding<E, RUN> {
     const SLABS: usize = expert_span_steps(E::FORMAT) as usize * STEP_SLABS;
     const RUN_SLABS: usize = (RUN * E::FORMAT.x.bytes() / SLAB_BYTES) as usize;
+    const VECTOR_SLABS: usize = STEP_SLABS / word_loads(E::FORMAT) as usize;
+
+    /// The slabs for which a thread loads its codes at once. Beside the sums of four eights, more than one would spill.
+    #[inline(always)]
+    const fn piece_slabs(eights: usize) -> usize {
+        if eights == 4 || Self::RUN_SLABS == 1 {
+            1
+        } else {
+            Self::VECTOR_SLABS
+        }
+    }
 
     /// Multiplies `S` strips from `first_strip`.
     #[inline(always)]
@@ -49,53 +65,105 @@ impl<E: Expand, const RUN: u32> Expanding<E, RUN> {
         stage: Shared,
         first_strip: usize,
     ) {
+        if Self::RUN_SLABS == Self::SLABS {
+            return Self::add_run::<EIGHTS, S>(sums, span, stage, first_strip, 0);
+        }
+        // Unrolled, ptxas starts them all at once, and spills.
+        rolled(
+            (Self::SLABS / Self::RUN_SLABS) as u32,
+            #[inline(always)]
+            |run| Self::add_run::<EIGHTS, S>(sums, span, stage, first_strip, run),
+        );
+    }
+
+    #[inline(always)]
+    unsafe fn add_run<const EIGHTS: usize, const S: usize>(
+        sums: &mut Sums,
+        span: &Span,
+        stage: Shared,
+        first_strip: usize,
+        run: u32,
+    ) {
         let seat = |strip: usize| span.seat(first_strip + strip);
         let form = span.record();
-        let mut words: [Words; STRIPS] = [zeros(), zeros(), zeros(), zeros()];
-        unroll!(for run in 4 => {
-            if run * Self::RUN_SLABS >= Self::SLABS {
-                return;
-            }
-            let record = stage + span.records + ((run as u32 * RUN) >> form.group_shift) * form.bytes;
-            let first_group = E::group(record, form, seat(0));
-            let other = |strip: usize| if strip < S { E::group(record, form, seat(strip)) } else { first_group };
-            let groups = [first_group, other(1), other(2), other(3)];
-            // SAFETY: zero bits are a value of every type of sum.
-            let mut parts: [[[E::Sum; 4]; EIGHTS]; S] = core::mem::zeroed();
-            unroll!(for within in 4 => {
-                if within >= Self::RUN_SLABS {
-                    return;
+        let record = stage + span.records + ((run * RUN) >> form.group_shift) * form.bytes;
+        let first_group = E::group(record, form, seat(0));
+        let other = |strip: usize| if strip < S { E::group(record, form, seat(strip)) } else { first_group };
+        let groups = [first_group, other(1), other(2), other(3)];
+        // SAFETY: zero bits are a value of every type of sum.
+        let mut parts: [[[E::Sum; 4]; EIGHTS]; S] = core::mem::zeroed();
+        let pieces = Self::RUN_SLABS / Self::piece_slabs(EIGHTS);
+        let slab = |piece: u32| run * Self::RUN_SLABS as u32 + piece * Self::piece_slabs(EIGHTS) as u32;
+        if EIGHTS == 4 && pieces > 1 {
+            // Unrolled, ptxas loads them all at once, and spills.
+            rolled(
+                pieces as u32,
+                #[inline(always)]
+                |piece| Self::add_piece(&mut parts, &groups, span, stage, first_strip, slab(piece)),
+            );
+        } else {
+            unroll!(for piece in 2 => {
+                if piece < pieces {
+                    Self::add_piece(&mut parts, &groups, span, stage, first_strip, slab(piece as u32));
                 }
-                let slab = run * Self::RUN_SLABS + within;
-                if slab % STEP_SLABS == 0 {
-                    let step = stage + span.codes + (slab / STEP_SLABS) as u32 * E::FORMAT.step_bytes();
-                    unroll!(for strip in S => { words[strip] = load_words(E::FORMAT, step + 16 * seat(strip).thread(), 128) });
-                }
-                let mut b: [[u32; 4]; 4] = [zeros(), zeros(), zeros(), zeros()];
-                unroll!(for eight in EIGHTS => {
-                    let row = span.x(8 * eight as u32 + span.lane % 8) + span.lane / 8 * 16;
-                    b[eight] = (stage + row + slab as u32 * SLAB_BYTES).load_matrices();
-                });
-                unroll!(for half in 2 => {
-                    unroll!(for strip in S => {
-                        let first = (2 * slab + half) % FRAGMENTS * 4;
-                        let mut a: [u32; 4] = zeros();
-                        unroll!(for i in 4 => { a[i] = E::register(&groups[strip], &words[strip], first + i) });
-                        unroll!(for eight in EIGHTS => {
-                            E::mma(&mut parts[strip][eight], a, [b[eight][2 * half], b[eight][2 * half + 1]]);
-                        });
-                    });
+            });
+        }
+        unroll!(for strip in S => {
+            let scales = if E::SCALES_SUMS { load_floats(record, form.float_bytes, seat(strip)) } else { [1.0, 1.0] };
+            unroll!(for eight in EIGHTS => {
+                each_cell!(for cell in 4 => {
+                    let part = E::settle(parts[strip][eight][cell.index()]).to_f32();
+                    accumulate(&mut sums[eight][4 * (first_strip + strip) + cell.index()], part, scales[cell.row]);
                 });
             });
-            unroll!(for strip in S => {
-                let scales = if E::SCALES_SUMS { load_floats(record, form.float_bytes, seat(strip)) } else { [1.0, 1.0] };
-                unroll!(for eight in EIGHTS => {
-                    each_cell!(for cell in 4 => {
-                        let part = E::settle(parts[strip][eight][cell.index()]).to_f32();
-                        accumulate(&mut sums[eight][4 * (first_strip + strip) + cell.index()], part, scales[cell.row]);
+        });
+    }
+
+    #[inline(always)]
+    unsafe fn add_piece<const EIGHTS: usize, const S: usize>(
+        parts: &mut [[[E::Sum; 4]; EIGHTS]; S],
+        groups: &[E::Group; STRIPS],
+        span: &Span,
+        stage: Shared,
+        first_strip: usize,
+        first_slab: u32,
+    ) {
+        let mut words: [Words; STRIPS] = [zeros(), zeros(), zeros(), zeros()];
+        unroll!(for strip in S => {
+            let own_codes = stage + span.codes + 16 * span.seat(first_strip + strip).thread();
+            words[strip] = Self::words(own_codes, first_slab, Self::piece_slabs(EIGHTS));
+        });
+        unroll!(for slab in 2 => {
+            if slab >= Self::piece_slabs(EIGHTS) {
+                return;
+            }
+            let mut b: [[u32; 4]; 4] = [zeros(), zeros(), zeros(), zeros()];
+            unroll!(for eight in EIGHTS => {
+                let row = span.x(8 * eight as u32 + span.lane % 8) + span.lane / 8 * 16;
+                b[eight] = (stage + row + (first_slab + slab as u32) * SLAB_BYTES).load_matrices();
+            });
+            unroll!(for half in 2 => {
+                unroll!(for strip in S => {
+                    let mut a: [u32; 4] = zeros();
+                    unroll!(for i in 4 => { a[i] = E::register(&groups[strip], &words[strip], 8 * slab + 4 * half + i) });
+                    unroll!(for eight in EIGHTS => {
+                        E::mma(&mut parts[strip][eight], a, [b[eight][2 * half], b[eight][2 * half + 1]]);
                     });
                 });
             });
         });
+    }
+
+    /// A thread's codes for some slabs from this one.
+    #[inline(always)]
+    unsafe fn words(own_codes: Shared, slab: u32, slabs: usize) -> Words {
+        let vector = own_codes + slab / Self::VECTOR_SLABS as u32 * VECTOR_PITCH;
+        if slabs == Self::VECTOR_SLABS {
+            let [a, b, c, d] = vector.load_u32x4();
+            [a, b, c, d, 0, 0, 0, 0]
+        } else {
+            let [a, b] = (vector + slab % 2 * 8).load_u32x2();
+            [a, b, 0, 0, 0, 0, 0, 0]
+        }
     }
 }

@@ -17,7 +17,7 @@ use crate::tile::{rejoin, rolled, unroll, zeros};
 
 /// `stage` is the item's last. The warps of a row tile take its strips in turn, eight tokens at a time.
 #[inline(always)]
-pub unsafe fn finish<P: SpanProduct, const TOKENS: u32>(
+pub unsafe fn finish<P: SpanProduct, const EIGHTS: usize>(
     params: &ExpertParams,
     share: Share,
     item: Item,
@@ -29,7 +29,7 @@ pub unsafe fn finish<P: SpanProduct, const TOKENS: u32>(
     let left_by = |warp: u32| Shared::at(params.shared.sums + warp * EXPERT_SUMS_BYTES + 16 * share.lane);
     // One copy of the epilogue serves every eight: the later ones move into the first one's registers.
     rolled(
-        if TOKENS > 8 { (item.tokens + 7) / 8 } else { 1 },
+        if EIGHTS > 1 { (item.tokens + 7) / 8 } else { 1 },
         #[inline(always)]
         |eight| {
             sync_turns();
@@ -60,11 +60,11 @@ pub unsafe fn finish<P: SpanProduct, const TOKENS: u32>(
                 rejoin();
                 strip += turns;
             }
-            if TOKENS > 8 {
-                unroll!(for earlier in 3 => {
+            unroll!(for earlier in 3 => {
+                if earlier + 1 < EIGHTS {
                     unroll!(for i in { 4 * STRIPS } => { sums[earlier][i] = sums[earlier + 1][i] });
-                });
-            }
+                }
+            });
         },
     );
 }
@@ -81,7 +81,7 @@ unsafe fn token_factors<P: SpanProduct>(
     if !matches!(P::FORMAT.x.quantizer(), Some(quantizer) if quantizer.scales_divide()) {
         return [1.0, 1.0];
     }
-    let [first, second] = Span::new(params, P::FORMAT, share, item.tokens).x_scales(stage, eight);
+    let [first, second] = Span::new(params, P::FORMAT, share, item).x_scales(stage, eight);
     [arch::reciprocal_approx(first), arch::reciprocal_approx(second)]
 }
 

@@ -53,34 +53,31 @@ unsafe fn multiply_items<C: Card, P: SpanProduct, const TOKENS: u32>(params: &Ex
         if item.tokens == 0 {
             return;
         }
-        let mut sums: Sums = [zeros(), zeros(), zeros(), zeros()];
         // Each token's arithmetic is the same in all three, so its bits do not depend on the rest of its tile.
         if TOKENS == NARROW_EXPERT_TOKENS || item.tokens <= 8 {
-            multiply::<C, P, 1>(params, share, item, &mut ring, &mut sums);
+            compute::<C, P, 1>(params, share, item, &mut ring);
         } else if item.tokens <= 16 {
-            multiply::<C, P, 2>(params, share, item, &mut ring, &mut sums);
+            compute::<C, P, 2>(params, share, item, &mut ring);
         } else {
-            multiply::<C, P, 4>(params, share, item, &mut ring, &mut sums);
-        }
-        if share.has_rows(params, item) {
-            finish::finish::<P, TOKENS>(params, share, item, ring.stage(), sums);
+            compute::<C, P, 4>(params, share, item, &mut ring);
         }
         ring.release();
     }
 }
 
-/// Goes from an item's first stage, which is full, to its last, which it keeps for the epilogue.
+/// Goes from an item's first stage, which is full, to its last, which it keeps. Each width has its own epilogue, since
+/// sums that reach one by several paths spill.
 #[inline(always)]
-unsafe fn multiply<C: Card, P: SpanProduct, const EIGHTS: usize>(
+unsafe fn compute<C: Card, P: SpanProduct, const EIGHTS: usize>(
     params: &ExpertParams,
     share: Share,
     item: Item,
     ring: &mut Ring,
-    sums: &mut Sums,
 ) {
+    let mut sums: Sums = [zeros(), zeros(), zeros(), zeros()];
     let spans =
         if share.has_rows(params, item) { params.packed.steps / expert_span_steps(P::FORMAT) } else { 0 };
-    let span = Span::new(params, P::FORMAT, share, item.tokens);
+    let span = Span::new(params, P::FORMAT, share.pinned(), item);
     rolled(
         params.rounds,
         #[inline(always)]
@@ -90,8 +87,11 @@ unsafe fn multiply<C: Card, P: SpanProduct, const EIGHTS: usize>(
                 ring.wait_until_full::<C>();
             }
             if (round << params.k_shift) + share.turn < spans {
-                P::multiply::<EIGHTS>(sums, &span, ring.stage());
+                P::multiply::<EIGHTS>(&mut sums, &span, ring.stage());
             }
         },
     );
+    if share.has_rows(params, item) {
+        finish::finish::<P, EIGHTS>(params, share.pinned(), item, ring.stage(), sums);
+    }
 }

@@ -2,9 +2,9 @@
 
 use super::ring::Item;
 use crate::arch;
-use crate::layout::{Format, STEP_X_BYTES};
+use crate::layout::{Format, STEP_X_BYTES, TILE_ROWS};
 use crate::method::Method;
-use crate::params::{expert_span_steps, ExpertParams, Number, RecordForm, TILE_STRIPS};
+use crate::params::{expert_span_steps, Ending, ExpertParams, Number, RecordForm, STRIP_ROWS, TILE_STRIPS};
 use crate::tile::fragment::Seat;
 use crate::tile::shared::Shared;
 
@@ -44,6 +44,12 @@ impl Share {
         Share { warp, lane, tile: warp >> params.k_shift, turn: warp & ((1 << params.k_shift) - 1) }
     }
 
+    /// The same, fixed at this point, so that the addresses that come from it are not kept in registers beforehand.
+    #[inline(always)]
+    pub fn pinned(self) -> Self {
+        Share { lane: arch::pin(self.lane), ..self }
+    }
+
     /// False where the item passes its expert's last row tile.
     #[inline(always)]
     pub fn has_rows(self, params: &ExpertParams, item: Item) -> bool {
@@ -61,14 +67,16 @@ pub struct Span<'a> {
     x: u32,
     x_scales: u32,
     last_token: u32,
+    has_second_pair: bool,
 }
 
 impl<'a> Span<'a> {
     #[inline(always)]
-    pub fn new(params: &'a ExpertParams, format: Format, share: Share, tokens: u32) -> Self {
+    pub fn new(params: &'a ExpertParams, format: Format, share: Share, item: Item) -> Self {
         let (shared, record) = (&params.shared, &params.packed.record);
         let steps = expert_span_steps(format);
         let group = (share.turn * steps * format.step_k()) >> record.group_shift;
+        let rows = params.y.columns << (params.ending == Ending::Gated) as u32;
         Span {
             params,
             lane: share.lane,
@@ -76,7 +84,18 @@ impl<'a> Span<'a> {
             records: shared.records + share.tile * shared.record_room + group * record.bytes,
             x: shared.x + share.turn * steps * STEP_X_BYTES,
             x_scales: shared.x_scales + 4 * share.turn,
-            last_token: tokens - 1,
+            last_token: item.tokens - 1,
+            has_second_pair: (item.row_tile + share.tile) * TILE_ROWS + 2 * STRIP_ROWS < rows,
+        }
+    }
+
+    /// Calls `multiply` with the first strip of each pair that has rows. The branch also keeps ptxas from interleaving
+    /// the pairs, which spills.
+    #[inline(always)]
+    pub fn in_pairs(&self, mut multiply: impl FnMut(usize)) {
+        multiply(0);
+        if self.has_second_pair {
+            multiply(2);
         }
     }
 
