@@ -24,7 +24,7 @@ impl<'a> Ids<'a> {
             DType::I32 => bytemuck::try_cast_slice(bytes).map(Self::I32).ok(),
             DType::U32 => bytemuck::try_cast_slice(bytes).map(Self::U32).ok(),
             DType::I64 => bytemuck::try_cast_slice(bytes).map(Self::I64).ok(),
-            _ => None,
+            DType::F16 | DType::Bf16 | DType::F32 | DType::E4m3 | DType::I8 | DType::U8 => None,
         };
         ids.ok_or_else(|| {
             Error::Invalid(format!("the expert ids are {dtype}, but must be aligned i32, u32 or i64"))

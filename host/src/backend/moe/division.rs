@@ -167,3 +167,72 @@ impl fmt::Display for ProductPlan {
         write!(f, "{} blocks of {} threads", grid.blocks, grid.threads)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use lowbit_kernels::catalog::Skeleton;
+    use lowbit_kernels::layout::{Record, Scaling, row_tiles};
+
+    use super::super::path::Traffic;
+    use super::*;
+
+    /// H, I, E and top-k of Qwen3-30B-A3B, a rank of DeepSeek-V3, and Mixtral.
+    const BLOCKS: [[u32; 4]; 3] = [[2048, 768, 128, 8], [7168, 256, 256, 8], [4096, 14336, 8, 2]];
+
+    /// An H100, an A100 and an RTX 4090.
+    fn machines() -> [Machine; 3] {
+        [(Skeleton::Hopper, 132, 228), (Skeleton::Mma, 108, 164), (Skeleton::Mma, 128, 100)].map(
+            |(skeleton, sm_count, kilobytes)| Machine {
+                skeleton,
+                shared_bytes_per_block: (kilobytes - 1) << 10,
+                shared_bytes_per_sm: kilobytes << 10,
+                racecheck: false,
+                clusters: [sm_count; 8],
+            },
+        )
+    }
+
+    /// Both products of a block, with the largest records that this kernel takes.
+    fn tasks(machine: Machine, kernel: &ExpertProduct, block: [u32; 4], m: u32) -> [ProductTask; 2] {
+        let (format, [hidden, width, experts, top_k]) = (kernel.format, block);
+        let record = Record {
+            float_bytes: if format.scaling == Scaling::Channels { 0 } else { 4 },
+            group_shift: kernel.run.ilog2(),
+            has_addends: kernel.method == Method::Precise,
+            has_zero_points: format.scaling == Scaling::Groups,
+            ..Record::default()
+        };
+        let traffic = Traffic::new(m, top_k, experts, None);
+        [(width, hidden, true), (hidden, width, false)].map(|(n, k, gated)| ProductTask {
+            machine,
+            shape: Shape {
+                format,
+                record,
+                experts,
+                gated,
+                row_tiles: row_tiles(n, gated),
+                steps: format.steps(k),
+            },
+            x: kernel.x,
+            tile_tokens: traffic.tile_tokens(),
+            most_tiles: m * top_k,
+            likely: traffic.likely_tiles(experts, false),
+        })
+    }
+
+    #[test]
+    fn real_blocks_have_plans_that_fit_each_card() {
+        for machine in machines() {
+            for kernel in EXPERT_PRODUCTS.iter().filter(|kernel| kernel.target == machine.skeleton.target()) {
+                for (block, m) in BLOCKS.iter().flat_map(|&block| [1, 4, 16, 128, 2048].map(|m| (block, m))) {
+                    for task in tasks(machine, kernel, block, m) {
+                        let plan = task.plan(None).unwrap();
+                        assert!(
+                            plan.grid.shared_bytes <= machine.shared_bytes_for_each_of(plan.blocks_per_sm)
+                        );
+                    }
+                }
+            }
+        }
+    }
+}

@@ -4,7 +4,7 @@
 
 use core::marker::PhantomData;
 
-use super::span::{Span, SpanProduct, Sums, STRIPS};
+use super::span::{Span, SpanProduct, Sums};
 use crate::arch;
 use crate::catalog::formats::{FP8, SPARSE_FP8};
 use crate::layout::{sparse_metadata_bit, swizzle, Format, STEP_X_BYTES};
@@ -69,26 +69,6 @@ impl<W: ByteRows> SpanProduct for Widening<W> {
     const X: Number = Number::E4m3;
 
     #[inline(always)]
-    unsafe fn multiply<const EIGHTS: usize>(sums: &mut Sums, span: &Span, stage: Shared) {
-        if EIGHTS == 1 {
-            Self::side_by_side::<EIGHTS, STRIPS>(sums, span, stage, 0);
-        } else {
-            span.in_pairs(
-                #[inline(always)]
-                |first| Self::side_by_side::<EIGHTS, 2>(sums, span, stage, first),
-            );
-        }
-    }
-}
-
-#[inline(always)]
-fn widened(word: u32) -> [u32; 2] {
-    [arch::widen_low_e4m3x2(word), arch::widen_high_e4m3x2(word)]
-}
-
-impl<W: ByteRows> Widening<W> {
-    /// Multiplies `S` strips from `first_strip`.
-    #[inline(always)]
     unsafe fn side_by_side<const EIGHTS: usize, const S: usize>(
         sums: &mut Sums,
         span: &Span,
@@ -120,7 +100,14 @@ impl<W: ByteRows> Widening<W> {
             });
         });
     }
+}
 
+#[inline(always)]
+fn widened(word: u32) -> [u32; 2] {
+    [arch::widen_low_e4m3x2(word), arch::widen_high_e4m3x2(word)]
+}
+
+impl<W: ByteRows> Widening<W> {
     #[inline(always)]
     unsafe fn add_piece<const EIGHTS: usize, const S: usize>(
         parts: &mut [[[f32; 4]; EIGHTS]; S],

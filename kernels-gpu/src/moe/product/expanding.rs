@@ -29,16 +29,21 @@ impl<E: Expand, const RUN: u32> SpanProduct for Expanding<E, RUN> {
     const UNITS: [f32; 2] = E::UNITS;
 
     #[inline(always)]
-    unsafe fn multiply<const EIGHTS: usize>(sums: &mut Sums, span: &Span, stage: Shared) {
-        // Enough strips go side by side that no `mma` waits for the one before it. More would spill.
-        if EIGHTS == 1 {
-            Self::side_by_side::<EIGHTS, STRIPS>(sums, span, stage, 0);
-        } else {
-            span.in_pairs(
-                #[inline(always)]
-                |first| Self::side_by_side::<EIGHTS, 2>(sums, span, stage, first),
-            );
+    unsafe fn side_by_side<const EIGHTS: usize, const S: usize>(
+        sums: &mut Sums,
+        span: &Span,
+        stage: Shared,
+        first_strip: usize,
+    ) {
+        if Self::RUN_SLABS == Self::SLABS {
+            return Self::add_run::<EIGHTS, S>(sums, span, stage, first_strip, 0);
         }
+        // Unrolled, ptxas starts them all at once, and spills.
+        rolled(
+            (Self::SLABS / Self::RUN_SLABS) as u32,
+            #[inline(always)]
+            |run| Self::add_run::<EIGHTS, S>(sums, span, stage, first_strip, run),
+        );
     }
 }
 
@@ -55,25 +60,6 @@ impl<E: Expand, const RUN: u32> Expanding<E, RUN> {
         } else {
             Self::VECTOR_SLABS
         }
-    }
-
-    /// Multiplies `S` strips from `first_strip`.
-    #[inline(always)]
-    unsafe fn side_by_side<const EIGHTS: usize, const S: usize>(
-        sums: &mut Sums,
-        span: &Span,
-        stage: Shared,
-        first_strip: usize,
-    ) {
-        if Self::RUN_SLABS == Self::SLABS {
-            return Self::add_run::<EIGHTS, S>(sums, span, stage, first_strip, 0);
-        }
-        // Unrolled, ptxas starts them all at once, and spills.
-        rolled(
-            (Self::SLABS / Self::RUN_SLABS) as u32,
-            #[inline(always)]
-            |run| Self::add_run::<EIGHTS, S>(sums, span, stage, first_strip, run),
-        );
     }
 
     #[inline(always)]

@@ -22,8 +22,26 @@ pub trait SpanProduct {
     /// What the finished sums of each of the thread's rows have to be multiplied by.
     const UNITS: [f32; 2] = [1.0; 2];
 
-    /// Adds to the sums of the first `EIGHTS`.
-    unsafe fn multiply<const EIGHTS: usize>(sums: &mut Sums, span: &Span, stage: Shared);
+    /// Adds to the sums of the first `EIGHTS`, in `S` strips from `first_strip`.
+    unsafe fn side_by_side<const EIGHTS: usize, const S: usize>(
+        sums: &mut Sums,
+        span: &Span,
+        stage: Shared,
+        first_strip: usize,
+    );
+
+    /// Enough strips go side by side that no `mma` waits for the one before it. More would spill.
+    #[inline(always)]
+    unsafe fn multiply<const EIGHTS: usize>(sums: &mut Sums, span: &Span, stage: Shared) {
+        if EIGHTS == 1 {
+            return Self::side_by_side::<EIGHTS, STRIPS>(sums, span, stage, 0);
+        }
+        Self::side_by_side::<EIGHTS, 2>(sums, span, stage, 0);
+        // The branch also keeps ptxas from interleaving the pairs.
+        if span.has_second_pair {
+            Self::side_by_side::<EIGHTS, 2>(sums, span, stage, 2);
+        }
+    }
 }
 
 /// One multiplying warp's part of every item.
@@ -67,6 +85,7 @@ pub struct Span<'a> {
     x: u32,
     x_scales: u32,
     last_token: u32,
+    /// Whether the row tile's last two strips have any rows.
     has_second_pair: bool,
 }
 
@@ -86,16 +105,6 @@ impl<'a> Span<'a> {
             x_scales: shared.x_scales + 4 * share.turn,
             last_token: item.tokens - 1,
             has_second_pair: (item.row_tile + share.tile) * TILE_ROWS + 2 * STRIP_ROWS < rows,
-        }
-    }
-
-    /// Calls `multiply` with the first strip of each pair that has rows. The branch also keeps ptxas from interleaving
-    /// the pairs, which spills.
-    #[inline(always)]
-    pub fn in_pairs(&self, mut multiply: impl FnMut(usize)) {
-        multiply(0);
-        if self.has_second_pair {
-            multiply(2);
         }
     }
 
