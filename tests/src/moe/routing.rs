@@ -39,17 +39,23 @@ fn every_count_of_experts(rig: &Rig) {
     });
 }
 
-/// A case of `m` tokens and eight experts, whose router has these f32 weights.
+/// More than a warp has lanes, so that one lane compares several.
+const EXPERTS: usize = 72;
+
+/// A case of `m` tokens, whose router has these f32 weights.
 fn with_router(
     x: DType,
     m: usize,
     selection: Selection,
     weight: impl Fn(usize, usize) -> f32,
 ) -> Result<MoeCase> {
-    let mut spec = MoeSpec::new(Op::Int8, [m, 40, 16], [8, selection.top_k], base_seed());
+    let mut spec = MoeSpec::new(Op::Int8, [m, 40, 16], [EXPERTS, selection.top_k], base_seed());
     spec.x = x;
     let mut case = MoeCase::generate(&spec)?;
-    let weights = PlainWeights::new([8, 40], Vec::from_iter((0..8 * 40).map(|at| weight(at / 40, at % 40))))?;
+    let weights = PlainWeights::new(
+        [EXPERTS, 40],
+        Vec::from_iter((0..EXPERTS * 40).map(|at| weight(at / 40, at % 40))),
+    )?;
     case.block = case.block.with_router(Router::new(weights, selection)?)?;
     Ok(case)
 }
@@ -66,7 +72,7 @@ fn check_as_if_chosen(device: &lowbit::Device, case: MoeCase, ids: &[i32], weigh
 
 fn sigmoids_that_are_not_normalised(rig: &Rig) {
     rig.each(&[()], |device, ()| {
-        let weight = |expert: usize, column: usize| ((expert * 7 + column * 3) % 11) as f32 / 20.0 - 0.25;
+        let weight = |expert: usize, column: usize| ((expert * 7 + column * 3) % 73) as f32 / 144.0 - 0.25;
         let trial = Trial::new(device, with_router(DType::Bf16, 5, Selection::sigmoid(2, false), weight)?)?;
         trial.check(&trial.block, ALIGNED)
     });
@@ -76,9 +82,9 @@ fn the_lower_id_wins_a_tie(rig: &Rig) {
     let mut grouped = Selection::sigmoid(3, true);
     (grouped.groups, grouped.kept_groups) = (4, 2);
     // The last group is the best, the others tie, and so do all experts but the last.
-    grouped.correction = Some(vec![0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.25]);
+    grouped.correction = Some([vec![0.0; EXPERTS - 1], vec![0.25]].concat());
     rig.each(
-        &[(Selection::softmax(3, true), [0, 1, 2]), (grouped, [7, 0, 1])],
+        &[(Selection::softmax(3, true), [0, 1, 2]), (grouped, [EXPERTS as i32 - 1, 0, 1])],
         |device, (selection, ids)| {
             check_as_if_chosen(
                 device,
