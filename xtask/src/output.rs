@@ -92,6 +92,9 @@ fn pack(text: &str) -> Result<Vec<u8>> {
     let mut options = XzOptions::with_preset(6);
     // The library allocates this much to unpack each kernel, and few kernels are longer.
     options.lzma_options.dict_size = 1 << 20;
+    // PTX has no alignment, and few kinds of character. These make it about 1% smaller.
+    options.lzma_options.pb = 0;
+    options.lzma_options.lc = 2;
     let mut writer = XzWriter::new(Vec::new(), options)?;
     writer.write_all(text.as_bytes())?;
     Ok(writer.finish()?)

@@ -44,9 +44,11 @@ pub unsafe fn finish<P: SpanProduct, const EIGHTS: usize>(
                 arch::keep_rolled();
                 let mut values: [f32; 4] = zeros();
                 let first_warp = share.warp - share.turn;
-                for warp in first_warp..first_warp + turns {
-                    (left_by(warp) + strip * PIECE_BYTES).add_f32x4_to(&mut values);
-                }
+                rolled(
+                    turns,
+                    #[inline(always)]
+                    |turn| (left_by(first_warp + turn) + strip * PIECE_BYTES).add_f32x4_to(&mut values),
+                );
                 let seat = Seat { warp: strip, lane: share.lane };
                 let channels = stage + params.shared.channels + share.tile * TILE_CHANNEL_BYTES;
                 each_cell!(for cell in 4 => {
