@@ -33,15 +33,16 @@ pub struct DeviceWeights {
 impl DeviceWeights {
     pub fn new(gpu: &Gpu, up: &[Weights], gate: Option<&[Weights]>) -> Result<Self> {
         let packed = pack::pack(up, gate)?;
-        let arrays = [&packed.codes[..], &packed.records, packed.channel_bytes()];
-        let [codes, records, channels] = arrays.map(|bytes| gpu.upload_immutable(bytes));
+        let shape = Shape::of(&packed);
+        let upload = |bytes: &[u8]| gpu.upload_immutable(bytes);
+        let arrays = [upload(&packed.codes)?, upload(&packed.records)?, upload(packed.channel_bytes())?];
         Ok(Self {
             k: up[0].k() as u32,
             columns: gpu.upload_immutable(&whole_vectors(packed.gather.as_deref(), ZERO_COLUMN))?,
             factors: gpu.upload_immutable(&whole_vectors(packed.act_scale.as_deref(), 0.0))?,
-            gather: packed.gather.clone(),
-            act_scale: packed.act_scale.clone(),
-            ..Self::over(gpu, Shape::of(&packed), [packed.n, packed.k], [codes?, records?, channels?])?
+            gather: packed.gather,
+            act_scale: packed.act_scale,
+            ..Self::over(gpu, shape, [packed.n, packed.k], arrays)?
         })
     }
 

@@ -6,8 +6,8 @@ use lowbit::{DType, Moe, MoeInput, MoeWeights, bf16};
 use lowbit_formats::cases::{MoeFamily, MoeSpec, Op};
 use lowbit_formats::moe::Expert;
 
-use super::trial::{PATHS, Trial, routed, values_of};
-use crate::support::{ALIGNED, MISALIGNED, Rig, base_seed, pairs};
+use super::trial::{PATHS, Trial, routed};
+use crate::support::{ALIGNED, MISALIGNED, Rig, base_seed, pairs, values_of};
 
 tests!(everywhere together: [
     every_type_of_y_and_c,

@@ -9,8 +9,8 @@ use lowbit_formats::moe::Expert;
 use lowbit_formats::op::Matrix;
 use lowbit_formats::pack::pack;
 
-use super::trial::{Trial, routed, values_of};
-use crate::support::{Rig, pairs};
+use super::trial::{Trial, routed};
+use crate::support::{Rig, pairs, values_of};
 
 tests!(everywhere together: [
     experts_may_differ_in_form,

@@ -6,8 +6,8 @@ use lowbit_formats::cases::{MoeCase, MoeFamily, MoeSpec, Op};
 use lowbit_formats::moe::{Router, Selection};
 use lowbit_formats::op::Matrix;
 
-use super::trial::{Trial, edit_x, values_of};
-use crate::support::{ALIGNED, MISALIGNED, Rig, base_seed, pairs};
+use super::trial::Trial;
+use crate::support::{ALIGNED, MISALIGNED, Rig, base_seed, edit_rows, pairs, values_of};
 
 tests!(everywhere together: [
     every_family_with_few_and_many_tokens,
@@ -106,7 +106,7 @@ fn the_router_keeps_every_bit_of_its_weights_and_of_x(rig: &Rig) {
             _ => 0.0,
         };
         let mut case = with_router(x, m, Selection::softmax(1, true), weights)?;
-        edit_x(&mut case, |_, row| (row[3], row[37]) = (1.0, value))?;
+        edit_rows(&mut case.x, |_, row| (row[3], row[37]) = (1.0, value))?;
         check_as_if_chosen(device, case, &[5], &[1.0])
     });
 }
@@ -116,7 +116,7 @@ fn a_token_that_is_not_finite_affects_no_other(rig: &Rig) {
         let mut spec = MoeSpec::new(op, [6, 72, 24], [4, 2], base_seed());
         (spec.family, spec.norm) = (MoeFamily::Qwen2, fault.is_nan());
         let mut case = MoeCase::generate(&spec)?;
-        edit_x(&mut case, |token, row| row[5] = if token == 2 { fault } else { row[5] })?;
+        edit_rows(&mut case.x, |token, row| row[5] = if token == 2 { fault } else { row[5] })?;
         let trial = Trial::new(device, case)?;
         trial.check_paths()?;
         let y = values_of(Matrix::from_bytes(spec.y, &trial.run(&trial.block)?, [6, 72], 72)?);

@@ -4,8 +4,7 @@ use anyhow::{Context, Result};
 use lowbit::backend::{Division, ExpertPath, ExpertWay};
 use lowbit::harness::{Placement, check_moe, moe_for, run_moe};
 use lowbit::{Device, Moe};
-use lowbit_formats::cases::{MoeCase, MoeSpec, Op, Tensor, Traffic};
-use lowbit_formats::op::Matrix;
+use lowbit_formats::cases::{MoeCase, MoeSpec, Op, Traffic};
 use lowbit_formats::reference::Expected;
 
 use crate::support::{ALIGNED, base_seed};
@@ -27,21 +26,6 @@ pub fn routed(op: Op, shape: [usize; 3], experts_and_top_k: [usize; 2]) -> MoeSp
     let mut spec = MoeSpec::new(op, shape, experts_and_top_k, base_seed());
     spec.traffic = Traffic::Even;
     spec
-}
-
-pub fn values_of(matrix: Matrix) -> Vec<f32> {
-    let [m, columns] = matrix.shape();
-    let mut values = vec![0.0; m * columns];
-    values.chunks_mut(columns).enumerate().for_each(|(token, row)| matrix.read_row(token, row));
-    values
-}
-
-/// Calls `edit` with each token's number and values.
-pub fn edit_x(case: &mut MoeCase, edit: impl Fn(usize, &mut [f32])) -> Result<()> {
-    let (shape, mut values) = (case.output_shape(), values_of(case.x.as_matrix()));
-    values.chunks_mut(shape[1]).enumerate().for_each(|(token, row)| edit(token, row));
-    case.x = Tensor::new(case.spec.x, shape, &values)?;
-    Ok(())
 }
 
 pub struct Trial<'a> {

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail};
 use lowbit_formats::cases::{Case, Tensor};
+use lowbit_formats::op::Matrix;
 use lowbit_formats::{Codes, IntWeights, Weights};
 
 /// Replaces x with `value(token, column)`.
@@ -11,15 +12,23 @@ pub fn set_x(case: &mut Case, value: impl Fn(usize, usize) -> f32) -> Result<()>
 
 /// Calls `edit` with each token's number and values.
 pub fn edit_x(case: &mut Case, edit: impl Fn(usize, &mut [f32])) -> Result<()> {
-    let x = case.x.as_matrix();
-    let [m, k] = x.shape();
-    let mut values = vec![0.0; m * k];
-    for (token, row) in values.chunks_mut(k).enumerate() {
-        x.read_row(token, row);
-        edit(token, row);
-    }
-    case.x = Tensor::new(x.dtype(), [m, k], &values)?;
+    edit_rows(&mut case.x, edit)
+}
+
+/// The same for any matrix.
+pub fn edit_rows(tensor: &mut Tensor, edit: impl Fn(usize, &mut [f32])) -> Result<()> {
+    let matrix = tensor.as_matrix();
+    let (shape, mut values) = (matrix.shape(), values_of(matrix));
+    values.chunks_mut(shape[1]).enumerate().for_each(|(token, row)| edit(token, row));
+    *tensor = Tensor::new(matrix.dtype(), shape, &values)?;
     Ok(())
+}
+
+pub fn values_of(matrix: Matrix) -> Vec<f32> {
+    let [m, columns] = matrix.shape();
+    let mut values = vec![0.0; m * columns];
+    values.chunks_mut(columns).enumerate().for_each(|(token, row)| matrix.read_row(token, row));
+    values
 }
 
 /// One row of weight-only weights: a code for each column, and a scale and a zero point for each group.

@@ -7,7 +7,7 @@ mod memory;
 pub mod strategies;
 mod trial;
 
-pub use edit::{IntParts, edit_ints, edit_x, set_x};
+pub use edit::{IntParts, edit_ints, edit_rows, edit_x, set_x, values_of};
 use lowbit_formats::cases::Op;
 pub use memory::Memory;
 pub use rig::{Rig, Target};
