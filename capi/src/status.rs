@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use lowbit::{CheckpointError, CheckpointErrorKind, Error, Result};
+use lowbit::{CheckpointErrorKind, Error, Result};
 
 /// How a call ended. `lowbit_last_error` has the message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,22 +59,16 @@ pub fn guard(work: impl FnOnce() -> Result<()>) -> LowbitStatus {
 fn status_of(error: &Error) -> LowbitStatus {
     match error {
         Error::Format(lowbit::formats::Error::OutOfMemory { .. }) => LowbitStatus::OutOfMemory,
-        Error::Checkpoint(error) => status_of_checkpoint(error),
-        // An expert that stayed in its file until the device needed it.
-        Error::Format(lowbit::formats::Error::Checkpoint(error)) => status_of_checkpoint(error),
+        Error::Checkpoint(error) => match error.kind() {
+            CheckpointErrorKind::OutOfMemory => LowbitStatus::OutOfMemory,
+            _ => LowbitStatus::Checkpoint,
+        },
         Error::Invalid(_) | Error::Format(_) => LowbitStatus::Invalid,
         Error::Unsupported(_) => LowbitStatus::Unsupported,
         Error::NoGpu(_) => LowbitStatus::NoGpu,
         Error::OutOfMemory { .. } => LowbitStatus::OutOfMemory,
         Error::Driver(_) | Error::Cuda { .. } => LowbitStatus::Cuda,
         _ => LowbitStatus::Internal,
-    }
-}
-
-fn status_of_checkpoint(error: &CheckpointError) -> LowbitStatus {
-    match error.kind() {
-        CheckpointErrorKind::OutOfMemory => LowbitStatus::OutOfMemory,
-        _ => LowbitStatus::Checkpoint,
     }
 }
 

@@ -13,7 +13,7 @@ pub enum Error {
 
     /// Weights or operands do not make a valid operation.
     #[error(transparent)]
-    Format(#[from] lowbit_formats::Error),
+    Format(lowbit_formats::Error),
 
     /// A checkpoint could not be read.
     #[error(transparent)]
@@ -59,6 +59,16 @@ pub enum Error {
     /// The emulator caught a kernel breaking a rule of the hardware.
     #[error("the emulator stopped a kernel: {0}")]
     Emulator(String),
+}
+
+impl From<lowbit_formats::Error> for Error {
+    fn from(error: lowbit_formats::Error) -> Self {
+        match error {
+            // An expert may stay in its file until a device needs it. Its damage is still the checkpoint's.
+            lowbit_formats::Error::Checkpoint(error) => Self::Checkpoint(*error),
+            other => Self::Format(other),
+        }
+    }
 }
 
 /// Returns [`Error::Invalid`] with this message unless the condition holds.
