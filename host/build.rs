@@ -1,10 +1,11 @@
 //! Embeds the PTX, and lets a dependent link on a machine with no CUDA.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use sha2::{Digest, Sha256};
+use lowbit_ptx_archive::{Listing, SUFFIX};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -24,50 +25,72 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// Writes two tables, each sorted by entry name: the compressed PTX, and its fingerprints.
+/// Writes two tables, each sorted by entry name: the kernels' archives, and their fingerprints.
 fn list_ptx(out: &Path) -> Result<()> {
     println!("cargo::rerun-if-env-changed=LOWBIT_PTX_DIR");
     let package = PathBuf::from(env::var("CARGO_MANIFEST_DIR")?);
     let folder = package.join(env::var_os("LOWBIT_PTX_DIR").unwrap_or("ptx".into()));
     println!("cargo::rerun-if-changed={}", folder.display());
-    let modules = modules_in(&folder)?;
-    let embedded = |path: &Path| Ok(format!("include_bytes!({path:?})"));
-    write_table(&out.join("ptx.rs"), &modules, embedded)?;
-    write_table(&out.join("fingerprints.rs"), &modules, |path| {
-        Ok(format!("\"{:.16x}\"", Sha256::digest(fs::read(path)?)))
-    })?;
+    let kernels = Kernels::read(&folder)?;
+    fs::write(out.join("ptx.rs"), kernels.archive_table()?)?;
+    fs::write(out.join("fingerprints.rs"), kernels.fingerprint_table()?)?;
 
     // The published package has no probes, and no test to include this table.
     let probes = folder.join("probes");
     if probes.exists() {
-        write_table(&out.join("probes.rs"), &modules_in(&probes)?, embedded)?;
+        fs::write(out.join("probes.rs"), Kernels::read(&probes)?.archive_table()?)?;
     }
     Ok(())
 }
 
-/// Entry names and their files.
-fn modules_in(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
-    let mut modules = Vec::new();
-    for file in fs::read_dir(folder).map_err(|e| format!("cannot list {}: {e}", folder.display()))? {
-        let path = file?.path();
-        if let Some(entry) = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".ptx.xz")) {
-            modules.push((entry.to_owned(), path));
-        }
-    }
-    modules.sort();
-    Ok(modules)
+/// What a folder's archives hold.
+struct Kernels {
+    archives: Vec<PathBuf>,
+    /// Each with its archive's place in the list.
+    by_name: BTreeMap<String, (usize, Listing)>,
 }
 
-fn write_table(
-    to: &Path,
-    modules: &[(String, PathBuf)],
-    value: impl Fn(&Path) -> Result<String>,
-) -> Result<()> {
-    let mut table = String::from("&[\n");
-    for (entry, path) in modules {
-        writeln!(table, "({entry:?}, {}),", value(path)?)?;
+impl Kernels {
+    fn read(folder: &Path) -> Result<Self> {
+        const REMEDY: &str = "run `cargo xtask build-ptx`";
+        let files = fs::read_dir(folder).map_err(|e| format!("cannot list {}: {e}", folder.display()))?;
+        let mut archives = files.map(|file| Ok(file?.path())).collect::<Result<Vec<_>>>()?;
+        archives.retain(|path| path.to_string_lossy().ends_with(SUFFIX));
+        archives.sort();
+        let mut by_name = BTreeMap::new();
+        for (place, path) in archives.iter().enumerate() {
+            let listings = fs::read(path).and_then(|archive| lowbit_ptx_archive::list(&archive));
+            for listing in listings.map_err(|e| format!("cannot read {} ({e}); {REMEDY}", path.display()))? {
+                // A kernel has moved to another family, and only that one was built.
+                if let Some((other, twin)) = by_name.insert(listing.name.clone(), (place, listing)) {
+                    let (first, second) = (archives[other].display(), path.display());
+                    return Err(format!("{first} and {second} both hold {}; {REMEDY}", twin.name).into());
+                }
+            }
+        }
+        Ok(Self { archives, by_name })
     }
-    Ok(fs::write(to, table + "]")?)
+
+    /// Rows of a name, an archive and a length. Each archive is a static, so that it is embedded only once.
+    fn archive_table(&self) -> Result<String> {
+        let mut table = String::from("{\n");
+        for (place, path) in self.archives.iter().enumerate() {
+            writeln!(table, "static ARCHIVE_{place}: &[u8] = include_bytes!({path:?});")?;
+        }
+        table += "&[\n";
+        for (name, (place, listing)) in &self.by_name {
+            writeln!(table, "({name:?}, ARCHIVE_{place}, {}),", listing.bytes)?;
+        }
+        Ok(table + "]}")
+    }
+
+    fn fingerprint_table(&self) -> Result<String> {
+        let mut table = String::from("&[\n");
+        for (name, (_, listing)) in &self.by_name {
+            writeln!(table, "({name:?}, {:?}),", listing.fingerprint)?;
+        }
+        Ok(table + "]")
+    }
 }
 
 /// Whether `-lcuda` finds a real library, in the system's folders or in those that cust adds.

@@ -2,6 +2,7 @@
 
 mod build;
 mod files;
+mod fingerprint;
 mod kernels;
 mod nvptx;
 mod nvvm;
@@ -12,6 +13,7 @@ mod ptxas;
 mod toolchain;
 
 use std::ffi::OsString;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use lexopt::prelude::*;
@@ -20,10 +22,12 @@ use build::{Backend, Options};
 
 const USAGE: &str = "\
 Usage: cargo xtask build-ptx [--check] [--backend nvvm|nvptx] [FAMILY...]
+       cargo xtask show-ptx ENTRY
        cargo xtask lint-kernels [FAMILY...]
        cargo xtask fit [ARGUMENT...]
 
-build-ptx compiles kernels-gpu into host/ptx, one file for each entry. Its first run sets up the toolchain.
+build-ptx compiles kernels-gpu into host/ptx, one archive for each family. Its first run sets up the toolchain.
+show-ptx prints one kernel's PTX from host/ptx, as the driver gets it.
 lint-kernels runs clippy on kernels-gpu as the GPU sees it.
 fit refits the planner's cost model to timings, or takes those; `cargo xtask fit --help` says how.
 
@@ -38,6 +42,7 @@ LOWBIT_TOOLCHAIN_DIR says where the toolchain lives. The default is lowbit/toolc
 enum Task {
     Help,
     Build(Options),
+    Show(String),
     Lint(Vec<String>),
     Fit(Vec<OsString>),
 }
@@ -47,6 +52,10 @@ fn parse(mut parser: lexopt::Parser) -> Result<Task, lexopt::Error> {
         Short('h') | Long("help") => return Ok(Task::Help),
         Value(task) if task == "build-ptx" => true,
         Value(task) if task == "lint-kernels" => false,
+        Value(task) if task == "show-ptx" => {
+            let entry = parser.value()?.string()?;
+            return parser.next()?.map_or(Ok(Task::Show(entry)), |extra| Err(extra.unexpected()));
+        }
         Value(task) if task == "fit" => return Ok(Task::Fit(parser.raw_args()?.collect())),
         other => return Err(other.unexpected()),
     };
@@ -72,6 +81,15 @@ fn parse(mut parser: lexopt::Parser) -> Result<Task, lexopt::Error> {
     Ok(if is_build { Task::Build(options) } else { Task::Lint(options.families) })
 }
 
+fn show(entry: &str) -> anyhow::Result<()> {
+    let text = output::text_of(&kernels::load()?.0.root.join("host/ptx"), entry)?;
+    match io::stdout().write_all(text.as_bytes()) {
+        // A reader such as `head` may stop early.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => Ok(written?),
+    }
+}
+
 /// The fitter is a program of its own, so that building kernels does not need the library, which embeds them.
 fn fit(arguments: &[OsString]) -> anyhow::Result<()> {
     process::run(process::cargo().args(["run", "--release", "--package", "lowbit-fit", "--"]).args(arguments))
@@ -80,6 +98,7 @@ fn fit(arguments: &[OsString]) -> anyhow::Result<()> {
 fn main() -> ExitCode {
     let result = match parse(lexopt::Parser::from_env()) {
         Ok(Task::Build(options)) => build::run(&options),
+        Ok(Task::Show(entry)) => show(&entry),
         Ok(Task::Lint(families)) => build::lint(&families),
         Ok(Task::Fit(arguments)) => fit(&arguments),
         Ok(Task::Help) => {
@@ -121,6 +140,8 @@ mod tests {
             "build-ptx --backend x",
             "build-ptx --check --backend nvptx",
             "lint-kernels --check",
+            "show-ptx",
+            "show-ptx a b",
         ] {
             assert_eq!(task(line), None, "{line}");
         }

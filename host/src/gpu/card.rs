@@ -177,7 +177,7 @@ pub(super) trait Card: Send + Sync {
     fn kernel(&self, entry: &str) -> Result<Kernel>;
     /// Loads several kernels, sooner than one after another.
     fn load(&self, entries: &[&str]) -> Result<()>;
-    fn kernel_from(&self, entry: &'static str, compressed_ptx: &[u8]) -> Result<Kernel>;
+    fn kernel_from(&self, entry: &'static str, archive: &[u8]) -> Result<Kernel>;
     fn max_active_clusters(&self, kernel: Kernel, config: &LaunchConfig) -> Result<u32>;
     fn encode_tensor_map(&self, spec: &TensorMapSpec) -> Result<[u8; 128]>;
     /// # Safety

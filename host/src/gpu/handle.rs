@@ -91,9 +91,9 @@ impl Gpu {
         self.card.load(entries)
     }
 
-    /// Loads a kernel that the library does not embed, from PTX as `cargo xtask build-ptx` packs it.
-    pub fn kernel_from(&self, entry: &'static str, compressed_ptx: &[u8]) -> Result<Kernel> {
-        self.card.kernel_from(entry, compressed_ptx)
+    /// Loads a kernel that the library does not embed, from an archive that `cargo xtask build-ptx` wrote.
+    pub fn kernel_from(&self, entry: &'static str, archive: &[u8]) -> Result<Kernel> {
+        self.card.kernel_from(entry, archive)
     }
 
     /// How many clusters of this configuration the card runs at once; blocks, if the cluster size is 1.

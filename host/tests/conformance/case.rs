@@ -110,9 +110,10 @@ impl Case {
 
 /// The library embeds no probe, so this test does.
 fn probe(gpu: &Gpu, entry: &'static str) -> lowbit::Result<Kernel> {
-    static PROBES: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/probes.rs"));
-    let (_, ptx) = PROBES.iter().find(|(name, _)| *name == entry).expect("run `cargo xtask build-ptx`");
-    gpu.kernel_from(entry, ptx)
+    static PROBES: &[(&str, &[u8], usize)] = include!(concat!(env!("OUT_DIR"), "/probes.rs"));
+    let (_, archive, _) =
+        PROBES.iter().find(|(name, ..)| *name == entry).expect("run `cargo xtask build-ptx`");
+    gpu.kernel_from(entry, archive)
 }
 
 pub fn random() -> StdRng {

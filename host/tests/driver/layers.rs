@@ -19,17 +19,13 @@ fn normed(device: &Device, op: Op) -> lowbit::Linear {
 }
 
 /// The name of any embedded kernel.
-fn an_entry() -> String {
-    let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("ptx");
-    let name = |file: std::fs::DirEntry| Some(file.file_name().to_str()?.strip_suffix(".ptx.xz")?.to_owned());
-    folder.read_dir().unwrap().flatten().filter_map(name).min().unwrap()
-}
+const AN_ENTRY: &str = lowbit_kernels::catalog::PRODUCTS[0].name;
 
 #[test]
 fn a_launch_reaches_the_driver_whole() {
     with_driver("none", || {
         let gpu = Gpu::cuda(0).unwrap();
-        let [kernel, _] = [(); 2].map(|()| gpu.kernel(&an_entry()).unwrap());
+        let [kernel, _] = [(); 2].map(|()| gpu.kernel(AN_ENTRY).unwrap());
         assert_eq!(mock::calls(c"cuLibraryLoad"), 1);
         for (cluster, dependent, resident) in [(1, false, 132), (1, true, 132), (4, false, 32), (2, true, 64)]
         {
@@ -50,8 +46,8 @@ fn a_launch_reaches_the_driver_whole() {
 #[test]
 fn the_drivers_compiler_log_is_shown() {
     with_driver("bad-ptx", || {
-        let message = Gpu::cuda(0).unwrap().kernel(&an_entry()).unwrap_err().to_string();
-        assert!(message.ends_with(&format!("(compiling {}) ptxas fatal!", an_entry())), "{message}");
+        let message = Gpu::cuda(0).unwrap().kernel(AN_ENTRY).unwrap_err().to_string();
+        assert!(message.ends_with(&format!("(compiling {AN_ENTRY}) ptxas fatal!")), "{message}");
     });
 }
 

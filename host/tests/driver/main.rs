@@ -1,6 +1,7 @@
 //! The driver layer against a mock `libcuda.so.1`, which runs no kernel.
 #![cfg(cuda)]
 
+mod archives;
 mod blocks;
 mod capturable;
 mod compiled;

@@ -142,8 +142,8 @@ impl Card for CudaCard {
         self.modules.load_all(&self.context, &self.facts, entries)
     }
 
-    fn kernel_from(&self, entry: &'static str, compressed_ptx: &[u8]) -> Result<Kernel> {
-        modules::compile(&self.context, &self.facts, entry, compressed_ptx)
+    fn kernel_from(&self, entry: &'static str, archive: &[u8]) -> Result<Kernel> {
+        modules::compile(&self.context, &self.facts, entry, archive)
     }
 
     fn max_active_clusters(&self, kernel: Kernel, config: &LaunchConfig) -> Result<u32> {

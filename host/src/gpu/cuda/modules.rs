@@ -2,13 +2,11 @@
 
 use std::cmp::Reverse;
 use std::ffi::{CStr, CString, c_void};
-use std::io::Read;
 use std::ptr::null_mut;
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::thread;
 
 use cust::sys::{CUfunction, CUfunction_attribute, CUjit_option, CUmodule};
-use lzma_rust2::XzReader;
 
 use super::abi;
 use super::context::Context;
@@ -16,8 +14,8 @@ use super::driver::{Driver, call};
 use crate::error::{Error, Result};
 use crate::gpu::card::{CardFacts, Kernel};
 
-/// Entry names, in order, and their compressed PTX.
-static PTX: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/ptx.rs"));
+/// Entry names, in order, each with its family's archive and roughly the length of its PTX.
+static PTX: &[(&str, &[u8], usize)] = include!(concat!(env!("OUT_DIR"), "/ptx.rs"));
 
 /// One card's kernels, in the order of [`PTX`]. They are never unloaded, so a graph may outlive any layer.
 pub struct Modules(Vec<Slot>);
@@ -45,7 +43,7 @@ impl Modules {
         if missing.is_empty() {
             return Ok(());
         }
-        missing.sort_by_key(|&index| Reverse(PTX[index].1.len()));
+        missing.sort_by_key(|&index| Reverse(PTX[index].2));
         let threads = thread::available_parallelism().map_or(1, usize::from).min(missing.len());
         let missing = Mutex::new(missing.into_iter());
         let next = || missing.lock().unwrap_or_else(PoisonError::into_inner).next();
@@ -72,31 +70,25 @@ impl Modules {
         if let Some(kernel) = slot.kernel.get() {
             return Ok(*kernel);
         }
-        let (name, ptx) = PTX[index];
-        let kernel = compile(context, facts, name, ptx)?;
+        let (name, archive, _) = PTX[index];
+        let kernel = compile(context, facts, name, archive)?;
         Ok(*slot.kernel.get_or_init(|| kernel))
     }
 }
 
 fn index_of(entry: &str) -> Result<usize> {
-    PTX.binary_search_by_key(&entry, |(name, _)| name).map_err(|_| {
+    PTX.binary_search_by_key(&entry, |(name, ..)| name).map_err(|_| {
         Error::Unsupported(format!("this build has no PTX for {entry}; run `cargo xtask build-ptx`"))
     })
 }
 
-pub fn compile(
-    context: &Context,
-    facts: &CardFacts,
-    name: &'static str,
-    compressed_ptx: &[u8],
-) -> Result<Kernel> {
-    let mut ptx = Vec::new();
-    XzReader::new(compressed_ptx, false).read_to_end(&mut ptx).map_err(|error| {
+pub fn compile(context: &Context, facts: &CardFacts, name: &'static str, archive: &[u8]) -> Result<Kernel> {
+    let ptx = lowbit_ptx_archive::unpack(archive, name).map_err(|error| {
         Error::Unsupported(format!("the PTX of {name} is damaged ({error}); run `cargo xtask build-ptx`"))
     })?;
-    ptx.push(0);
+    let ptx = ptx + "\0";
     let function = context.beside_captures(|| {
-        let module = module_of(context.driver, name, &ptx)?;
+        let module = module_of(context.driver, name, ptx.as_bytes())?;
         function_of(context.driver, facts, module, name)
     })?;
     Ok(Kernel { name, handle: function as usize })
