@@ -6,7 +6,7 @@ use bytemuck::{bytes_of, bytes_of_mut};
 
 use crate::error::blame;
 use crate::machine::warp::collective;
-use crate::machine::{WARP, step};
+use crate::machine::{WARP, step, until};
 
 macro_rules! access {
     ($($load:ident, $store:ident: $value:ty as $stored:ty, $read:ident, $write:ident, $address:ty;)*) => {$(
@@ -86,6 +86,24 @@ pub unsafe fn raise_global_u32(address: u64, value: u32) {
         cluster.load_global(address, &mut old)?;
         cluster.store_global(address, &u32::from_le_bytes(old).max(value).to_le_bytes())
     });
+}
+
+/// `atom.global.add.u32`.
+#[track_caller]
+pub unsafe fn add_global_u32(address: u64, value: u32) -> u32 {
+    step(Location::caller(), |cluster| cluster.add_global(address, value))
+}
+
+/// `red.release.gpu.global.add.u32` of 1.
+#[track_caller]
+pub unsafe fn count_up(address: u64) {
+    step(Location::caller(), |cluster| cluster.add_global(address, 1));
+}
+
+/// `ld.acquire.gpu`, until it gives at least `count`.
+#[track_caller]
+pub unsafe fn wait_for_count(address: u64, count: u32) {
+    until(Location::caller(), |cluster| cluster.wait_for_count(address, count));
 }
 
 /// `atom.shared.add.u32`.

@@ -33,8 +33,23 @@ pub fn wait_for_previous_kernel() {
     step(Location::caller(), |cluster| cluster.wait_for_grid());
 }
 
-/// `griddepcontrol.launch_dependents`. Launches never overlap here, so it has nothing to release.
-pub fn allow_next_kernel() {}
+/// `griddepcontrol.launch_dependents`. Launches never overlap here, so this only records whether the block has waited.
+#[track_caller]
+pub fn allow_next_kernel() {
+    step(Location::caller(), |cluster| {
+        cluster.release_next_grid();
+        Ok(())
+    });
+}
+
+/// Licenses reads of what the previous kernel did not write. On the GPU it is nothing.
+#[track_caller]
+pub fn trust_earlier_kernels() {
+    step(Location::caller(), |cluster| {
+        cluster.trust_earlier_kernels();
+        Ok(())
+    });
+}
 
 /// `fence.proxy.async`.
 #[track_caller]

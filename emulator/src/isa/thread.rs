@@ -56,6 +56,15 @@ pub unsafe fn warp_max(value: u32) -> u32 {
     })[0]
 }
 
+/// `redux.sync.add.u32` with a full mask.
+#[track_caller]
+pub unsafe fn warp_sum(value: u32) -> u32 {
+    collective(Location::caller(), "redux.sync", [value], |cluster, inputs, outputs| {
+        outputs.fill([inputs.iter().fold(0, |sum, input| input[0].wrapping_add(sum)); 4]);
+        cluster.require_whole_warp()
+    })[0]
+}
+
 /// `elect.sync`. PTX does not say which lane wins, so the seed does.
 #[track_caller]
 pub unsafe fn elect_one() -> bool {

@@ -37,6 +37,7 @@ impl Cluster<'_> {
                 format!("parity {parity} of {}", self.blocks[rank].mbarriers[index])
             }
             Wait::Wgmma => "wgmma.wait_group waits for the rest of the warpgroup".into(),
+            Wait::Count { address, count } => format!("a count of {count} at {address:#x}"),
             Wait::BulkStores => "cp.async.bulk.wait_group".into(),
         }
     }

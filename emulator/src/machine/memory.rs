@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::Cluster;
 use super::shared::{ASYNC_PROXY, RANK_SHIFT};
+use super::{Cluster, Wait, previous};
 use crate::error::{Checked, fault, require};
 
 const WITHIN_BLOCK: u32 = (1 << RANK_SHIFT) - 1;
@@ -32,6 +32,7 @@ impl Cluster<'_> {
             "global address {address:#x} must be a multiple of {align}"
         );
         let ordered = !self.shape.dependent || self.threads[self.current].after_grid_wait;
+        let trusts = self.threads[self.current].trusts_earlier_kernels;
         let (bytes, immutable) = self
             .global
             .find(address, size)
@@ -42,11 +43,15 @@ impl Cluster<'_> {
                 Immutable,
                 "writes {address:#x}, which the host marked immutable"
             );
+        } else if !ordered && access == Access::Read && trusts {
+            previous::check_early_read(address, size)?;
         } else if !ordered && access != Access::Prefetch {
             fault!(
                 MissingGridWait,
                 "touches {address:#x}, which is not immutable, with no griddepcontrol.wait ordered before"
             );
+        } else if access == Access::Write {
+            previous::record_write(address, size);
         }
         Ok(bytes)
     }
@@ -66,6 +71,27 @@ impl Cluster<'_> {
     pub fn store_global(&mut self, address: u64, from: &[u8]) -> Checked {
         self.global(address, from.len(), from.len() as u64, Access::Write)?.copy_from_slice(from);
         Ok(())
+    }
+
+    /// Gives what the word held before, and has whoever waits for a count look again.
+    pub fn add_global(&mut self, address: u64, value: u32) -> Checked<u32> {
+        let mut before = [0; 4];
+        self.load_global(address, &mut before)?;
+        let before = u32::from_le_bytes(before);
+        self.store_global(address, &before.wrapping_add(value).to_le_bytes())?;
+        self.schedule.wake_all(&mut self.counting);
+        Ok(before)
+    }
+
+    /// Only this cluster can still raise it, since no other is running.
+    pub fn wait_for_count(&mut self, address: u64, count: u32) -> Checked<Option<()>> {
+        let mut seen = [0; 4];
+        self.load_global(address, &mut seen)?;
+        if u32::from_le_bytes(seen) >= count {
+            return Ok(Some(()));
+        }
+        self.counting.push(self.current);
+        self.block_on(Wait::Count { address, count })
     }
 
     /// `mapa`: the same place in another block of the cluster.

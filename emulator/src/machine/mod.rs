@@ -9,6 +9,7 @@ mod deadlock;
 mod descriptor;
 pub(crate) mod mbarrier;
 mod memory;
+mod previous;
 pub(crate) mod product;
 mod scheduler;
 mod shared;
@@ -46,6 +47,10 @@ enum Wait {
     },
     Wgmma,
     BulkStores,
+    Count {
+        address: u64,
+        count: u32,
+    },
 }
 
 #[derive(Default)]
@@ -54,6 +59,8 @@ pub(crate) struct Thread {
     wait: Wait,
     /// Whether a `griddepcontrol.wait` is ordered before this thread's next instruction.
     after_grid_wait: bool,
+    /// Whether it may read what the previous kernel did not write, even so.
+    trusts_earlier_kernels: bool,
     /// The clock at the latest proxy fence.
     fenced_at: u32,
     cluster_arrivals: u32,
@@ -96,6 +103,8 @@ pub(crate) struct Cluster<'a> {
     warpgroups: Vec<wgmma::Warpgroup>,
     barrier: barriers::ClusterBarrier,
     schedule: Schedule,
+    /// The threads that wait for a count in global memory.
+    counting: Vec<usize>,
     pub scratch: product::Scratch,
     pub elected_lane: usize,
     /// Advances at each fence and each issue of asynchronous work, to order writes against them.
@@ -120,6 +129,16 @@ impl Cluster<'_> {
         self.thread().after_grid_wait = true;
         self.blocks[self.rank].waited_for_grid = true;
         Ok(())
+    }
+
+    pub fn release_next_grid(&mut self) {
+        if self.shape.dependent && !self.blocks[self.rank].waited_for_grid {
+            previous::record_early_release();
+        }
+    }
+
+    pub fn trust_earlier_kernels(&mut self) {
+        self.thread().trusts_earlier_kernels = true;
     }
 
     pub fn fence_proxy(&mut self) -> Checked {

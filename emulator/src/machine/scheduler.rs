@@ -10,7 +10,7 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
 use super::stacks::StaggeredStack;
-use super::{Block, CLUSTER, Cluster, Shape, Stacks, WARP, WARPGROUP, Wait, YIELDER, shared, warp};
+use super::{Block, CLUSTER, Cluster, Shape, Stacks, WARP, WARPGROUP, Wait, YIELDER, previous, shared, warp};
 use crate::error::{Checked, Origin, Violation, violation};
 use crate::global::Global;
 use crate::{Fault, FaultKind, Launch, Profile};
@@ -130,6 +130,7 @@ pub(crate) unsafe fn run(
     let clusters = [0, 1, 2].map(|axis| grid[axis] / cluster[axis]);
     let count: u64 = clusters.iter().map(|&side| u64::from(side)).product();
 
+    previous::begin_launch();
     // Nothing promises the order of clusters, so start anywhere and go either way.
     let mut random = SmallRng::seed_from_u64(launch.seed);
     let (first, backwards) = (random.random_range(0..count), random.random::<bool>());
@@ -268,6 +269,7 @@ impl<'a> Cluster<'a> {
             warpgroups: (0..slots / WARPGROUP).map(|_| Default::default()).collect(),
             elected_lane: schedule.random.random_range(0..WARP),
             schedule,
+            counting: Vec::new(),
             scratch: Default::default(),
             clock: 0,
             current: 0,

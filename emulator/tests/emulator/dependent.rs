@@ -62,3 +62,43 @@ fn a_block_with_no_work_must_still_wait() {
     let fault = Rig { blocks: 3, ..DEPENDENT }.always(MissingGridWait, "the block exits", entry);
     assert_eq!(fault.block, Some([2, 0, 0]));
 }
+
+#[test]
+fn an_early_read_needs_a_previous_kernel_that_waited_and_did_not_write_there() {
+    let reader = kernel!(|p| {
+        trust_earlier_kernels();
+        load_global_u32(p.buffer);
+        wait_for_previous_kernel();
+    });
+    let writer = kernel!(|p| {
+        wait_for_previous_kernel();
+        store_global_u32(p.buffer + if p.wrong() { 0 } else { 256 }, 0);
+    });
+    let releaser = kernel!(|p| {
+        if p.wrong() {
+            allow_next_kernel();
+        }
+        wait_for_previous_kernel();
+        allow_next_kernel();
+    });
+    for (previous, says) in [(writer as fn(*const u8), "wrote within"), (releaser, "before its own wait")] {
+        // Every card gives out the same addresses.
+        let after =
+            |planted| DEPENDENT.run(previous, planted, 0).and_then(|_| DEPENDENT.run(reader, false, 0));
+        after(false).unwrap();
+        let fault = after(true).unwrap_err();
+        assert!(fault.kind == MissingGridWait && fault.to_string().contains(says), "{fault}");
+    }
+}
+
+#[test]
+fn trust_does_not_cover_a_write() {
+    let entry = kernel!(|p| {
+        trust_earlier_kernels();
+        if p.wrong() {
+            store_global_u32(p.buffer, 0);
+        }
+        wait_for_previous_kernel();
+    });
+    DEPENDENT.always(MissingGridWait, "not immutable", entry);
+}

@@ -122,3 +122,13 @@ fn the_largest_cluster_runs() {
     let words = Rig { threads: 1024, blocks: 16, cluster: 8, ..WARP }.run(entry, false, 0).unwrap();
     assert_eq!(words[..16], [1023; 16]);
 }
+
+#[test]
+fn a_count_that_no_running_thread_will_reach() {
+    let entry = kernel!(|p| if thread_index() < 32 {
+        wait_for_count(p.buffer, 32 + p.planted);
+    } else {
+        count_up(p.buffer);
+    });
+    TWO_WARPS.always(Deadlock, "a count of 33", entry);
+}

@@ -81,6 +81,20 @@ fn counter() -> Case {
     case
 }
 
+/// There are more blocks than a card holds at once, and every word is right only if they all took their turns in order.
+fn relay() -> Case {
+    const BLOCKS: u32 = 5000;
+    let (input, start) = (random_bytes(128 * BLOCKS as usize), u32::from_le_bytes([UNTOUCHED; 4]));
+    let mut wants = vec![start + BLOCKS, start + BLOCKS, start];
+    for warp in words(&input).chunks(32) {
+        wants.push(warp.iter().fold(wants[wants.len() - 1], |sum, &word| sum.wrapping_add(word)));
+    }
+    let name = "add_global_u32, count_up, wait_for_count, warp_sum";
+    let mut case = Case::new(name, "probe_relay", 32, input, wants.into_iter().map(Want::Bits).collect());
+    (case.config.grid[0], case.params.variant) = (BLOCKS, start);
+    case
+}
+
 pub fn registers() -> Case {
     let input = random_bytes(1024);
     let wants = Want::bytes(&input);
@@ -88,5 +102,5 @@ pub fn registers() -> Case {
 }
 
 pub fn cases() -> Vec<Case> {
-    vec![warp(), memory(), counter(), matrices()]
+    vec![warp(), memory(), counter(), relay(), matrices()]
 }

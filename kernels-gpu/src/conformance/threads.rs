@@ -103,6 +103,25 @@ pub unsafe fn counter(params: &ProbeParams) {
     store_global_u32(params.output + 4 * u64::from(before / 3), load_shared_u32(shared_base()));
 }
 
+/// Blocks of one warp draw numbers from the output's first word. Each waits until those before it have counted themselves in
+/// the second, and then stores its predecessor's word plus the sum of its lanes' inputs. Both counters start at `variant`.
+#[inline(always)]
+pub unsafe fn relay(params: &ProbeParams) {
+    trust_earlier_kernels();
+    let mut number = 0;
+    if thread_index() == 0 {
+        number = add_global_u32(params.output, 1).wrapping_sub(params.variant);
+    }
+    let number = shuffle(number, 0);
+    let sum = warp_sum(load_global_u32(params.input + 4 * u64::from(32 * number + thread_index())));
+    if thread_index() == 0 {
+        wait_for_count(params.output + 4, params.variant + number);
+        let earlier = params.output + 8 + 4 * u64::from(number);
+        store_global_u32(earlier + 4, load_global_u32(earlier).wrapping_add(sum));
+        count_up(params.output + 4);
+    }
+}
+
 /// One warp loads four matrices from rows `5 lane % 32`, and stores their transposes to rows `3 lane % 32`.
 #[inline(always)]
 pub unsafe fn matrices(params: &ProbeParams) {

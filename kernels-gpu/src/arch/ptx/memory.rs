@@ -110,6 +110,38 @@ pub unsafe fn add_shared_u32(address: u32, value: u32) -> u32 {
     before
 }
 
+/// Adds `value` to the word at `address`, atomically, and gives what it held before. It orders nothing.
+///
+/// # Safety
+/// `address` is aligned, in bounds and written.
+#[inline(always)]
+pub unsafe fn add_global_u32(address: u64, value: u32) -> u32 {
+    let before;
+    asm!("atom.global.add.u32 {}, [{}], {};", out(reg32) before, in(reg64) address, in(reg32) value);
+    before
+}
+
+/// Adds 1 to the word at `address`. Whoever sees that by [`wait_for_count`] also sees every store that is ordered before.
+///
+/// # Safety
+/// `address` is aligned, in bounds and written.
+#[inline(always)]
+pub unsafe fn count_up(address: u64) {
+    asm!("red.release.gpu.global.add.u32 [{}], 1;", in(reg64) address);
+}
+
+/// Waits until the word at `address` is at least `count`.
+///
+/// # Safety
+/// `address` is aligned, in bounds and written, and blocks that are running will [`count_up`] that far.
+#[inline(always)]
+pub unsafe fn wait_for_count(address: u64, count: u32) {
+    asm!(
+        "{{ .reg .pred p; .reg .b32 seen; L: ld.acquire.gpu.global.u32 seen, [{}]; setp.lt.u32 p, seen, {}; @p bra L; }}",
+        in(reg64) address, in(reg32) count,
+    );
+}
+
 /// Says that these shared bytes may be read before anything writes them, because no result depends on them.
 /// The emulator fills them with NaN, to hold the kernel to that.
 ///

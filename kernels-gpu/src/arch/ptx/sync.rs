@@ -37,6 +37,11 @@ pub fn wait_for_previous_kernel() {
     unsafe { asm!("griddepcontrol.wait;") };
 }
 
+/// Says that this thread may read what the previous kernel does not write, without waiting for it. That holds where the
+/// previous kernel waited for its own before it let this one start. The emulator checks both. On the GPU it is nothing.
+#[inline(always)]
+pub fn trust_earlier_kernels() {}
+
 /// Lets the stream's next kernel start, once every block has called this or ended.
 #[inline(always)]
 pub fn allow_next_kernel() {

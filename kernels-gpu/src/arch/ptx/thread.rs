@@ -70,6 +70,17 @@ pub unsafe fn warp_max(value: u32) -> u32 {
     largest
 }
 
+/// The wrapping sum of the warp's `value`s.
+///
+/// # Safety
+/// The whole warp calls it together.
+#[inline(always)]
+pub unsafe fn warp_sum(value: u32) -> u32 {
+    let sum;
+    asm!("redux.sync.add.u32 {}, {}, -1;", out(reg32) sum, in(reg32) value);
+    sum
+}
+
 /// True in one lane of the warp, the same one each time. It tells ptxas that what follows needs no loop
 /// over lanes.
 ///

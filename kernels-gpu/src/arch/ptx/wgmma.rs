@@ -2,7 +2,7 @@
 //!
 //! Warp w holds rows `16w` onwards. Each four of its `R` sums, and an A in registers, are laid out as in
 //! `mma`. An operand in shared memory is K-major and given by a descriptor. With `add` false, the product
-//! replaces the sums. `R` is 4, 8, 16, 32, 48, 64, 80, 96 or 128.
+//! replaces the sums. `R` is 4, a multiple of 8 up to 64, 80, 96 or 128.
 //!
 //! The rule for all of them: the whole warpgroup calls it together, after [`wgmma_fence`], and nothing
 //! reads the sums or changes the shared operands until [`wgmma_wait_f32`] or [`wgmma_wait_i32`] returns.
@@ -17,9 +17,12 @@ macro_rules! for_width {
             4 8 [0 1 2 3]
             8 16 [4 5 6 7]
             16 32 [8 9 10 11 12 13 14 15]
-            32 64 [16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31]
-            48 96 [32 33 34 35 36 37 38 39 40 41 42 43 44 45 46 47]
-            64 128 [48 49 50 51 52 53 54 55 56 57 58 59 60 61 62 63]
+            24 48 [16 17 18 19 20 21 22 23]
+            32 64 [24 25 26 27 28 29 30 31]
+            40 80 [32 33 34 35 36 37 38 39]
+            48 96 [40 41 42 43 44 45 46 47]
+            56 112 [48 49 50 51 52 53 54 55]
+            64 128 [56 57 58 59 60 61 62 63]
             80 160 [64 65 66 67 68 69 70 71 72 73 74 75 76 77 78 79]
             96 192 [80 81 82 83 84 85 86 87 88 89 90 91 92 93 94 95]
             128 256 [
