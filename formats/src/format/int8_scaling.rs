@@ -23,9 +23,9 @@ pub enum Int8Scaling {
 impl Int8Scaling {
     pub(crate) fn validated(self) -> Result<Self> {
         match self {
-            Self::Static { scale, .. } if !(scale.is_normal() && scale > 0.0) => {
-                Err(Error::Invalid(format!("the input scale is {scale}, but must be finite and above zero")))
-            }
+            Self::Static { scale, .. } if !(scale.is_normal() && scale > 0.0) => Err(Error::Invalid(
+                format!("the input scale is {scale}, but must be finite and above zero, and not subnormal"),
+            )),
             Self::Token | Self::AsymmetricToken | Self::Static { .. } => Ok(self),
         }
     }

@@ -25,12 +25,12 @@ pub enum ActivationScaling {
 impl ActivationScaling {
     pub(crate) fn validated(self) -> Result<Self> {
         match self {
-            Self::Static(scale) if !(scale.is_normal() && scale > 0.0) => {
-                Err(Error::Invalid(format!("the input scale is {scale}, but must be finite and above zero")))
-            }
-            Self::CappedToken(cap) if !(cap.is_normal() && cap > 0.0) => {
-                Err(Error::Invalid(format!("the cap on x is {cap}, but must be finite and above zero")))
-            }
+            Self::Static(scale) if !(scale.is_normal() && scale > 0.0) => Err(Error::Invalid(format!(
+                "the input scale is {scale}, but must be finite and above zero, and not subnormal"
+            ))),
+            Self::CappedToken(cap) if !(cap.is_normal() && cap > 0.0) => Err(Error::Invalid(format!(
+                "the cap on x is {cap}, but must be finite and above zero, and not subnormal"
+            ))),
             Self::Tensor | Self::Token | Self::Block | Self::Static(_) | Self::CappedToken(_) => Ok(self),
         }
     }

@@ -60,7 +60,9 @@ impl Selection {
         let refuse = |cause: String| Err(Error::Invalid(cause));
         check_range("top_k (the experts of each token)", top_k as u64, 1, experts as u64)?;
         if !(scale.is_normal() && scale > 0.0) {
-            return refuse(format!("the routing scale is {scale}, but must be finite and above zero"));
+            return refuse(format!(
+                "the routing scale is {scale}, but must be finite and above zero, and not subnormal"
+            ));
         }
         if scoring == Scoring::Softmax && (self.correction.is_some() || groups != 1) {
             return refuse(

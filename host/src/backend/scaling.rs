@@ -25,7 +25,10 @@ impl XScaling {
     pub fn of(scaling: Option<ActivationScaling>) -> Result<Self> {
         let Some(scaling) = scaling else { return Ok(Self::BY_TOKEN) };
         let check = |what: &str, value: f32| {
-            ensure!(value.is_normal() && value > 0.0, "{what} is {value}, but must be finite and above zero");
+            ensure!(
+                value.is_normal() && value > 0.0,
+                "{what} is {value}, but must be finite and above zero, and not subnormal"
+            );
             Ok(())
         };
         if let ActivationScaling::Static(scale) = scaling {
