@@ -12,7 +12,7 @@ tests!(everywhere together: [random_tokens, every_finite_value, a_product_quanti
 
 mod e4m3 {
     use super::*;
-    tests!([cpu, emulator, cuda] together: [every_value_converts_at_a_scale_of_one]);
+    tests!([cpu, emulator, cuda] together: [every_value_converts_at_a_scale_of_one, quotients_round_as_a_division_does]);
 }
 
 const POISON: u8 = 0xa5;
@@ -74,7 +74,15 @@ fn check(device: &Device, x: &Tensor, scaling: Option<ActivationScaling>, skew: 
 
 fn random_tokens(rig: &Rig) {
     let many = rig.effort(37, 1200);
-    let shapes = [([1, 1], 0), ([3, 129], 1), ([many, 264], 0), ([2, 4100], 3), ([2, 8336], 16)];
+    let shapes = [
+        ([1, 1], 0),
+        ([3, 129], 1),
+        ([many, 264], 0),
+        ([2, 4100], 3),
+        ([2, 8336], 16),
+        ([2, 8184], 0),
+        ([1, 16376], 8),
+    ];
     rig.each(
         &pairs(&pairs(&quantizers(rig), HALVES), &shapes),
         |device, &((scaling, dtype), ([m, k], skew))| {
@@ -117,6 +125,14 @@ fn every_value_converts_at_a_scale_of_one(rig: &Rig) {
             .find(|code| !codes.iter().any(|found| found.to_bits() == code.to_bits()));
         ensure!(missing.is_none(), "no value gives {missing:?}");
         check(device, &x, Some(scaling), 0)
+    });
+}
+
+/// A product with the reciprocal alone would miss the ties at the first scales, and the last two are at the ends of f32's range.
+fn quotients_round_as_a_division_does(rig: &Rig) {
+    let scales = [7.0, 41.0, 61.0 / 64.0, 1.0 / 3.0, 2f32.next_down(), 1.2e-38, 3e38];
+    rig.each(&pairs(&scales, HALVES), |device, &(scale, dtype)| {
+        check(device, &every_value(dtype, false)?, Some(ActivationScaling::Static(scale)), 0)
     });
 }
 

@@ -348,8 +348,10 @@ fn cases_of(other: &Other) -> Option<(Op, &'static [ActivationScaling])> {
         Job::Prologue(Some(Quantizer::E4m3)) | Job::NormedPrologue(Some(Quantizer::E4m3)) => {
             Some((Op::Fp8, &[Token, Block, Static(0.0625), CappedToken(1.75)]))
         }
+        Job::FewRows(Quantizer::Int8) => Some((Op::Ternary, &[Token])),
+        Job::FewRows(Quantizer::E4m3) => Some((Op::Fp8, &[Token, CappedToken(1.75)])),
         Job::TensorScale | Job::NormedTensorScale => Some((Op::Fp8, &[Tensor])),
-        Job::Logits(_) | Job::Choose | Job::Sort | Job::Ready | Job::Combine => None,
+        Job::Logits(_) | Job::Choose | Job::Sort | Job::Ready | Job::Combine | Job::CombineSlices => None,
         Job::Bitnet | Job::ReadLimit | Job::Probe => None,
     }
 }
@@ -364,6 +366,15 @@ fn check_prologue(device: &Device, name: &str) -> Result<()> {
     let (op, scalings) = cases_of(other).context("no layer runs this kernel")?;
     if matches!(other.job, Job::NormedPrologue(_) | Job::NormedTensorScale) {
         return check_normed_prologue(device, op, scalings);
+    }
+    if matches!(other.job, Job::FewRows(_)) {
+        // Too many elements for a product to quantise them itself, in the longest rows that this takes.
+        let rows = (device.gpu().context("the CPU has no kernels")?.facts().sm_count as usize / 8).max(3);
+        return scalings.iter().try_for_each(|&x_scaling| {
+            let mut spec = Spec::new(op, [rows, 24, 32768], Data::Real, base_seed());
+            spec.x_scaling = x_scaling;
+            Trial::of(device, &spec)?.check(ALIGNED, None).map(drop)
+        });
     }
     // Too many tokens for a product to quantise them itself, in one stretch. Then a few, in several stretches.
     for (scaling, shape) in pairs(scalings, &[[37, 24, 600], [2, 24, 4200]]) {

@@ -33,14 +33,16 @@ impl ChoicesAt {
 /// How a GPU brings tokens and experts together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ExpertPath {
+    /// A few clusters take each choice through its whole expert. A call that they do not take runs as `Direct`.
+    Whole,
     /// Each choice is a tile by itself, so nothing has to be sorted.
     Direct,
     /// Choices are sorted into tiles of a few tokens.
     Narrow,
     /// The same, with the widest tiles that the experts' own product has.
     Wide,
-    /// They are sorted, and x is copied in that order for the Hopper product. Experts that it does not take run as `Wide`.
-    Grouped,
+    /// They are sorted into tiles of any width, for the queued product. A block that it does not take runs as `Wide`.
+    Queued,
 }
 
 /// How the warps of a block of the experts' own product divide its work.

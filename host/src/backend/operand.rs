@@ -49,17 +49,6 @@ impl Operand {
         })
     }
 
-    /// The reverse.
-    pub(super) fn of(matrix: Matrix) -> Self {
-        let dtype = match matrix.number {
-            Number::F16 => DType::F16,
-            Number::Bf16 => DType::Bf16,
-            Number::E4m3 => DType::E4m3,
-            Number::Int8 => DType::I8,
-        };
-        Self { address: matrix.address, dtype, stride: matrix.pitch as usize / dtype.size() }
-    }
-
     pub(crate) fn region(self, [rows, columns]: [usize; 2]) -> Region {
         let bytes = |elements: usize| (elements * self.dtype.size()) as u64;
         Region {

@@ -274,7 +274,7 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
 
     fn prepare(&self, max_m: usize, options: &Options) -> Result<()> {
         let (quantizer, normed) = (self.weights.shape.format.x.quantizer(), self.norm.is_some());
-        let mut kernels = BTreeSet::from([prologue::kernel(&self.gpu, quantizer, normed)?]);
+        let mut kernels = BTreeSet::from_iter(prologue::kernels(&self.gpu, quantizer, normed)?);
         if quantizer.is_some() {
             let scaling = XScaling::of(options.activations)?;
             kernels.extend(prologue::scale_kernels(&self.gpu, scaling, normed)?.into_iter().flatten());

@@ -3,8 +3,8 @@
 use lowbit_kernels::catalog::Job;
 use lowbit_kernels::layout::Quantizer;
 use lowbit_kernels::params::{
-    COPY_THREADS, Matrix, NORMED_SHARED_BYTES, Norm, NormedParams, PROLOGUE_SHARED_BYTES, PrologueParams,
-    QUANTIZE_COLUMNS, QUANTIZE_THREADS, ScaleSource, Scales, VECTOR,
+    COPY_THREADS, FEW_ROWS_COLUMNS, Matrix, NORMED_SHARED_BYTES, Norm, NormedParams, PROLOGUE_SHARED_BYTES,
+    PrologueParams, QUANTIZE_COLUMNS, QUANTIZE_THREADS, ScaleSource, Scales, VECTOR,
 };
 
 use super::call::QuantizeCall;
@@ -48,6 +48,17 @@ pub fn kernel(gpu: &Gpu, quantizer: Option<Quantizer>, normed: bool) -> Result<&
     kernel_for(gpu, if normed { Job::NormedPrologue(quantizer) } else { Job::Prologue(quantizer) })
 }
 
+/// That one, and any that takes its place for a few rows.
+pub fn kernels(
+    gpu: &Gpu,
+    quantizer: Option<Quantizer>,
+    normed: bool,
+) -> Result<impl Iterator<Item = &'static str>> {
+    let for_few =
+        quantizer.filter(|_| !normed).and_then(|quantizer| Job::FewRows(quantizer).kernel(gpu.target()));
+    Ok(for_few.into_iter().chain([kernel(gpu, quantizer, normed)?]))
+}
+
 /// The kernels that have to reset the scale, and then find it, before that, if any.
 pub fn scale_kernels(gpu: &Gpu, scaling: XScaling, normed: bool) -> Result<Option<[&'static str; 2]>> {
     match scaling {
@@ -69,6 +80,11 @@ impl Prologue {
             "this layer scales x's columns, so it takes only f16 or bf16"
         );
         let params = self.params();
+        if let Some((kernel, stretches)) = self.for_few_rows(queue) {
+            let grid = self.grid(stretches, queue.sm_count);
+            // SAFETY: the caller's promise. The rows are as that kernel needs, and each of their stretches has a block.
+            return unsafe { queue.launch(kernel, grid, &PrologueParams { stretches, ..params }) };
+        }
         let grid = self.grid(params.stretches, queue.sm_count);
         let normed = self.norm.is_some();
         let rows = kernel(queue.gpu, self.quantizing.map(|quantizing| quantizing.quantizer), normed)?;
@@ -89,6 +105,22 @@ impl Prologue {
             }
             launch(rows)
         }
+    }
+
+    /// The kernel for a few plain rows, and the stretches of each, if it takes these and every block gets an SM.
+    fn for_few_rows(&self, queue: &Queue) -> Option<(&'static str, u32)> {
+        let Self { m, from, to, columns, factors, norm, quantizing } = *self;
+        let quantizing =
+            quantizing.filter(|quantizing| matches!(quantizing.scaling, XScaling::Token { .. }))?;
+        let misalignment =
+            ((from.address | from.pitch) % 16) | ((to.address | to.pitch | u64::from(to.columns)) % 8);
+        let is_plain = columns | factors | misalignment == 0 && norm.is_none() && from.columns == to.columns;
+        let stretches = to.columns.div_ceil(QUANTIZE_COLUMNS);
+        let are_few = to.columns <= FEW_ROWS_COLUMNS && m <= queue.sm_count / stretches;
+        // A ternary product is so short that on one stretch this kernel's larger blocks cost it more than they save.
+        let gains = stretches > 1 || quantizing.quantizer == Quantizer::E4m3;
+        let kernel = Job::FewRows(quantizing.quantizer).kernel(queue.gpu.target());
+        kernel.filter(|_| is_plain && are_few && gains).zip(Some(stretches))
     }
 
     fn grid(&self, stretches: u32, sm_count: u32) -> Grid {

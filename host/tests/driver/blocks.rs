@@ -15,7 +15,7 @@ const STREAM: usize = 0x5000;
 
 /// A block of eight experts, which is ready for [`MOST_TOKENS`].
 fn prepared(device: &Device, op: Op, family: MoeFamily, norm: bool) -> Moe {
-    let mut spec = MoeSpec::new(op, [1, HIDDEN, 128], [8, TOP_K], 1);
+    let mut spec = MoeSpec::new(op, [1, HIDDEN, 256], [8, TOP_K], 1);
     (spec.family, spec.norm) = (family, norm);
     let block = moe_for(device, &MoeCase::generate(&spec).unwrap()).unwrap();
     block.prepare(MOST_TOKENS, TOP_K).unwrap();
@@ -47,7 +47,7 @@ fn after_prepare_a_launch_only_launches() {
                 let block = prepared(&device, op, family, norm);
                 for m in [1, 2, 17, 128, 129, 300, MOST_TOKENS] {
                     for (dtype, is_routed) in [(DType::Bf16, false), (DType::F16, true)] {
-                        assert!(launches(&device, &block, m, dtype, is_routed) >= 3);
+                        assert!(launches(&device, &block, m, dtype, is_routed) >= 2);
                     }
                 }
             }
@@ -61,9 +61,9 @@ fn after_prepare_a_launch_only_launches() {
 fn a_call_makes_only_the_launches_that_it_needs() {
     with_driver("none", || {
         let device = Device::best().unwrap();
-        // For one token, a few and many. Beside the two products and the sum come a sort and the readying of rows.
+        // For one token, a few and many. Beside one or two products and the sum come a sort and the readying of rows.
         for (op, norm, counts) in
-            [(Op::Int4, false, [3, 4, 5]), (Op::Int4, true, [4, 5, 5]), (Op::Fp8, true, [5, 6, 6])]
+            [(Op::Int4, false, [2, 4, 3]), (Op::Int4, true, [3, 5, 4]), (Op::Fp8, true, [5, 6, 6])]
         {
             let block = prepared(&device, op, MoeFamily::Mixtral, norm);
             let count = |is_routed| [1, 4, 300].map(|m| launches(&device, &block, m, DType::Bf16, is_routed));

@@ -74,11 +74,41 @@ macro_rules! expert_product {
     ($card:ident 8 $($line:tt)*) => { expert_product!(@entry 2 $card 8 $($line)*); };
     ($card:ident 32 $($line:tt)*) => { expert_product!(@entry 1 $card 32 $($line)*); };
     (@entry $blocks:tt $card:ident $tokens:tt $family:literal $name:ident $format:ident $x:ident $method:ident $inner:ty) => {
-        const _: () = assert!(32 * (crate::params::EXPERT_WARPS + 1) == 288);
+        const _: () = assert!(32 * (crate::params::EXPERT_WARPS + crate::params::EXPERT_LOADERS) == 320);
         const _: () = assert!(<$card as Card>::TARGET.can_convert_for(formats::$format));
         product!(@check $inner as crate::moe::product::SpanProduct, $format $x $method);
-        entry!($family, $name(params: crate::params::ExpertParams) [(maxntid(288)) (minctasm($blocks))] =
+        entry!($family, $name(params: crate::params::ExpertParams) [(maxntid(320)) (minctasm($blocks))] =
             crate::moe::product::product::<$card, $inner, $tokens>(params));
+    };
+}
+
+/// Defines the entry point of a kernel for whole experts. Two blocks fit an SM.
+macro_rules! whole_product {
+    ($family:literal $name:ident $format:ident $x:ident $method:ident $inner:ty) => {
+        product!(@check $inner as crate::moe::product::SpanProduct, $format $x $method);
+        entry!($family, $name(params: crate::params::WholeParams) [(maxntid(320)) (minctasm(2))] =
+            crate::moe::product::whole::whole::<$inner>(params));
+    };
+}
+
+/// Defines the entry point of a queued product.
+macro_rules! queued_product {
+    ($tokens:tt $family:literal $name:ident $format:ident $x:ident $method:ident $inner:ty) => {
+        const _: () = assert!(crate::params::QUEUED_THREADS == 640 && $tokens <= crate::params::MOST_QUEUED_TOKENS);
+        product!(@check $inner as crate::moe::queued::RoundProduct, $format $x $method);
+        entry!($family, $name(params: crate::params::QueuedParams) [(maxntid(640)) (minctasm(1))] =
+            crate::moe::queued::product::<$inner, $tokens>(params));
+    };
+}
+
+/// Defines the entry point of a kernel that is no product.
+macro_rules! other {
+    (Sort $family:literal, $name:ident $params:tt [] = $body:expr) => {
+        const _: () = assert!(crate::params::MOST_SORT_THREADS == 1024);
+        entry!($family, $name $params [(maxntid(1024))] = $body);
+    };
+    ($job:ident $family:literal, $name:ident $params:tt [$($bound:tt)?] = $body:expr) => {
+        entry!($family, $name $params [(maxntid(256)) $($bound)?] = $body);
     };
 }
 
@@ -102,6 +132,12 @@ macro_rules! catalog {
         expert_products { $($expert_family:literal $expert_card:ident $expert_format:ident $expert_x:ident {
             $($expert:ident: $expert_method:ident $expert_tokens:tt by $expert_run:tt = $inner:ty;)*
         })* }
+        whole_products { $($whole_family:literal $whole_format:ident $whole_x:ident {
+            $($whole:ident: $whole_method:ident by $whole_run:tt = $whole_inner:ty;)*
+        })* }
+        queued_products { $($queued_family:literal $queued_format:ident $queued_x:ident {
+            $($queued:ident: $queued_method:ident $queued_tokens:tt = $queued_inner:ty;)*
+        })* }
         others { $(
             $other_family:literal $card:ident $other:ident $([$bound:tt])?: $job:ident $(($detail:expr))? =
                 $($path:ident)::+ $(::<$generic:ty>)?($params:ty $(, $argument:expr)?);
@@ -117,7 +153,11 @@ macro_rules! catalog {
         $($(expert_product!(
             $expert_card $expert_tokens $expert_family $expert $expert_format $expert_x $expert_method $inner
         );)*)*
-        $(entry!($other_family, $other(params: $params) [(maxntid(256)) $($bound)?] =
+        $($(whole_product!($whole_family $whole $whole_format $whole_x $whole_method $whole_inner);)*)*
+        $($(queued_product!(
+            $queued_tokens $queued_family $queued $queued_format $queued_x $queued_method $queued_inner
+        );)*)*
+        $(other!($job $other_family, $other(params: $params) [$($bound)?] =
             $($path)::+ $(::<$generic>)?(params $(, $argument)?));)*
 
         /// Every matrix product.
@@ -142,6 +182,28 @@ macro_rules! catalog {
             run: $expert_run,
         },)*)*];
 
+        /// Every kernel that takes a visit through its whole expert.
+        pub const WHOLE_PRODUCTS: &[ExpertProduct] = &[$($(ExpertProduct {
+            name: stringify!($whole),
+            target: Target::SM_90A,
+            format: formats::$whole_format,
+            x: Number::$whole_x,
+            method: Method::$whole_method,
+            tokens: NARROW_EXPERT_TOKENS,
+            run: $whole_run,
+        },)*)*];
+
+        /// Every queued product. They take any group.
+        pub const QUEUED_PRODUCTS: &[ExpertProduct] = &[$($(ExpertProduct {
+            name: stringify!($queued),
+            target: Target::SM_90A,
+            format: formats::$queued_format,
+            x: Number::$queued_x,
+            method: Method::$queued_method,
+            tokens: $queued_tokens,
+            run: 32,
+        },)*)*];
+
         /// Every other kernel.
         pub const OTHERS: &[Other] = &[$(Other {
             name: stringify!($other),
@@ -155,6 +217,8 @@ macro_rules! catalog {
             match name {
                 $($(stringify!($name) => Some($name),)*)*
                 $($(stringify!($expert) => Some($expert),)*)*
+                $($(stringify!($whole) => Some($whole),)*)*
+                $($(stringify!($queued) => Some($queued),)*)*
                 $(stringify!($other) => Some($other),)*
                 _ => None,
             }

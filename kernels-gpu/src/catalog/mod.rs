@@ -8,7 +8,7 @@ pub mod formats;
 use crate::layout::Format;
 use crate::layout::Quantizer::{self, E4m3, Int8};
 pub use crate::method::Method;
-use crate::params::{Number, RouterTile};
+use crate::params::{Number, RouterTile, NARROW_EXPERT_TOKENS};
 use crate::target::{Card, Sm80, Sm90a, Target};
 // Each GPU build selects one family, and leaves the others' imports unused.
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
@@ -17,13 +17,14 @@ use crate::{
     bitnet::BitnetParams,
     conformance::{copies, products, threads, ProbeParams},
     fp8::{BlockScaled, Dense, Fast, Promoted, Swapped},
-    moe::product::{DenseBytes, Expanding, SparseBytes, Widening},
+    moe::product::{DenseBytes, Expanding, Joint, SparseBytes, Widening},
+    moe::queued::{Promoting, Scaling},
     moe::{choose::choose, combine::combine, logits::logits, ready::ready, sort::sort},
     params::{
         ChooseParams, CombineParams, LogitsParams, NormedParams, PrologueParams, ReadyParams, SortParams,
     },
-    prologue::normed_rows,
     prologue::rows::{self, prologue},
+    prologue::{few_rows, normed_rows},
     read_limit::ReadParams,
     sparse::Sparse,
     ternary::Ternary,
@@ -92,11 +93,20 @@ pub struct ExpertProduct {
     pub run: u32,
 }
 
+impl ExpertProduct {
+    /// Whether its warps multiply four together. It then takes 16-bit x too, and quantises that by blocks.
+    pub const fn is_joint(&self) -> bool {
+        matches!(self.x, Number::E4m3) && self.tokens == NARROW_EXPERT_TOKENS
+    }
+}
+
 /// What a kernel that is no product is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Job {
     /// Gets x ready, with this quantiser if any.
     Prologue(Option<Quantizer>),
+    /// Quantises a few plain rows by token, sooner than `Prologue` does.
+    FewRows(Quantizer),
     /// Finds the e4m3 scale of all of x.
     TensorScale,
     /// As `Prologue`, for a layer with a norm.
@@ -115,6 +125,8 @@ pub enum Job {
     Ready,
     /// Adds up each token's weighted outputs.
     Combine,
+    /// The same where each is left in slices of f32.
+    CombineSlices,
     /// Only reads, as a yardstick.
     ReadLimit,
     /// Tests instructions. Only tests embed its PTX.
@@ -368,11 +380,11 @@ catalog! {
         ternary_experts_32: Native 32 by 256 = Expanding<Ternary, 256>;
     }
     "sm90-experts" Sm90a FP8 E4m3 {
-        fp8_experts_8: BlockScaled 8 by 128 = Widening<DenseBytes>;
+        fp8_experts_8: BlockScaled 8 by 128 = Joint<Dense>;
         fp8_experts_32: BlockScaled 32 by 128 = Widening<DenseBytes>;
     }
     "sm90-experts" Sm90a SPARSE_FP8 E4m3 {
-        sparse_experts_8: BlockScaled 8 by 128 = Widening<SparseBytes>;
+        sparse_experts_8: BlockScaled 8 by 128 = Joint<Sparse>;
         sparse_experts_32: BlockScaled 32 by 128 = Widening<SparseBytes>;
     }
     "sm80-experts" Sm80 INT4 F16 {
@@ -399,10 +411,60 @@ catalog! {
         ternary_experts_32_sm80: Native 32 by 256 = Expanding<Ternary, 256>;
     }
   }
+  whole_products {
+    "sm90-whole" INT4 F16 {
+        int4_f16_whole128: Summed by 128 = Expanding<Centered<F16, 4>, 128>;
+        int4_f16_whole32: Summed by 32 = Expanding<Centered<F16, 4>, 32>;
+    }
+    "sm90-whole" INT4 Bf16 {
+        int4_bf16_whole128: Summed by 128 = Expanding<Centered<Bf16, 4>, 128>;
+        int4_bf16_whole32: Summed by 32 = Expanding<Centered<Bf16, 4>, 32>;
+    }
+    "sm90-whole" INT8 F16 {
+        int8_f16_whole64: Summed by 64 = Expanding<Centered<F16, 8>, 64>;
+        int8_f16_whole32: Summed by 32 = Expanding<Centered<F16, 8>, 32>;
+    }
+    "sm90-whole" INT8 Bf16 {
+        int8_bf16_whole64: Summed by 64 = Expanding<Centered<Bf16, 8>, 64>;
+        int8_bf16_whole32: Summed by 32 = Expanding<Centered<Bf16, 8>, 32>;
+    }
+    "sm90-whole" FP8 E4m3 {
+        fp8_whole: BlockScaled by 128 = Joint<Dense>;
+    }
+  }
+  queued_products {
+    "sm90-queued-int4" INT4 F16 {
+        int4_f16_queued: Native 128 = Scaling<Native<F16, 4>, Centered<F16, 4>>;
+        int4_f16_queued_precise: Precise 128 = Scaling<Precise<F16, 4>, Centered<F16, 4>>;
+    }
+    "sm90-queued-int4" INT4 Bf16 {
+        int4_bf16_queued: Native 128 = Scaling<Native<Bf16, 4>, Centered<Bf16, 4>>;
+        int4_bf16_queued_precise: Precise 128 = Scaling<Precise<Bf16, 4>, Centered<Bf16, 4>>;
+    }
+    "sm90-queued-int8" INT8 F16 {
+        int8_f16_queued: Native 128 = Scaling<Native<F16, 8>, Centered<F16, 8>>;
+        int8_f16_queued_precise: Precise 128 = Scaling<Precise<F16, 8>, Centered<F16, 8>>;
+    }
+    "sm90-queued-int8" INT8 Bf16 {
+        int8_bf16_queued: Native 128 = Scaling<Native<Bf16, 8>, Centered<Bf16, 8>>;
+        int8_bf16_queued_precise: Precise 128 = Scaling<Precise<Bf16, 8>, Centered<Bf16, 8>>;
+    }
+    "sm90-queued-bytes" TERNARY Int8 {
+        ternary_queued: Native 128 = Scaling<Ternary, Ternary>;
+    }
+    "sm90-queued-bytes" FP8 E4m3 {
+        fp8_queued: BlockScaled 128 = Promoting<Dense>;
+    }
+    "sm90-queued-bytes" SPARSE_FP8 E4m3 {
+        sparse_queued: BlockScaled 128 = Promoting<Sparse>;
+    }
+  }
   others {
     "sm90-prologue" Sm90a prologue_copy: Prologue(None) = prologue::<Sm90a>(PrologueParams, None);
     "sm90-prologue" Sm90a prologue_int8 [(minctasm(8))]: Prologue(Some(Int8)) = prologue::<Sm90a>(PrologueParams, Some(Int8));
     "sm90-prologue" Sm90a prologue_e4m3: Prologue(Some(E4m3)) = prologue::<Sm90a>(PrologueParams, Some(E4m3));
+    "sm90-prologue" Sm90a few_rows_int8: FewRows(Int8) = few_rows::prologue::<Sm90a>(PrologueParams, Int8);
+    "sm90-prologue" Sm90a few_rows_e4m3: FewRows(E4m3) = few_rows::prologue::<Sm90a>(PrologueParams, E4m3);
     "sm90-prologue" Sm90a tensor_scale: TensorScale = rows::tensor_scale::<Sm90a>(PrologueParams);
     "sm80-prologue" Sm80 prologue_copy_sm80: Prologue(None) = prologue::<Sm80>(PrologueParams, None);
     "sm80-prologue" Sm80 prologue_int8_sm80: Prologue(Some(Int8)) = prologue::<Sm80>(PrologueParams, Some(Int8));
@@ -421,18 +483,20 @@ catalog! {
     "sm90-moe" Sm90a moe_choose: Choose = choose::<Sm90a>(ChooseParams);
     "sm90-moe" Sm90a moe_sort: Sort = sort::<Sm90a>(SortParams);
     "sm90-moe" Sm90a moe_ready [(minctasm(4))]: Ready = ready::<Sm90a>(ReadyParams);
-    "sm90-moe" Sm90a moe_combine: Combine = combine::<Sm90a>(CombineParams);
+    "sm90-moe" Sm90a moe_combine: Combine = combine::<Sm90a>(CombineParams, false);
+    "sm90-moe" Sm90a moe_combine_slices: CombineSlices = combine::<Sm90a>(CombineParams, true);
     "sm80-moe" Sm80 moe_logits_narrow_sm80: Logits(RouterTile::NARROW) = logits::<Sm80>(LogitsParams, RouterTile::NARROW);
     "sm80-moe" Sm80 moe_logits_wide_sm80: Logits(RouterTile::WIDE) = logits::<Sm80>(LogitsParams, RouterTile::WIDE);
     "sm80-moe" Sm80 moe_choose_sm80: Choose = choose::<Sm80>(ChooseParams);
     "sm80-moe" Sm80 moe_sort_sm80: Sort = sort::<Sm80>(SortParams);
     "sm80-moe" Sm80 moe_ready_sm80 [(minctasm(4))]: Ready = ready::<Sm80>(ReadyParams);
-    "sm80-moe" Sm80 moe_combine_sm80: Combine = combine::<Sm80>(CombineParams);
+    "sm80-moe" Sm80 moe_combine_sm80: Combine = combine::<Sm80>(CombineParams, false);
     "sm90-conformance" Sm90a probe_math: Probe = threads::math(ProbeParams);
     "sm90-conformance" Sm90a probe_warp: Probe = threads::warp(ProbeParams);
     "sm90-conformance" Sm90a probe_registers [(minctasm(8))]: Probe = threads::registers(ProbeParams);
     "sm90-conformance" Sm90a probe_memory: Probe = threads::memory(ProbeParams);
     "sm90-conformance" Sm90a probe_counter: Probe = threads::counter(ProbeParams);
+    "sm90-conformance" Sm90a probe_relay: Probe = threads::relay(ProbeParams);
     "sm90-conformance" Sm90a probe_matrices: Probe = threads::matrices(ProbeParams);
     "sm90-conformance" Sm90a probe_tile_loads: Probe = copies::tile_loads(ProbeParams);
     "sm90-conformance" Sm90a probe_tile_stores: Probe = copies::tile_stores(ProbeParams);

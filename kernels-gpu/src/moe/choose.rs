@@ -9,14 +9,14 @@ use crate::prologue::norm::{self, Totals};
 use crate::prologue::read;
 use crate::target::Card;
 use crate::tile::shared::Shared;
-use crate::tile::{divide, rejoin, rolled, unroll};
+use crate::tile::{divide, rejoin, rolled, unroll, zeros};
 
 /// What DeepSeek adds to a sum of sigmoids, all of which may have underflowed.
 const SIGMOID_SUM_FLOOR: f32 = 1e-20;
 const SIGN: u32 = 1 << 31;
 /// The key of what may no longer be chosen. That of every finite rank is greater.
 const OUT: u32 = 0;
-/// The slices that a thread asks for at once.
+/// The slices or words that a thread asks for at once.
 const DEPTH: usize = 8;
 
 /// An array of words in shared memory.
@@ -27,6 +27,30 @@ impl Words {
     #[inline(always)]
     fn at(self, index: u32) -> Shared {
         self.0 + 4 * index
+    }
+
+    /// Calls `work` with every `step`-th index from `first`, and its word. A thread asks for several at once.
+    #[inline(always)]
+    unsafe fn scan(self, (mut first, end, step): (u32, u32, u32), mut work: impl FnMut(u32, u32)) {
+        while first < end {
+            arch::keep_rolled();
+            let index = |i: usize| first + i as u32 * step;
+            let mut words: [u32; DEPTH] = zeros();
+            unroll!(for i in DEPTH => { words[i] = self.at(index(i).min(end - 1)).load_u32() });
+            unroll!(for i in DEPTH => {
+                if index(i) < end {
+                    work(index(i), words[i]);
+                }
+            });
+            first += DEPTH as u32 * step;
+        }
+    }
+
+    /// Deals the words out to the first warp's lanes, and then orders their accesses.
+    #[inline(always)]
+    unsafe fn deal(self, count: u32, work: impl FnMut(u32, u32)) {
+        self.scan((arch::thread_index(), count, 32), work);
+        arch::sync_warp();
     }
 }
 
@@ -52,11 +76,10 @@ pub unsafe fn choose<C: Card>(all: &ChooseParams) {
 
     let mut magnitude = 0;
     let mut largest = OUT;
-    for_each_index(
+    tables.logits.deal(
         params.experts,
         #[inline(always)]
-        |expert| {
-            let bits = tables.logits.at(expert).load_u32();
+        |_, bits| {
             magnitude = magnitude.max(bits & !SIGN);
             largest = largest.max(key_of(f32::from_bits(bits)));
         },
@@ -138,11 +161,14 @@ unsafe fn keep_best_groups(params: &ChooseParams, tables: &Tables) {
         #[inline(always)]
         |group| {
             let (mut best, mut second) = (OUT, OUT);
-            for expert in group * size..(group + 1) * size {
-                let key = tables.keys.at(expert).load_u32();
-                second = second.max(key.min(best));
-                best = best.max(key);
-            }
+            tables.keys.scan(
+                (group * size, (group + 1) * size, 1),
+                #[inline(always)]
+                |_, key| {
+                    second = second.max(key.min(best));
+                    best = best.max(key);
+                },
+            );
             tables.group_keys.at(group).store_u32(key_of(rank_of(best) + rank_of(second)));
         },
     );
@@ -153,26 +179,29 @@ unsafe fn keep_best_groups(params: &ChooseParams, tables: &Tables) {
             take_best(tables.group_keys, params.groups);
         },
     );
-    for_each_index(
-        params.experts,
+    tables.group_keys.scan(
+        (0, params.groups, 1),
         #[inline(always)]
-        |expert| {
-            if tables.group_keys.at(divide(expert, size).0).load_u32() != OUT {
-                tables.keys.at(expert).store_u32(OUT);
+        |group, key| {
+            let mut expert = arch::thread_index();
+            while key != OUT && expert < size {
+                arch::keep_rolled();
+                tables.keys.at(group * size + expert).store_u32(OUT);
+                expert += 32;
             }
         },
     );
+    arch::sync_warp();
 }
 
 /// The index of the greatest key, which it puts out. The lowest index wins a tie.
 #[inline(always)]
 unsafe fn take_best(keys: Words, count: u32) -> u32 {
     let (mut own_key, mut own_index) = (OUT, 0);
-    for_each_index(
+    keys.deal(
         count,
         #[inline(always)]
-        |index| {
-            let key = keys.at(index).load_u32();
+        |index, key| {
             if key > own_key {
                 own_key = key;
                 own_index = index;

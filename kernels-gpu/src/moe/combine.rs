@@ -3,11 +3,12 @@
 use super::visits::BAD_ID;
 use super::{load_f32, take_turn};
 use crate::arch;
-use crate::params::{CombineParams, Reals, COMBINE_THREADS, NOWHERE, VECTOR};
+use crate::params::{CombineParams, Reals, COMBINE_THREADS, NOWHERE, SLICE_COMBINE_THREADS, VECTOR};
 use crate::prologue::norm::{widened, Floats};
 use crate::prologue::read;
 use crate::target::Card;
 use crate::tile::number::pack;
+use crate::tile::shared::Shared;
 use crate::tile::{divide, rejoin, unroll, zeros};
 
 const ELEMENTS: usize = VECTOR as usize;
@@ -15,42 +16,90 @@ const ELEMENTS: usize = VECTOR as usize;
 /// The outputs that a thread asks for at once.
 const DEPTH: usize = 8;
 
+/// Which of a token's rows of outputs a thread adds: every `turns`-th from `turn`.
+#[derive(Clone, Copy)]
+struct Share {
+    token: u32,
+    slices: u32,
+    turn: u32,
+    turns: u32,
+}
+
 #[cfg_attr(target_os = "cuda", inline(always))]
-pub unsafe fn combine<C: Card>(all: &CombineParams) {
+pub unsafe fn combine<C: Card>(all: &CombineParams, is_sliced: bool) {
     // A copy tells the compiler that no instruction changes these.
     let params = &{ *all };
     let CombineParams { visits, outputs, y, c, .. } = params;
     let (token, stretch) = divide(arch::block_index(), params.stretches);
-    let own_column = VECTOR * (stretch * COMBINE_THREADS + arch::thread_index());
+    let (slices, turns, vectors) = if is_sliced {
+        (params.slices, 1 << params.turn_shift, SLICE_COMBINE_THREADS >> params.turn_shift)
+    } else {
+        (1, 1, COMBINE_THREADS)
+    };
+    let (turn, vector) =
+        if is_sliced { divide(arch::thread_index(), vectors) } else { (0, arch::thread_index()) };
+    let share = Share { token, slices, turn, turns };
+    let own_column = VECTOR * (stretch * vectors + vector);
     // A thread past the row's end still takes part in its warp's exchanges.
     let column = own_column.min((outputs.columns - 1) / VECTOR * VECTOR);
+    // The previous kernel is a product, which writes none of the tables.
+    arch::trust_earlier_kernels();
+    let mut own = look_up(params, share, arch::thread_index() % 32);
     take_turn::<C>();
 
-    let has_c = c.matrix.address != 0 && column == own_column;
-    let addend = if has_c { load(c, token, column) } else { zeros() };
+    let stores = column == own_column && turn == 0;
+    let addend = if c.matrix.address != 0 && stores { load(c, token, column) } else { zeros() };
     let mut sums: Floats = zeros();
-    let mut place = 0;
-    while place < visits.per_token() {
+    let (mut added, rows) = (0, divide(visits.per_token() * slices + turns - 1, turns).0);
+    loop {
         arch::keep_rolled();
-        let (own_row, own_weight) = look_up(params, token, place + arch::thread_index() % 32);
-        let mut lane = 0;
-        while lane < 32 && place < visits.per_token() {
-            arch::keep_rolled();
-            add_outputs(params, &mut sums, column, (own_row, own_weight), lane);
-            lane += DEPTH as u32;
-            place += DEPTH as u32;
+        if own.0 == BAD_ID {
+            arch::store_global_u32(params.status, 1);
         }
+        rejoin();
+        let mut lane = 0;
+        while lane < 32 && added < rows {
+            arch::keep_rolled();
+            add_outputs(params, is_sliced, &mut sums, column, own, lane);
+            lane += DEPTH as u32;
+            added += DEPTH as u32;
+        }
+        if added >= rows {
+            break;
+        }
+        own = look_up(params, share, added + arch::thread_index() % 32);
+    }
+    if is_sliced {
+        add_turns(&mut sums, share, vectors);
     }
     unroll!(for i in ELEMENTS => { sums[i] = arch::fma(addend[i], params.beta, sums[i]) });
-    if column == own_column {
+    if stores {
         store(y, token, column, sums);
     }
 }
 
-/// The row and the weight of one of a token's places. The row is [`NOWHERE`] if it adds nothing.
+/// Gives the first turn the others' sums too.
 #[inline(always)]
-unsafe fn look_up(params: &CombineParams, token: u32, place: u32) -> (u32, f32) {
-    let visits = &params.visits;
+unsafe fn add_turns(sums: &mut Floats, share: Share, vectors: u32) {
+    let place = |turn: u32, half: usize| {
+        Shared::at(16 * (half as u32 * SLICE_COMBINE_THREADS + turn * vectors + arch::thread_index()))
+    };
+    let mut halves = [[sums[0], sums[1], sums[2], sums[3]], [sums[4], sums[5], sums[6], sums[7]]];
+    unroll!(for half in 2 => { place(0, half).store_f32x4(halves[half]) });
+    arch::sync_threads(0, SLICE_COMBINE_THREADS);
+    unroll!(for later in { SLICE_COMBINE_THREADS as usize / 32 - 1 } => {
+        if share.turn == 0 && later as u32 + 1 < share.turns {
+            unroll!(for half in 2 => { place(later as u32 + 1, half).add_f32x4_to(&mut halves[half]) });
+        }
+    });
+    unroll!(for i in ELEMENTS => { sums[i] = halves[i / 4][i % 4] });
+}
+
+/// One of a thread's rows, and its weight. If it adds nothing, the row is [`BAD_ID`] or [`NOWHERE`].
+#[inline(always)]
+unsafe fn look_up(params: &CombineParams, share: Share, index: u32) -> (u32, f32) {
+    let (visits, token) = (&params.visits, share.token);
+    let (place, slice) = divide(index * share.turns + share.turn, share.slices);
     let visit = visits.of(token, place.min(visits.per_token() - 1));
     let (id, row) = (visits.id(visit), visits.row(visit));
     let weight = if visit >= visits.shared {
@@ -60,18 +109,25 @@ unsafe fn look_up(params: &CombineParams, token: u32, place: u32) -> (u32, f32) 
     } else {
         1.0
     };
-    if id == BAD_ID {
-        arch::store_global_u32(params.status, 1);
-    }
     let counts = place < visits.per_token() && visits.slot_of(visit, id) != NOWHERE;
     rejoin();
-    (if counts { row } else { NOWHERE }, weight)
+    (
+        if counts {
+            row + slice * visits.count()
+        } else if id == BAD_ID {
+            id
+        } else {
+            NOWHERE
+        },
+        weight,
+    )
 }
 
 /// Adds those that [`DEPTH`] lanes from `first_lane` have looked up.
 #[inline(always)]
 unsafe fn add_outputs(
     params: &CombineParams,
+    is_sliced: bool,
     sums: &mut Floats,
     column: u32,
     own: (u32, f32),
@@ -80,17 +136,23 @@ unsafe fn add_outputs(
     let outputs = &params.outputs;
     let mut rows: [u32; DEPTH] = zeros();
     // SAFETY: zero bits are a value of an array of `u32`.
-    let mut vectors: [[u32; 4]; DEPTH] = core::mem::zeroed();
+    let mut vectors: [[[u32; 4]; 2]; DEPTH] = core::mem::zeroed();
     unroll!(for i in DEPTH => { rows[i] = arch::shuffle(own.0, first_lane + i as u32) });
     unroll!(for i in DEPTH => {
-        if rows[i] != NOWHERE {
-            vectors[i] = arch::load_global_u32x4(outputs.at(rows[i], column));
+        if rows[i] < BAD_ID && is_sliced {
+            let address = outputs.at(rows[i], 0) + 4 * column as u64;
+            vectors[i] = [arch::load_global_u32x4(address), arch::load_global_u32x4(address + 16)];
+        } else if rows[i] < BAD_ID {
+            vectors[i][0] = arch::load_global_u32x4(outputs.at(rows[i], column));
         }
     });
     unroll!(for i in DEPTH => {
         let weight = f32::from_bits(arch::shuffle(own.1.to_bits(), first_lane + i as u32));
-        let weight = if rows[i] != NOWHERE { weight } else { 0.0 };
-        let values = widened(outputs.number, vectors[i]);
+        let weight = if rows[i] < BAD_ID { weight } else { 0.0 };
+        let mut values = widened(outputs.number, vectors[i][0]);
+        if is_sliced {
+            unroll!(for j in ELEMENTS => { values[j] = f32::from_bits(vectors[i][j / 4][j % 4]) });
+        }
         unroll!(for j in ELEMENTS => { sums[j] = arch::fma(values[j], weight, sums[j]) });
     });
 }

@@ -4,15 +4,20 @@
 //! logits -> choose -> sort -> ready -> gate and up -> ready -> down -> combine
 //! ```
 //!
+//! For a few tokens, `product` runs one product, or both if they are fewer still. `queued` runs both for more.
 //! A call launches only those that it needs. A function here is `unsafe` under one rule: the host has built the
 //! parameters for this launch, so that every address they lead to is valid, and whole warps call it together.
 
 pub mod choose;
 pub mod combine;
+mod gating;
 pub mod logits;
 pub mod product;
+pub mod queued;
 pub mod ready;
+mod ring;
 pub mod sort;
+mod tiles;
 mod visits;
 
 use crate::arch;
@@ -23,6 +28,7 @@ use crate::tile::rolled;
 use crate::tile::shared::Shared;
 
 /// Waits for the previous kernel, then lets the next one start, so that no more than two are ever resident.
+/// The next one may count on that, to read the ids and the tiles before its own wait.
 #[inline(always)]
 fn take_turn<C: Card>() {
     wait_for_previous_kernel::<C>();

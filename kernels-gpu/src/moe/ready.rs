@@ -3,24 +3,22 @@
 use super::{across_block, load_f32, take_turn};
 use crate::arch;
 use crate::layout::Quantizer;
-use crate::params::{Number, ReadyParams, RowSource, ScaleSource, NOWHERE, SCALE_BLOCK, VECTOR};
+use crate::params::{Number, ReadyParams, ScaleSource, SCALE_BLOCK, VECTOR};
 use crate::prologue::norm::{self, Floats, Totals};
 use crate::prologue::{quantize, read};
 use crate::target::Card;
 use crate::tile::number::{pack, unpack};
-use crate::tile::{rejoin, rolled, unroll, zeros};
+use crate::tile::{rejoin, unroll, zeros};
 
 const ELEMENTS: usize = VECTOR as usize;
 
-/// One row of the source, and the rows that are made from it.
+/// One row of the source, and the row that is made from it.
 struct Job<'a> {
     params: &'a ReadyParams,
     source_row: u32,
     /// The expert whose tables apply.
     member: u32,
-    /// Each of the first `fan` lanes holds a row of the result, or [`NOWHERE`].
     row: u32,
-    fan: u32,
 }
 
 #[cfg_attr(target_os = "cuda", inline(always))]
@@ -28,9 +26,8 @@ pub unsafe fn ready<C: Card>(all: &ReadyParams) {
     // A copy tells the compiler that no instruction changes these.
     let params = &{ *all };
     take_turn::<C>();
-    let jobs = if params.source == RowSource::Fanned { params.visits.m } else { params.visits.count() };
     let mut index = arch::block_index();
-    while index < jobs {
+    while index < params.visits.count() {
         arch::keep_rolled();
         if let Some(job) = Job::new(params, index) {
             match params.to.number {
@@ -45,23 +42,15 @@ pub unsafe fn ready<C: Card>(all: &ReadyParams) {
 }
 
 impl<'a> Job<'a> {
-    /// `None`, throughout the block, if none of its visits is of these experts.
+    /// `None`, throughout the block, if the visit is not of these experts.
     #[inline(always)]
-    unsafe fn new(params: &'a ReadyParams, index: u32) -> Option<Self> {
+    unsafe fn new(params: &'a ReadyParams, visit: u32) -> Option<Self> {
         let visits = &params.visits;
-        let lane = arch::thread_index() % 32;
-        let is_fanned = params.source == RowSource::Fanned;
-        let fan = if is_fanned { visits.per_token() } else { 1 };
-        let visit = if is_fanned { visits.of(index, lane.min(fan - 1)) } else { index };
         let row = visits.row(visit);
-        let member = params.slots.member(visits.slot(visit));
-        let any_member = arch::warp_max(member.map_or(0, |member| member + 1)).checked_sub(1)?;
-        let source_row = match params.source {
-            RowSource::Own => row,
-            RowSource::Token => visits.token(visit),
-            RowSource::Fanned => index,
-        };
-        Some(Job { params, source_row, member: any_member, row: member.map_or(NOWHERE, |_| row), fan })
+        // The shuffle tells ptxas that the whole warp takes the same branch.
+        let member = params.slots.member(arch::shuffle(visits.slot(visit), 0))?;
+        let source_row = if params.is_by_token != 0 { visits.token(visit) } else { row };
+        Some(Job { params, source_row, member, row })
     }
 
     #[inline(always)]
@@ -83,11 +72,10 @@ impl<'a> Job<'a> {
                     None => {
                         let mut pairs: [u32; 4] = zeros();
                         unroll!(for i in 4 => { pairs[i] = pack(to.number, values[2 * i], values[2 * i + 1]) });
-                        self.for_each_row(
-                            column,
-                            #[inline(always)]
-                            |row| arch::store_global_u32x4(to.at(row, column), pairs),
-                        );
+                        if column < to.columns {
+                            arch::store_global_u32x4(to.at(self.row, column), pairs);
+                        }
+                        rejoin();
                     }
                 }
             },
@@ -129,39 +117,21 @@ impl<'a> Job<'a> {
             unroll!(for bit in 4 => { largest = largest.max(arch::shuffle(largest, lane ^ (1 << bit))) });
             scale = quantize::scale(quantizer, f32::from_bits(largest));
         }
+        let divisor = quantize::Divisor::new(scale);
         unroll!(for i in ELEMENTS => {
-            values[i] = if quantizer.scales_divide() { values[i] * scale } else { values[i] / scale };
+            values[i] = if quantizer.scales_divide() { values[i] * scale } else { divisor.quotient(values[i]) };
         });
         let mut pairs: [u32; 4] = zeros();
         unroll!(for i in 4 => { pairs[i] = quantize::pair(quantizer, values[2 * i], values[2 * i + 1]) });
         let codes = quantize::join_pairs(pairs);
         let stores_scale = if by_block { column % SCALE_BLOCK == 0 } else { column == 0 };
-        self.for_each_row(
-            column,
-            #[inline(always)]
-            |row| {
-                arch::store_global_u32x2(to.at(row, column), codes);
-                if stores_scale {
-                    arch::store_global_u32(scales.at(row, column / SCALE_BLOCK), scale.to_bits());
-                }
-            },
-        );
-    }
-
-    /// Calls `store` with each row of the result, if the column exists.
-    #[inline(always)]
-    unsafe fn for_each_row(&self, column: u32, store: impl Fn(u32)) {
-        rolled(
-            self.fan,
-            #[inline(always)]
-            |lane| {
-                let row = arch::shuffle(self.row, lane);
-                if row != NOWHERE && column < self.params.to.columns {
-                    store(row);
-                }
-                rejoin();
-            },
-        );
+        if column < to.columns {
+            arch::store_global_u32x2(to.at(self.row, column), codes);
+            if stores_scale {
+                arch::store_global_u32(scales.at(self.row, column / SCALE_BLOCK), scale.to_bits());
+            }
+        }
+        rejoin();
     }
 
     /// Calls `visit` with each of this thread's vectors: its first column, x, and x times its gains and factors. Whole

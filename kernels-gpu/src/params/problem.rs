@@ -7,7 +7,7 @@ use crate::layout::Record;
 pub const MOST_BLOCKS: u32 = 1 << 28;
 
 /// A [`Record`] worked out for the inner loops, which then read each number straight from the parameters.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct RecordForm {
     /// The size of a record.

@@ -11,6 +11,9 @@ pub const QUANTIZE_THREADS: u32 = 256;
 /// The columns that such a block takes at a time: two vectors for each thread.
 pub const QUANTIZE_COLUMNS: u32 = 2 * VECTOR * QUANTIZE_THREADS;
 
+/// The longest row that the kernel for a few rows holds in its registers.
+pub const FEW_ROWS_COLUMNS: u32 = 8 * QUANTIZE_COLUMNS;
+
 /// The threads of a block that only copies. Gathering is bound by each SM's L1, so it is spread over more SMs.
 pub const COPY_THREADS: u32 = 128;
 

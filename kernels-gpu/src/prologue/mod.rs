@@ -2,6 +2,7 @@
 //!
 //! A function here is `unsafe` under one rule: the parameters and the grid are as `PrologueParams` or `NormedParams` says.
 
+pub mod few_rows;
 pub mod norm;
 pub mod normed_rows;
 pub mod quantize;

@@ -16,15 +16,50 @@ pub fn scale(quantizer: Quantizer, largest: f32) -> f32 {
     }
 }
 
+/// Divides many values by one positive scale. Each `/` would branch, so that none could start before the last had ended.
+#[derive(Clone, Copy)]
+pub struct Divisor {
+    /// A power of two that keeps the reciprocal and the remainders normal.
+    factor: f32,
+    scale: f32,
+    reciprocal: f32,
+}
+
+impl Divisor {
+    #[inline(always)]
+    pub fn new(scale: f32) -> Self {
+        const LARGE: f32 = (1u128 << 64) as f32;
+        let factor = if scale > LARGE { 1.0 / LARGE } else { 1.0 };
+        let factor = if scale < 1.0 / LARGE { LARGE } else { factor };
+        Self { factor, scale: scale * factor, reciprocal: 1.0 / (scale * factor) }
+    }
+
+    /// The bits of `value / scale`, wherever that is within e4m3's range: one correction rounds a product with the
+    /// reciprocal correctly (Brisebarre, Muller and Raina, 2004).
+    #[inline(always)]
+    pub fn quotient(self, value: f32) -> f32 {
+        let value = value * self.factor;
+        let estimate = value * self.reciprocal;
+        let corrected = arch::fma(-arch::fma(estimate, self.scale, -value), self.reciprocal, estimate);
+        // An infinity leaves no remainder.
+        if corrected.is_nan() {
+            estimate
+        } else {
+            corrected
+        }
+    }
+}
+
 /// The eight codes of a vector.
 #[inline(always)]
 pub fn codes(quantizer: Quantizer, number: Number, vector: [u32; 4], scale: f32) -> [u32; 2] {
+    let divisor = Divisor::new(scale);
     let mut pairs: [u32; 4] = zeros();
     unroll!(for i in 4 => {
         let [low, high] = unpack(number, vector[i]);
         pairs[i] = match quantizer {
             Quantizer::Int8 => pair(quantizer, low * scale, high * scale),
-            Quantizer::E4m3 => pair(quantizer, low / scale, high / scale),
+            Quantizer::E4m3 => pair(quantizer, divisor.quotient(low), divisor.quotient(high)),
         };
     });
     join_pairs(pairs)
@@ -57,6 +92,17 @@ pub fn largest_magnitude(vector: [u32; 4]) -> u32 {
         largest = largest.max(magnitudes).max(magnitudes << 16);
     });
     largest
+}
+
+/// The e4m3 scale of the block of which each lane of this half of the warp holds a vector.
+///
+/// # Safety
+/// The whole warp calls it together.
+#[inline(always)]
+pub unsafe fn half_warps_scale(number: Number, vector: [u32; 4]) -> f32 {
+    let mut largest = largest_magnitude(vector);
+    unroll!(for bit in 4 => { largest = largest.max(arch::shuffle(largest, (arch::thread_index() % 32) ^ (1 << bit))) });
+    scale(Quantizer::E4m3, widen_magnitude(number, largest))
 }
 
 /// The value of what [`largest_magnitude`] gives.

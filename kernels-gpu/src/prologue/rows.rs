@@ -122,7 +122,7 @@ pub unsafe fn block_scale(
 }
 
 #[inline(always)]
-unsafe fn block_max(value: u32) -> u32 {
+pub(super) unsafe fn block_max(value: u32) -> u32 {
     let thread = arch::thread_index();
     let largest = arch::warp_max(value);
     // The first barrier lets the previous row's readers finish.

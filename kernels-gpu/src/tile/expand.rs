@@ -109,8 +109,19 @@ pub unsafe fn multiply<E: Expand, const R: usize>(
     record: &RecordForm,
     add: bool,
 ) {
+    multiply_steps::<E, R>(sums, burst, burst_steps(E::FORMAT, 2 * R as u32) as usize, record, add)
+}
+
+/// The same for one step or two.
+#[inline(always)]
+pub unsafe fn multiply_steps<E: Expand, const R: usize>(
+    sums: &mut [E::Sum; R],
+    burst: Burst,
+    steps: usize,
+    record: &RecordForm,
+    add: bool,
+) {
     let tokens = 2 * R as u32;
-    let steps = burst_steps(E::FORMAT, tokens) as usize;
     let mut words: [Words; 2] = [zeros(), zeros()];
     unroll!(for step in 2 => {
         if step >= steps {

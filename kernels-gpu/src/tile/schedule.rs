@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use super::divide;
+use super::{divide, rejoin, rolled};
 use crate::arch;
 use crate::params::{GemmParams, Routing, TileClass};
 
@@ -31,10 +31,10 @@ pub struct Schedule<'a> {
     token_tiles: u32,
 }
 
-/// This block's cluster, and its rank there.
+/// This block's cluster, and its rank there. The pin keeps each call from leaving them in a register for the next.
 #[inline(always)]
 fn position(params: &GemmParams) -> (u32, u32) {
-    let block = arch::block_index();
+    let block = arch::pin(arch::block_index());
     let cluster = (((2 * block) as u64 * params.split.cluster_reciprocal as u64) >> 32) as u32;
     (cluster, block - cluster * params.split.cluster())
 }
@@ -61,26 +61,41 @@ pub fn slice(params: &GemmParams) -> Range<u32> {
     start(index)..start(index + 1)
 }
 
-/// An expert's rows, forced after the previous expert's and inside x, whatever the table holds.
+/// Joins each lane's value with those of all the lanes before it.
+#[inline(always)]
+unsafe fn scan(mut value: u32, join: impl Fn(u32, u32) -> u32) -> u32 {
+    let lane = arch::pin(arch::thread_index() % 32);
+    rolled(
+        5,
+        #[inline(always)]
+        |bit| {
+            let earlier = arch::shuffle(value, lane.wrapping_sub(1 << bit) % 32);
+            value = join(value, if lane >> bit != 0 { earlier } else { 0 });
+        },
+    );
+    value
+}
+
+/// The rows of each lane's expert, forced after the previous expert's and inside x, whatever the table holds.
 #[inline(always)]
 unsafe fn expert_rows(routing: &Routing, m: u32, expert: u32, previous_end: u32) -> Range<u32> {
     let entry = routing.table + 4 * expert as u64;
-    let clamped = |address: u64, low: u32, high: u32| {
-        // The shuffle tells ptxas that the whole warp takes the same tiles.
-        let value = arch::shuffle(arch::load_global_u32(address), 0) as i32;
-        let allowed = value.max(low as i32).min(high as i32);
-        if allowed != value {
-            arch::store_global_u32(routing.status, 1);
-        }
-        allowed as u32
-    };
-    if routing.capacity == 0 {
-        let start = clamped(entry, previous_end, m);
-        start..clamped(entry + 4, start, m)
+    let clamped = |value: u32, low: u32, high: u32| (value as i32).max(low as i32).min(high as i32) as u32;
+    let first = arch::load_global_u32(entry);
+    let (rows, is_sound) = if routing.capacity == 0 {
+        let second = arch::load_global_u32(entry + 4);
+        let start = scan(clamped(first, previous_end, m), u32::max);
+        let end = clamped(second, start, m);
+        (start..end, start == first && end == second)
     } else {
-        let start = expert * routing.capacity;
-        start..start + clamped(entry, 0, routing.capacity)
+        let (start, count) = (expert * routing.capacity, clamped(first, 0, routing.capacity));
+        (start..start + count, count == first)
+    };
+    if !is_sound {
+        arch::store_global_u32(routing.status, 1);
     }
+    rejoin();
+    rows
 }
 
 impl<'a> Schedule<'a> {
@@ -94,6 +109,26 @@ impl<'a> Schedule<'a> {
         let m = params.problem.m;
         let token_tiles = (m + tile_tokens - 1) / tile_tokens;
         Schedule { params, tile_tokens, next, experts: params.routing.experts, rows: 0..m, token_tiles }
+    }
+
+    /// Each lane reads one more expert. Moves to the one that has the next tile, or else to the last of them.
+    #[inline(always)]
+    unsafe fn skip_experts(&mut self) {
+        let GemmParams { problem, routing, split, .. } = self.params;
+        let (lane, last_lane) =
+            (arch::pin(arch::thread_index() % 32), (routing.experts - 1 - self.experts).min(31));
+        let rows = expert_rows(routing, problem.m, self.experts + lane.min(last_lane), self.rows.end);
+        let token_tiles =
+            |rows: &Range<u32>| (rows.end - rows.start + self.tile_tokens - 1) / self.tile_tokens;
+        let tiles = if lane <= last_lane { token_tiles(&rows) * split.row_sets } else { 0 };
+        let before = scan(tiles, u32::wrapping_add) - tiles;
+        // All of these rise from lane to lane. The reductions also tell ptxas that the whole warp takes the same tiles.
+        let is_reached = (lane <= last_lane) & (before <= self.next);
+        let last_reached = |value: u32| arch::warp_max(if is_reached { value } else { 0 });
+        self.rows = last_reached(rows.start)..last_reached(rows.end);
+        self.token_tiles = token_tiles(&self.rows);
+        self.next -= last_reached(before);
+        self.experts += last_reached(lane) + 1;
     }
 
     #[inline(always)]
@@ -114,10 +149,8 @@ impl<'a> Schedule<'a> {
                 return None;
             }
             self.next -= self.token_tiles * row_sets;
+            self.skip_experts();
             index = self.next;
-            self.rows = expert_rows(routing, problem.m, self.experts, self.rows.end);
-            self.token_tiles = (self.rows.end - self.rows.start + self.tile_tokens - 1) / self.tile_tokens;
-            self.experts += 1;
         }
 
         let token_tiles = self.token_tiles;

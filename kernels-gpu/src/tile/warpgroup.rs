@@ -24,8 +24,7 @@ pub struct Warpgroup<'a, L, const R: usize> {
     seat: Seat,
     /// Which of the block's row tiles it has.
     member: u32,
-    /// Which slice of K the block has, and the steps in it.
-    slice_index: u32,
+    /// The steps in the block's slice of K.
     pub steps: u32,
     inner_loop: PhantomData<L>,
 }
@@ -42,7 +41,6 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
             y_map,
             index,
             seat,
-            slice_index: schedule::slice_index(params),
             steps: arch::pin(schedule::slice(params).len() as u32),
             member: index >> params.split.k_shift,
             inner_loop: PhantomData,
@@ -72,7 +70,7 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
             ring.advance();
             left -= left.min(self.params.split.stage_steps);
         }
-        Exchange::<R>::new(self.params, self.slice_index, self.index, self.seat).stay_out();
+        Exchange::<R>::new(self.params, schedule::slice_index(self.params), self.index, self.seat).stay_out();
     }
 
     /// Asks for what the epilogue reads of the weights, so that it has come when the sums are ready.
@@ -164,7 +162,7 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
         let index = arch::pin(self.index);
         let seat = self.seat.pinned();
         L::rearrange(sums, Shared::at(self.params.shared.swap), index, seat);
-        let exchange = Exchange::<R>::new(self.params, arch::pin(self.slice_index), index, seat);
+        let exchange = Exchange::<R>::new(self.params, schedule::slice_index(self.params), index, seat);
         (exchange.reduce(sums, tile.tokens), seat)
     }
 

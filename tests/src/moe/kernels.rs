@@ -3,12 +3,10 @@
 use anyhow::{Context, Result, ensure};
 use lowbit::backend::ExpertPath;
 use lowbit::{ActivationScaling, DType, Device};
-use lowbit_formats::cases::{MoeFamily, MoeSpec, Op, Traffic};
-use lowbit_formats::quantize::Granularity;
-use lowbit_kernels::catalog::{EXPERT_PRODUCTS, ExpertProduct, Method, formats};
-use lowbit_kernels::params::Number;
+use lowbit_formats::cases::{MoeFamily, Op, Traffic};
+use lowbit_kernels::catalog::EXPERT_PRODUCTS;
 
-use super::trial::{Trial, divisions, routed};
+use super::trial::{Trial, block_for, divisions, routed};
 use crate::support::{ALIGNED, MISALIGNED, Rig, is_fp8, own_shard, pairs};
 
 tests!([emulator, emulator_sm80, cuda, cuda_sm80] together: [
@@ -17,11 +15,6 @@ tests!([emulator, emulator_sm80, cuda, cuda_sm80] together: [
     every_way_to_ready_a_row,
     a_long_call_runs_in_passes,
 ]);
-
-mod hopper {
-    use super::*;
-    tests!([emulator, cuda] together: [many_tokens_take_the_grouped_product]);
-}
 
 mod sanitize {
     use super::every_kernel_briefly;
@@ -37,35 +30,10 @@ fn product_names(rig: &Rig) -> Vec<&'static str> {
         .collect()
 }
 
-/// A block that runs this kernel on the path that is given too.
-fn block_for(kernel: &ExpertProduct, shape: [usize; 3]) -> Result<(MoeSpec, ExpertPath)> {
-    let ops = [
-        (formats::INT4, Op::Int4),
-        (formats::INT8, Op::Int8),
-        (formats::TERNARY, Op::Ternary),
-        (formats::FP8, Op::Fp8),
-        (formats::SPARSE_FP8, Op::Sparse),
-    ];
-    let (_, op) = ops
-        .into_iter()
-        .find(|(format, _)| *format == kernel.format)
-        .context("no operation has this format")?;
-    let mut spec = routed(op, shape, [3, 2]);
-    spec.x = if kernel.x == Number::F16 { DType::F16 } else { DType::Bf16 };
-    spec.y = spec.x;
-    for layer in &mut spec.layers {
-        (layer.bias, layer.zero_points, layer.zeros) = (true, true, kernel.method == Method::Precise);
-        layer.group_size = Some(kernel.run as usize);
-        if op == Op::Fp8 {
-            (layer.weight_scales, layer.x_scaling) = (Granularity::Block, ActivationScaling::Block);
-        }
-    }
-    Ok((spec, if kernel.tokens == 8 { ExpertPath::Narrow } else { ExpertPath::Wide }))
-}
-
 fn trial_of<'a>(device: &'a Device, name: &str, shape: [usize; 3]) -> Result<(Trial<'a>, ExpertPath)> {
     let kernel = EXPERT_PRODUCTS.iter().find(|kernel| kernel.name == name).context("no such kernel")?;
-    let (spec, path) = block_for(kernel, shape)?;
+    let spec = block_for(kernel, shape, [3, 2])?;
+    let path = if kernel.tokens == 8 { ExpertPath::Narrow } else { ExpertPath::Wide };
     let trial = Trial::of(device, &spec)?;
     let described = trial.forced(path, None).describe(shape[0], spec.top_k)?;
     // A description is for bf16.
@@ -123,19 +91,6 @@ fn every_way_to_ready_a_row(rig: &Rig) {
     });
 }
 
-fn many_tokens_take_the_grouped_product(rig: &Rig) {
-    let shape = rig.effort([75, 200, 72], [900, 1100, 520]);
-    rig.each(&pairs(&rig.ops(), &[MoeFamily::Qwen2, MoeFamily::DeepSeekV3]), |device, &(op, family)| {
-        let mut spec = routed(op, shape, [4, 2]);
-        (spec.family, spec.traffic, spec.norm) = (family, Traffic::Skewed, family == MoeFamily::Qwen2);
-        spec.shared_width *= 1 + usize::from(family == MoeFamily::Qwen2);
-        let trial = Trial::of(device, &spec)?;
-        let described = trial.block.describe(spec.shape[0], 2)?;
-        ensure!(described.starts_with("grouped") && !described.contains("experts"), "it runs as {described}");
-        trial.check(&trial.block, ALIGNED)
-    });
-}
-
 /// Each pass has several blocks in its sort too, and more places for a token than a warp has lanes.
 fn a_long_call_runs_in_passes(rig: &Rig) {
     rig.each(&[Op::Int4], |device, &op| {
@@ -156,13 +111,23 @@ fn a_long_call_runs_in_passes(rig: &Rig) {
 
 /// Few and small launches, one at a time, for compute-sanitizer.
 fn every_kernel_briefly(rig: &Rig) {
-    rig.each_in_turn(&own_shard(product_names(rig)), |device, name| {
-        let (trial, path) = trial_of(device, name, [40, 648, 72])?;
-        trial.check(&trial.forced(path, None), ALIGNED)
-    });
-    rig.each_in_turn(&pairs(&rig.ops(), &[3, 70]), |device, &(op, m)| {
-        let mut spec = routed(op, [m, 264, 72], [8, 2]);
-        (spec.family, spec.traffic, spec.norm, spec.c) = (MoeFamily::DeepSeekV3, Traffic::Router, true, true);
-        Trial::of(device, &spec)?.check_paths()
+    #[derive(Debug)]
+    enum Part {
+        Product(&'static str),
+        Block(Op, usize),
+    }
+    let blocks = pairs(&rig.ops(), &[3, 70]).into_iter().map(|(op, m)| Part::Block(op, m));
+    let parts = own_shard(product_names(rig).into_iter().map(Part::Product).chain(blocks));
+    rig.each_in_turn(&parts, |device, part| match *part {
+        Part::Product(name) => {
+            let (trial, path) = trial_of(device, name, [40, 648, 72])?;
+            trial.check(&trial.forced(path, None), ALIGNED)
+        }
+        Part::Block(op, m) => {
+            let mut spec = routed(op, [m, 264, 72], [8, 2]);
+            (spec.family, spec.traffic) = (MoeFamily::DeepSeekV3, Traffic::Router);
+            (spec.norm, spec.c) = (true, true);
+            Trial::of(device, &spec)?.check_paths()
+        }
     });
 }

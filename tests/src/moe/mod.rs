@@ -4,6 +4,8 @@ mod calls;
 mod ids;
 mod kernels;
 mod loading;
+mod queued;
 mod random;
 mod routing;
 mod trial;
+mod whole;

@@ -3,14 +3,17 @@
 use anyhow::{Context, Result};
 use lowbit::backend::{Division, ExpertPath, ExpertWay};
 use lowbit::harness::{Placement, check_moe, moe_for, run_moe};
-use lowbit::{Device, Moe};
+use lowbit::{ActivationScaling, DType, Device, Moe};
 use lowbit_formats::cases::{MoeCase, MoeSpec, Op, Traffic};
+use lowbit_formats::quantize::Granularity;
 use lowbit_formats::reference::Expected;
+use lowbit_kernels::catalog::{ExpertProduct, Method, formats};
+use lowbit_kernels::params::Number;
 
 use crate::support::{ALIGNED, base_seed};
 
-pub const PATHS: [ExpertPath; 4] =
-    [ExpertPath::Direct, ExpertPath::Narrow, ExpertPath::Wide, ExpertPath::Grouped];
+pub const PATHS: [ExpertPath; 5] =
+    [ExpertPath::Whole, ExpertPath::Direct, ExpertPath::Narrow, ExpertPath::Wide, ExpertPath::Queued];
 
 /// The tokens whose rows are checked, which bounds the reference's time.
 const CHECKED_TOKENS: usize = 96;
@@ -26,6 +29,36 @@ pub fn routed(op: Op, shape: [usize; 3], experts_and_top_k: [usize; 2]) -> MoeSp
     let mut spec = MoeSpec::new(op, shape, experts_and_top_k, base_seed());
     spec.traffic = Traffic::Even;
     spec
+}
+
+/// A block that runs this kernel, on a path that has its tiles.
+pub fn block_for(
+    kernel: &ExpertProduct,
+    shape: [usize; 3],
+    experts_and_top_k: [usize; 2],
+) -> Result<MoeSpec> {
+    let ops = [
+        (formats::INT4, Op::Int4),
+        (formats::INT8, Op::Int8),
+        (formats::TERNARY, Op::Ternary),
+        (formats::FP8, Op::Fp8),
+        (formats::SPARSE_FP8, Op::Sparse),
+    ];
+    let (_, op) = ops
+        .into_iter()
+        .find(|(format, _)| *format == kernel.format)
+        .context("no operation has this format")?;
+    let mut spec = routed(op, shape, experts_and_top_k);
+    spec.x = if kernel.x == Number::F16 { DType::F16 } else { DType::Bf16 };
+    spec.y = spec.x;
+    for layer in &mut spec.layers {
+        (layer.bias, layer.zero_points, layer.zeros) = (true, true, kernel.method == Method::Precise);
+        layer.group_size = Some(kernel.run as usize);
+        if op == Op::Fp8 {
+            (layer.weight_scales, layer.x_scaling) = (Granularity::Block, ActivationScaling::Block);
+        }
+    }
+    Ok(spec)
 }
 
 pub struct Trial<'a> {

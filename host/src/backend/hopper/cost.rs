@@ -62,6 +62,8 @@ coefficients! {
         slot_us,
         /// Starting a later round of blocks.
         round_us,
+        /// The same beside another block of dense bytes, which alone can take the SM's share of memory meanwhile.
+        hidden_round_us,
         /// Sending one row tile's sums of one token to other blocks.
         slice_token_us,
         /// Adding up one token's turns.
@@ -72,7 +74,7 @@ coefficients! {
         lone_start_us,
         /// Starting each of a block's warpgroups.
         warpgroup_us,
-        /// Reading one expert's place in the routing table. Each block reads them in turn, from the first.
+        /// Finding a block's place in the routing table, for each expert. Each block reads it from the start.
         expert_us,
         /// Each byte of weights, times the square of how unevenly the SMs are filled. An SM with two blocks gets no
         /// more of the memory's bandwidth than an SM with one.
@@ -190,10 +192,10 @@ impl Hopper {
 
     fn reduction_us(&self, plan: &Plan, waves: &Waves) -> f64 {
         let (split, tokens) = (&plan.split, f64::from(plan.choice.product.tokens));
-        when(
-            split.slots() > 1,
-            self.slot_us * f64::from(split.slots()) + self.round_us * (waves.rounds - 1.0),
-        ) + when(split.k_blocks > 1, self.slice_token_us * tokens * f64::from(split.row_tiles))
+        let is_hidden = waves.together > 1 && plan.choice.product.format.coding.order == Order::Rows;
+        let round_us = if is_hidden { self.hidden_round_us } else { self.round_us };
+        when(split.slots() > 1, self.slot_us * f64::from(split.slots()) + round_us * (waves.rounds - 1.0))
+            + when(split.k_blocks > 1, self.slice_token_us * tokens * f64::from(split.row_tiles))
             + when(split.k_shift > 0, self.turn_token_us * tokens)
     }
 

@@ -26,6 +26,7 @@ pub const FITTED: Hopper = Hopper {
     power: 1.76,
     slot_us: 0.00616,
     round_us: 3.02,
+    hidden_round_us: 1.0,
     slice_token_us: 0.00941,
     turn_token_us: 0.0145,
     full_start_us: 0.458,

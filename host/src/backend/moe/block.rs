@@ -1,19 +1,17 @@
 //! All of a block that is on a card, and what follows from it and a call's sizes alone.
 
-use lowbit_formats::ActivationScaling;
 use lowbit_formats::moe::{self, MoeWeights};
-use lowbit_formats::op::{Activation, Epilogue};
-use lowbit_kernels::params::{Ending, Gating, Number, ScaleSource, Visits};
+use lowbit_kernels::params::{Gating, Number, SLICE_CHANNELS, Visits};
 
-use super::division::{ProductPlan, ProductTask};
+use super::division::{ProductPlan, ProductTask, no_kernel_fits};
 use super::experts::{DeviceExperts, Group};
-use super::path::Traffic;
+use super::path::{Offers, QueuedLimits, Traffic};
+use super::queue_plan::{MOST_DOWN_SLICES, MOST_SLICED_ROWS, QueuePlan, row_sets, wanted_slices};
 use super::router::DeviceRouter;
 use super::stack::Stack;
+use super::whole_plan::WholePlan;
 use super::workspace::Workspace;
-use crate::backend::call::Options;
 use crate::backend::choice::Choice;
-use crate::backend::engine::Engine;
 use crate::backend::interface::Tiled;
 use crate::backend::machine::Machine;
 use crate::backend::moe_call::{ExpertPath, MoeOptions};
@@ -32,19 +30,17 @@ pub struct DeviceBlock {
     pub router: DeviceRouter,
     pub hidden: u32,
     pub gating: Gating,
-    /// The same, if it is one that the grouped product has.
-    grouped_activation: Option<Activation>,
     /// Those of one token that chooses no expert.
     visits: Visits,
 }
 
 impl DeviceBlock {
     pub fn new<B: Tiled<Choice: Into<Choice>>>(planners: &Planners<B>, block: &MoeWeights) -> Result<Self> {
-        let (gating, grouped_activation) = match block.gating() {
+        let gating = match block.gating() {
             moe::Gating::Activated(function) => {
-                (Gating { activation: activation(function)?, ..Gating::default() }, Some(function))
+                Gating { activation: activation(function)?, ..Gating::default() }
             }
-            moe::Gating::Clamped { limit, alpha } => (Gating { limit, alpha, ..Gating::default() }, None),
+            moe::Gating::Clamped { limit, alpha } => Gating { limit, alpha, ..Gating::default() },
             other => return Err(Error::Unsupported(format!("no GPU kernel applies {other:?}"))),
         };
         let experts = DeviceExperts::new(planners, block)?;
@@ -64,7 +60,6 @@ impl DeviceBlock {
             router: DeviceRouter::new(planners.gpu(), block)?,
             hidden: block.hidden_size() as u32,
             gating,
-            grouped_activation,
             visits,
         })
     }
@@ -83,53 +78,67 @@ impl DeviceBlock {
         Workspace::at(start, &self.experts, &self.router, self.hidden, visits)
     }
 
-    pub fn traffic(visits: &Visits, options: &MoeOptions) -> Traffic {
-        Traffic::new(visits.m, visits.top_k, visits.experts, options.way.map(|way| way.path))
+    /// For a call whose x has this type, on a stream with these SMs.
+    pub fn traffic(&self, visits: &Visits, x: Number, sm_count: u32, options: &MoeOptions) -> Traffic {
+        let (machine, groups) = (self.machine.share(sm_count), &self.experts.groups);
+        // A sort makes one list of tiles, so one path has to take every product.
+        let widest = self.experts.stacks().map(|stack| QueuePlan::widest(machine, stack.weights.shape, x));
+        let jobs =
+            |group: &Group| f64::from(group.slots.count) * f64::from(row_sets(group.first().weights.shape));
+        let queued = widest.min().flatten().filter(|_| groups.iter().all(Group::is_fused));
+        let queued = queued.map(|tokens| QueuedLimits { tokens, jobs: groups.iter().map(jobs).sum() });
+        let sizes = [visits.m, visits.top_k, visits.experts];
+        let offers = Offers { queued, whole: self.whole_plan(machine, visits, x).is_some() };
+        let mut traffic = Traffic::new((machine, x), sizes, offers, options.way.map(|way| way.path));
+        if traffic.path == ExpertPath::Queued {
+            let tiles = traffic.likely_tiles(visits.held, visits.shared != 0).0;
+            let wanted =
+                groups.iter().map(|group| wanted_slices(group.down().weights.shape, tiles, sm_count));
+            let room = (MOST_SLICED_ROWS / visits.count()).clamp(1, MOST_DOWN_SLICES);
+            traffic.slices = wanted.fold(room, u32::min);
+        } else if traffic.path == ExpertPath::Whole {
+            traffic.slices = groups[0].width().div_ceil(SLICE_CHANNELS);
+        }
+        traffic
     }
 
-    /// The layer that runs one of a group's products, and its settings, unless the experts' own product does.
-    pub fn grouped<'a>(
+    /// Only for experts of one form, since every visit's output must have as many slices.
+    pub fn whole_plan(&self, machine: Machine, visits: &Visits, x: Number) -> Option<WholePlan> {
+        let [group] = &self.experts.groups[..] else { return None };
+        WholePlan::new(machine, group, x, visits)
+    }
+
+    /// Those of gate and up, and of down, on the queued path.
+    pub fn queue_plans<'a>(
         &self,
-        (stack, ending): (&'a Stack, Ending),
-        traffic: Traffic,
-        options: &MoeOptions,
-    ) -> Option<(&'a dyn Engine, Options)> {
-        let activation = match ending {
-            Ending::Plain => Activation::Identity,
-            Ending::Gated => self.grouped_activation?,
-            Ending::Gate | Ending::Up => return None,
+        group: &'a Group,
+        traffic: &Traffic,
+    ) -> Result<[(&'a Stack, QueuePlan); 2]> {
+        let plan = |stack: &'a Stack| {
+            let plan =
+                QueuePlan::new(traffic.machine, stack.weights.shape, traffic.halves, traffic.tile_tokens);
+            plan.map(|plan| (stack, plan)).ok_or_else(|| no_kernel_fits(stack.weights.shape))
         };
-        let options = Options {
-            epilogue: Epilogue { activation, ..Epilogue::default() },
-            accumulation: options.accumulation,
-            // x is quantised already, so only the layout of its scales matters.
-            activations: stack.weights.shape.format.x.quantizer().map(|_| match stack.scaling {
-                ScaleSource::Block => ActivationScaling::Block,
-                ScaleSource::Token | ScaleSource::Stored | ScaleSource::Fixed => ActivationScaling::Token,
-            }),
-            dependent: options.dependent,
-            choice: None,
-        };
-        stack.grouped.as_deref().filter(|_| traffic.path == ExpertPath::Grouped).map(|layer| (layer, options))
+        Ok([plan(group.first())?, plan(group.down())?])
     }
 
-    /// The plan of the experts' own product, for a call whose x has this type, on a stream with these SMs.
+    /// The plan of a product on `mma`, which is given x in this type.
     pub fn plan(
         &self,
         (group, stack): (&Group, &Stack),
         visits: &Visits,
-        (x, sm_count): (Number, u32),
+        traffic: &Traffic,
+        x: Number,
         options: &MoeOptions,
     ) -> Result<ProductPlan> {
-        let (traffic, shape) = (Self::traffic(visits, options), stack.weights.shape);
         let has_shared = visits.shared != 0 && group.slots.first == 0;
         let rows = group.most_rows(visits.m, visits.count());
         let task = ProductTask {
-            machine: self.machine.share(sm_count),
-            shape,
-            x: shape.format.x.quantizer().map_or(x, Number::quantized_by),
-            tile_tokens: traffic.tile_tokens(),
-            most_tiles: rows.min(rows / traffic.tile_tokens() + group.slots.count),
+            machine: traffic.machine,
+            shape: stack.weights.shape,
+            x,
+            tile_tokens: traffic.tile_tokens,
+            most_tiles: rows.min(rows / traffic.tile_tokens + group.slots.count),
             likely: traffic.likely_tiles(group.slots.count - u32::from(has_shared), has_shared),
         };
         task.plan(options.way.and_then(|way| way.division))

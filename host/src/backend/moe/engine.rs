@@ -7,18 +7,21 @@ use lowbit_formats::DType;
 use lowbit_formats::moe::MoeWeights;
 use lowbit_formats::op::RmsNorm;
 use lowbit_kernels::catalog::Job;
-use lowbit_kernels::params::{Number, RouterTile};
+use lowbit_kernels::params::{Ending, NARROW_EXPERT_TOKENS, Number, RouterTile, WIDE_EXPERT_TOKENS};
 
 use super::block::DeviceBlock;
-use super::division::kernels;
+use super::context::Context;
+use super::division;
 use super::norm::BlockNorm;
-use super::pass::Pass;
+use super::pass;
+use super::queue_plan;
+use super::whole_plan;
 use crate::backend::choice::Choice;
 use crate::backend::interface::Tiled;
-use crate::backend::moe_call::{ChoicesAt, MoeCall, MoeEngine, MoeOptions};
+use crate::backend::moe_call::{ChoicesAt, ExpertPath, MoeCall, MoeEngine, MoeOptions};
 use crate::backend::operand::Operand;
 use crate::backend::planners::Planners;
-use crate::backend::prologue::kernel_for;
+use crate::backend::prologue::{self, kernel_for};
 use crate::error::Result;
 use crate::gpu::Queue;
 
@@ -66,46 +69,55 @@ impl MoeEngine for GpuMoe {
         block.workspace(0, &block.visits(max_m.min(block.most_tokens(top_k)), top_k)).end as usize
     }
 
-    fn prepare(&self, max_m: usize, top_k: usize, options: &MoeOptions) -> Result<()> {
+    fn prepare(&self, _max_m: usize, _top_k: usize, _options: &MoeOptions) -> Result<()> {
         let (block, gpu) = (&self.block, &self.block.gpu);
         let mut names = JOBS.iter().map(|&job| kernel_for(gpu, job)).collect::<Result<BTreeSet<_>>>()?;
-        names.extend(
-            block
-                .experts
-                .stacks()
-                .flat_map(|stack| kernels(gpu.target(), stack.weights.shape))
-                .map(|kernel| kernel.name),
-        );
-        gpu.load(&Vec::from_iter(names))?;
-
-        // No smaller call takes the grouped product unless the largest does.
-        let visits = block.visits(max_m.min(block.most_tokens(top_k)), top_k);
-        let traffic = DeviceBlock::traffic(&visits, options);
-        for group in &block.experts.groups {
-            for (layer, options) in
-                group.products().filter_map(|product| block.grouped(product, traffic, options))
-            {
-                layer.prepare(group.most_rows(visits.m, visits.count()) as usize, &options)?;
+        for stack in block.experts.stacks() {
+            let shape = stack.weights.shape;
+            names.extend(prologue::kernels(gpu, shape.format.x.quantizer(), self.norm.is_some())?);
+            for x in [Number::F16, Number::Bf16] {
+                let on_mma = [NARROW_EXPERT_TOKENS, WIDE_EXPERT_TOKENS]
+                    .map(|tokens| division::kernel(gpu.target(), shape, x, tokens));
+                let queued = queue_plan::kernel(gpu.target(), shape, x);
+                names.extend(on_mma.into_iter().chain([queued]).flatten().map(|kernel| kernel.name));
             }
         }
-        Ok(())
+        names.extend(Job::CombineSlices.kernel(gpu.target()));
+        for (group, x) in
+            block.experts.groups.iter().flat_map(|group| [(group, Number::F16), (group, Number::Bf16)])
+        {
+            names.extend(whole_plan::kernel(gpu.target(), group, x).map(|kernel| kernel.name));
+        }
+        gpu.load(&Vec::from_iter(names))
     }
 
     fn describe(&self, m: usize, top_k: usize, options: &MoeOptions) -> Result<String> {
         let block = &self.block;
         let visits = block.visits(self.pass_tokens(m, top_k), top_k);
-        let traffic = DeviceBlock::traffic(&visits, options);
+        let traffic = block.traffic(&visits, Number::Bf16, block.gpu.facts().sm_count, options);
         let mut parts = vec![format!("{:?}", traffic.path).to_lowercase()];
+        if traffic.path == ExpertPath::Whole {
+            parts.extend(
+                block.whole_plan(traffic.machine, &visits, Number::Bf16).map(|plan| plan.to_string()),
+            );
+            return Ok(parts.join("; "));
+        }
         for group in &block.experts.groups {
-            for product @ (stack, _) in group.products() {
-                parts.push(match block.grouped(product, traffic, options) {
-                    Some((layer, options)) => {
-                        layer.describe(group.most_rows(visits.m, visits.count()) as usize, &options)?
-                    }
-                    None => block
-                        .plan((group, stack), &visits, (Number::Bf16, block.gpu.facts().sm_count), options)?
-                        .to_string(),
-                });
+            if traffic.path == ExpertPath::Queued {
+                let [(_, first), (_, second)] = block.queue_plans(group, &traffic)?;
+                let is_shared = group.shares_a_launch(first.kernel == second.kernel);
+                parts.extend((!is_shared).then(|| first.to_string()));
+                let slices =
+                    (traffic.slices > 1).then(|| format!(", with down in {} slices", traffic.slices));
+                parts.push(format!("{second}{}", slices.unwrap_or_default()));
+                continue;
+            }
+            for (stack, ending) in group.products() {
+                let is_in_place =
+                    traffic.takes_halves(stack) && (ending == Ending::Plain || self.norm.is_none());
+                let quantizer = stack.weights.shape.format.x.quantizer().filter(|_| !is_in_place);
+                let x = quantizer.map_or(Number::Bf16, Number::quantized_by);
+                parts.push(block.plan((group, stack), &visits, &traffic, x, options)?.to_string());
             }
         }
         Ok(parts.join("; "))
@@ -117,7 +129,7 @@ impl MoeEngine for GpuMoe {
             (0..call.m).step_by(tokens).try_for_each(|first| {
                 let part = tokens_from(call, first, tokens);
                 // SAFETY: the caller's promise. Each pass has finished with the workspace before the next one writes it.
-                unsafe { Pass::new(&self.block, self.norm.as_ref(), &part, queue)?.run() }
+                unsafe { pass::run(&Context::new(&self.block, self.norm.as_ref(), &part, queue)?) }
             })
         };
         // SAFETY: the caller's promise.

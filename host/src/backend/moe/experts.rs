@@ -35,6 +35,22 @@ impl Group {
         self.stacks.len() == 2
     }
 
+    /// Up and gate together, or else gate.
+    pub fn first(&self) -> &Stack {
+        &self.stacks[0]
+    }
+
+    pub fn down(&self) -> &Stack {
+        &self.stacks[self.stacks.len() - 1]
+    }
+
+    /// Whether one launch of the queued product can run both products, given whether one kernel takes them.
+    pub fn shares_a_launch(&self, has_one_kernel: bool) -> bool {
+        let (first, down) = (self.first(), self.down());
+        let needs_no_prologue = down.takes_halves_as_they_are() || down.quantizes_by_blocks();
+        has_one_kernel && needs_no_prologue && first.packed().record == down.packed().record
+    }
+
     /// I.
     pub fn width(&self) -> u32 {
         self.stacks[0].weights.n
@@ -141,6 +157,6 @@ impl<B: Tiled<Choice: Into<Choice>>> Loader<'_, B> {
                 .zip(&matrices)
                 .try_for_each(|(stack, matrix)| stack.push(self.planners.gpu(), matrix))?;
         }
-        stacks.into_iter().map(|stack| stack.finish(self.planners)).collect::<Result<_>>().map(Some)
+        stacks.into_iter().map(|stack| stack.finish(self.planners.gpu())).collect::<Result<_>>().map(Some)
     }
 }

@@ -1,16 +1,9 @@
 //! One product's weights for some experts, one after another on a card.
 
-use std::sync::Arc;
-
 use lowbit_formats::{Weights, pack};
-use lowbit_kernels::layout::Record;
+use lowbit_kernels::layout::{Quantizer, Record};
 use lowbit_kernels::params::{Packed, RecordForm, ScaleSource, ZERO_COLUMN};
 
-use crate::backend::choice::Choice;
-use crate::backend::engine::Engine;
-use crate::backend::interface::Tiled;
-use crate::backend::packed_layer::PackedLayer;
-use crate::backend::planners::Planners;
 use crate::backend::scaling::XScaling;
 use crate::backend::task::Shape;
 use crate::backend::weights::{DeviceWeights, whole_vectors};
@@ -115,32 +108,33 @@ impl Filling {
     }
 
     /// Every expert has been pushed.
-    pub fn finish<B: Tiled<Choice: Into<Choice>>>(self, planners: &Planners<B>) -> Result<Stack> {
-        let (gpu, mut arrays) = (planners.gpu(), self.arrays.into_iter());
+    pub fn finish(self, gpu: &Gpu) -> Result<Stack> {
+        let mut arrays = self.arrays.into_iter();
         let mut next = || arrays.next().map_or_else(|| gpu.allocate(0), Allocation::into_immutable);
-        let weights =
-            Arc::new(DeviceWeights::over(gpu, self.shape, self.form.sizes, [next()?, next()?, next()?])?);
-        let grouped =
-            B::ROUTES.then(|| PackedLayer::over(planners, Arc::clone(&weights), true)).transpose()?;
+        let weights = DeviceWeights::over(gpu, self.shape, self.form.sizes, [next()?, next()?, next()?])?;
         let has_tables = self.form.gathers || self.form.has_factors;
+        let limit = self.limits[0];
+        let common_scaling = match self.form.scaling {
+            ScaleSource::Token | ScaleSource::Stored => XScaling::Token { cap: limit },
+            ScaleSource::Block => XScaling::Block,
+            ScaleSource::Fixed => XScaling::Fixed(limit),
+        };
+        let is_common = !has_tables && self.limits.iter().all(|&other| other == limit);
         Ok(Stack {
             weights,
-            grouped: grouped.map(|layer| Box::new(layer) as Box<dyn Engine>),
             columns: next()?,
             factors: next()?,
             limits: gpu.upload_immutable(&self.limits)?,
             scaling: self.form.scaling,
             largest_factor: self.largest_factor,
-            readies_alike: !has_tables && self.limits.iter().all(|&limit| limit == self.limits[0]),
+            common_scaling: is_common.then_some(common_scaling),
         })
     }
 }
 
 pub struct Stack {
     /// They take x with the packed columns.
-    pub weights: Arc<DeviceWeights>,
-    /// The same as a layer that takes sorted rows and their prefix sums, on a card that has such.
-    pub grouped: Option<Box<dyn Engine>>,
+    pub weights: DeviceWeights,
     /// The tables of `ReadyParams`.
     pub columns: Allocation,
     pub factors: Allocation,
@@ -148,8 +142,8 @@ pub struct Stack {
     pub scaling: ScaleSource,
     /// Of any expert's `act_scale`, or 1.
     pub largest_factor: f32,
-    /// Whether every expert makes the same row from a token.
-    pub readies_alike: bool,
+    /// How any quantiser scales x, if every expert makes the same row from a token.
+    pub common_scaling: Option<XScaling>,
 }
 
 impl Stack {
@@ -160,6 +154,12 @@ impl Stack {
     /// Whether its product can read 16-bit rows as they are.
     pub fn takes_halves_as_they_are(&self) -> bool {
         self.weights.shape.format.x.quantizer().is_none() && self.columns.bytes() + self.factors.bytes() == 0
+    }
+
+    /// Whether all that its rows need is to be quantised to e4m3 by blocks, which some products do themselves.
+    pub fn quantizes_by_blocks(&self) -> bool {
+        self.weights.shape.format.x.quantizer() == Some(Quantizer::E4m3)
+            && self.common_scaling == Some(XScaling::Block)
     }
 
     /// As the experts' own product takes it, which needs no record to stand in for none.

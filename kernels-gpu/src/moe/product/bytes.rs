@@ -1,15 +1,16 @@
-//! The inner loop for e4m3 weights and x. Both widen exactly to f16, so that sums are f32 throughout.
+//! The inner loop for e4m3 weights and a wide tile of x. Both widen exactly to f16, so that sums are f32 throughout.
 //!
 //! The four lanes of a row take 32 neighbouring columns of a step each. Any order of K will do if both operands share it.
 
 use core::marker::PhantomData;
 
-use super::span::{Span, SpanProduct, Sums};
+use super::items::Item;
+use super::span::{OwnSpan, Share, Span, SpanProduct, Sums};
 use crate::arch;
 use crate::catalog::formats::{FP8, SPARSE_FP8};
 use crate::layout::{sparse_metadata_bit, swizzle, Format, STEP_X_BYTES};
 use crate::method::Method;
-use crate::params::Number;
+use crate::params::{ExpertParams, Number};
 use crate::tile::fragment::each_cell;
 use crate::tile::shared::Shared;
 use crate::tile::{accumulate, rolled, unroll, zeros};
@@ -69,6 +70,19 @@ impl<W: ByteRows> SpanProduct for Widening<W> {
     const X: Number = Number::E4m3;
 
     #[inline(always)]
+    unsafe fn add_round<const EIGHTS: usize>(
+        params: &ExpertParams,
+        work: (Share, Item),
+        round: u32,
+        stage: Shared,
+        sums: &mut Sums,
+    ) {
+        Self::add_own_span::<EIGHTS>(params, work, round, stage, sums);
+    }
+}
+
+impl<W: ByteRows> OwnSpan for Widening<W> {
+    #[inline(always)]
     unsafe fn side_by_side<const EIGHTS: usize, const S: usize>(
         sums: &mut Sums,
         span: &Span,
@@ -78,16 +92,12 @@ impl<W: ByteRows> SpanProduct for Widening<W> {
         let seat = |strip: usize| span.seat(first_strip + strip);
         // SAFETY: zero bits are a value of an array of numbers.
         let mut parts: [[[f32; 4]; EIGHTS]; S] = core::mem::zeroed();
-        if EIGHTS == 1 {
-            unroll!(for piece in 2 => { Self::add_piece(&mut parts, span, stage, first_strip, piece as u32) });
-        } else {
-            // Unrolled, ptxas loads both at once, and spills.
-            rolled(
-                2,
-                #[inline(always)]
-                |piece| Self::add_piece(&mut parts, span, stage, first_strip, piece),
-            );
-        }
+        // Unrolled, ptxas loads both at once, and spills.
+        rolled(
+            2,
+            #[inline(always)]
+            |piece| Self::add_piece(&mut parts, span, stage, first_strip, piece),
+        );
         let mut x_scales: [[f32; 2]; 4] = [zeros(), zeros(), zeros(), zeros()];
         unroll!(for eight in EIGHTS => { x_scales[eight] = span.x_scales(stage, eight as u32) });
         unroll!(for strip in S => {

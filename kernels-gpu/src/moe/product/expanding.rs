@@ -2,10 +2,11 @@
 
 use core::marker::PhantomData;
 
-use super::span::{Span, SpanProduct, Sums, STRIPS};
+use super::items::Item;
+use super::span::{OwnSpan, Share, Span, SpanProduct, Sums, STRIPS};
 use crate::layout::{Format, STEP_X_BYTES};
 use crate::method::Method;
-use crate::params::{expert_span_steps, Number};
+use crate::params::{expert_span_steps, ExpertParams, Number};
 use crate::tile::expand::{word_loads, Expand, Words};
 use crate::tile::fragment::each_cell;
 use crate::tile::number::Sum;
@@ -28,6 +29,19 @@ impl<E: Expand, const RUN: u32> SpanProduct for Expanding<E, RUN> {
     const X: Number = E::X;
     const UNITS: [f32; 2] = E::UNITS;
 
+    #[inline(always)]
+    unsafe fn add_round<const EIGHTS: usize>(
+        params: &ExpertParams,
+        work: (Share, Item),
+        round: u32,
+        stage: Shared,
+        sums: &mut Sums,
+    ) {
+        Self::add_own_span::<EIGHTS>(params, work, round, stage, sums);
+    }
+}
+
+impl<E: Expand, const RUN: u32> OwnSpan for Expanding<E, RUN> {
     #[inline(always)]
     unsafe fn side_by_side<const EIGHTS: usize, const S: usize>(
         sums: &mut Sums,

@@ -1,19 +1,18 @@
 //! Adds the parts of K in a fixed order, and turns the sums into outputs.
 
-use super::ring::Item;
+use super::items::Item;
 use super::span::{Share, Span, SpanProduct, Sums, STRIPS};
 use crate::arch;
 use crate::layout::{Channel, GATE_RUN, TILE_ROWS};
+use crate::moe::gating::join;
 use crate::moe::load_f32;
 use crate::params::{
-    Activation, Ending, ExpertParams, Gating, EXPERT_SUMS_BYTES, PIECE_BYTES, STRIP_ROWS, TILE_CHANNEL_BYTES,
-    TILE_STRIPS,
+    Ending, ExpertParams, EXPERT_SUMS_BYTES, PIECE_BYTES, STRIP_ROWS, TILE_CHANNEL_BYTES, TILE_STRIPS,
 };
-use crate::tile::epilogue::activate;
 use crate::tile::fragment::{each_cell, Seat};
 use crate::tile::number::pack;
 use crate::tile::shared::Shared;
-use crate::tile::{rejoin, rolled, unroll, zeros};
+use crate::tile::{rejoin, rolled, unroll, zeros, MULTIPLIERS_BARRIER};
 
 /// `stage` is the item's last. The warps of a row tile take its strips in turn, eight tokens at a time.
 #[inline(always)]
@@ -25,7 +24,8 @@ pub unsafe fn finish<P: SpanProduct, const EIGHTS: usize>(
     mut sums: Sums,
 ) {
     let turns = 1 << params.k_shift;
-    let sync_turns = || arch::sync_threads(1 + share.tile, 32 * turns);
+    let (barrier, warps) = if P::IS_JOINT { (0, params.warps()) } else { (share.tile, turns) };
+    let sync_turns = || arch::sync_threads(MULTIPLIERS_BARRIER + barrier, 32 * warps);
     let left_by = |warp: u32| Shared::at(params.shared.sums + warp * EXPERT_SUMS_BYTES + 16 * share.lane);
     // One copy of the epilogue serves every eight: the later ones move into the first one's registers.
     rolled(
@@ -33,14 +33,15 @@ pub unsafe fn finish<P: SpanProduct, const EIGHTS: usize>(
         #[inline(always)]
         |eight| {
             sync_turns();
-            unroll!(for strip in STRIPS => {
-                let own = [sums[0][4 * strip], sums[0][4 * strip + 1], sums[0][4 * strip + 2], sums[0][4 * strip + 3]];
-                (left_by(share.warp) + strip as u32 * PIECE_BYTES).store_f32x4(own);
+            unroll!(for i in STRIPS => {
+                let own = [sums[0][4 * i], sums[0][4 * i + 1], sums[0][4 * i + 2], sums[0][4 * i + 3]];
+                let (warp, strip) = P::exchanged(share.warp, i as u32);
+                (left_by(warp) + strip * PIECE_BYTES).store_f32x4(own);
             });
             sync_turns();
             let token_factors = token_factors::<P>(params, share, item, stage, eight);
             let mut strip = share.turn;
-            while strip < TILE_STRIPS {
+            while strip < TILE_STRIPS && (!P::IS_JOINT || share.has_rows(params, item)) {
                 arch::keep_rolled();
                 let mut values: [f32; 4] = zeros();
                 let first_warp = share.warp - share.turn;
@@ -110,7 +111,9 @@ unsafe fn store(params: &ExpertParams, item: Item, first_row: u32, token: u32, r
             }
         });
         if is_gated || *ending == Ending::Up {
-            pair = joined(&params.gating, pair, gate);
+            let mut both = [pair[0], pair[1], gate[0], gate[1]];
+            join(&params.gating, &mut both);
+            pair = [both[0], both[1]];
         }
         let halves = pack(y.number, pair[0], pair[1]);
         unroll!(for i in 2 => {
@@ -119,26 +122,4 @@ unsafe fn store(params: &ExpertParams, item: Item, first_row: u32, token: u32, r
             }
         });
     });
-}
-
-/// NaN stays NaN.
-#[inline(always)]
-fn joined(gating: &Gating, mut up: [f32; 2], gate: [f32; 2]) -> [f32; 2] {
-    let Gating { mut activation, limit, alpha } = *gating;
-    let mut values = [gate[0], gate[1], 0.0, 0.0];
-    let mut factor = 1.0;
-    if limit != 0.0 {
-        let at_most = |value: f32| if value > limit { limit } else { value };
-        // `g sigmoid(alpha g)` is `silu(alpha g) / alpha`.
-        unroll!(for i in 2 => {
-            values[i] = at_most(gate[i]) * alpha;
-            up[i] = 1.0 - at_most(-at_most(up[i]));
-        });
-        activation = Activation::Silu;
-        factor = arch::reciprocal_approx(alpha);
-    }
-    if activation != Activation::Identity {
-        activate::<4, 0>(activation, factor, &mut values);
-    }
-    [up[0] * values[0], up[1] * values[1]]
 }

@@ -1,11 +1,13 @@
-//! The loading warp.
+//! The loading warps: one for the weights, which may start before the previous kernel ends, and one for x.
 
-use super::items::{self, Work};
-use super::ring::{Item, Ring};
-use super::span::SpanProduct;
+use super::items::{self, Item, Work};
 use crate::arch;
-use crate::layout::{Format, STEP_X_BYTES};
-use crate::params::{expert_span_steps, ExpertParams, EXPERT_WARPS, SCALE_BLOCK, TILE_CHANNEL_BYTES};
+use crate::layout::Format;
+use crate::moe::ring::Ring;
+use crate::params::{
+    expert_span_steps, ExpertParams, EXPERT_LOADERS, EXPERT_WARPS, SCALE_BLOCK, TILE_CHANNEL_BYTES,
+};
+use crate::prologue::wait_for_previous_kernel;
 use crate::target::Card;
 use crate::tile::{rejoin, rolled, unroll};
 
@@ -17,9 +19,26 @@ const CHANNELS: u32 = 2;
 /// The copies of x that a lane works out side by side.
 const DEPTH: usize = 4;
 
+/// Those that fill a stage. Every loading lane arrives once, and one that copies weights by `cp.async` arrives again.
 #[inline(always)]
-pub unsafe fn fill_ring<C: Card, P: SpanProduct>(params: &ExpertParams) {
-    let mut ring = Ring::new(params);
+pub const fn arrivals<C: Card>() -> u32 {
+    32 * (EXPERT_LOADERS + !C::TARGET.bulk_copies as u32)
+}
+
+/// Which weights are wanted depends on the ids, so nothing can be asked for before those are certain.
+#[inline(always)]
+fn wait_for_ids<C: Card>(params: &ExpertParams) {
+    if params.ids_are_settled != 0 {
+        arch::trust_earlier_kernels();
+    } else {
+        wait_for_previous_kernel::<C>();
+    }
+}
+
+#[inline(always)]
+pub unsafe fn weights<C: Card>(params: &ExpertParams, format: Format) {
+    let mut ring = Ring::new(&params.shared.ring);
+    wait_for_ids::<C>(params);
     items::for_each(
         params,
         #[inline(always)]
@@ -30,10 +49,38 @@ pub unsafe fn fill_ring<C: Card, P: SpanProduct>(params: &ExpertParams) {
                 |round| {
                     ring.wait_until_empty::<C>();
                     if round == 0 {
-                        ring.announce(work.item);
+                        work.item.announce(params, ring.stage());
                     }
-                    Piece::of(params, P::FORMAT, work, round).start::<C>(params, &ring, work.is_streaming);
-                    copy_x(params, P::FORMAT, &ring, work, round);
+                    Piece::of(params, format, work, round).start::<C>(params, &ring, work.is_streaming);
+                    ring.advance();
+                },
+            )
+        },
+    );
+    ring.wait_until_empty::<C>();
+    Item { row: 0, tokens: 0, row_tile: 0 }.announce(params, ring.stage());
+    ring.full().arrive();
+    if !C::TARGET.bulk_copies {
+        ring.end_copies();
+    }
+}
+
+#[inline(always)]
+pub unsafe fn activations<C: Card>(params: &ExpertParams, format: Format) {
+    let mut ring = Ring::new(&params.shared.ring);
+    wait_for_ids::<C>(params);
+    items::for_each(
+        params,
+        #[inline(always)]
+        |Work { item, .. }| {
+            let rows = Rows { count: item.tokens, own: item.x_row(params) };
+            wait_for_previous_kernel::<C>();
+            rolled(
+                params.rounds,
+                #[inline(always)]
+                |round| {
+                    ring.wait_until_empty::<C>();
+                    copy_x(params, format, &ring, rows, round);
                     ring.full().arrive_after_async_copies();
                     ring.advance();
                 },
@@ -41,15 +88,18 @@ pub unsafe fn fill_ring<C: Card, P: SpanProduct>(params: &ExpertParams) {
         },
     );
     ring.wait_until_empty::<C>();
-    ring.announce(Item { row: 0, tokens: 0, row_tile: 0 });
-    ring.full().arrive();
-    ring.full().arrive();
-    arch::commit_async_copies();
-    arch::wait_for_async_copies::<0>();
+    ring.end_copies();
+}
+
+/// An item's rows of x, of which each lane knows one.
+#[derive(Clone, Copy)]
+pub struct Rows {
+    pub count: u32,
+    pub own: u32,
 }
 
 /// One lane's piece of a round's weights.
-struct Piece {
+pub struct Piece {
     from: u64,
     /// Within the stage.
     to: u32,
@@ -58,7 +108,7 @@ struct Piece {
 
 impl Piece {
     #[inline(always)]
-    fn of(params: &ExpertParams, format: Format, work: Work, round: u32) -> Self {
+    pub fn of(params: &ExpertParams, format: Format, work: Work, round: u32) -> Self {
         let ExpertParams { packed, shared, .. } = params;
         let lane = arch::thread_index() % 32;
         let (array, own) = (lane / EXPERT_WARPS, lane % EXPERT_WARPS);
@@ -100,9 +150,9 @@ impl Piece {
         Piece { from: address + unit * unit_bytes as u64, to, bytes }
     }
 
-    /// Also makes each lane's first arrival.
+    /// Also makes each lane's arrivals.
     #[inline(always)]
-    unsafe fn start<C: Card>(self, params: &ExpertParams, ring: &Ring, is_streaming: bool) {
+    pub unsafe fn start<C: Card>(self, params: &ExpertParams, ring: &Ring, is_streaming: bool) {
         if C::TARGET.bulk_copies {
             ring.full().arrive_expecting(self.bytes);
             if self.bytes != 0 {
@@ -135,18 +185,19 @@ impl Piece {
                 rejoin();
             },
         );
+        ring.full().arrive_after_async_copies();
     }
 }
 
 /// Copies the round's x, with zeros past K, and any scales of it.
 #[inline(always)]
-unsafe fn copy_x(params: &ExpertParams, format: Format, ring: &Ring, work: Work, round: u32) {
+pub unsafe fn copy_x(params: &ExpertParams, format: Format, ring: &Ring, rows: Rows, round: u32) {
     let ExpertParams { x, shared, k_shift, .. } = params;
-    let span_bytes = expert_span_steps(format) * STEP_X_BYTES;
-    let row_bytes = x.columns * format.x.bytes();
+    let span_bytes = (expert_span_steps(format) * format.step_k()) << x.number.size_shift();
+    let row_bytes = x.columns << x.number.size_shift();
     let first_span = round << k_shift;
     for_each_part(
-        work,
+        rows,
         (span_bytes / 16).trailing_zeros() + k_shift,
         #[inline(always)]
         |token, row, vector| {
@@ -156,9 +207,9 @@ unsafe fn copy_x(params: &ExpertParams, format: Format, ring: &Ring, work: Work,
             arch::async_copy_16(to.raw(), x.at(row, 0) + if bytes != 0 { byte as u64 } else { 0 }, bytes);
         },
     );
-    if format.x.quantizer().is_some() {
+    if format.x.quantizer().is_some() && params.x_scales.address != 0 {
         for_each_part(
-            work,
+            rows,
             *k_shift,
             #[inline(always)]
             |token, row, turn| {
@@ -173,15 +224,15 @@ unsafe fn copy_x(params: &ExpertParams, format: Format, ring: &Ring, work: Work,
 
 /// Deals `2^shift` parts of each token out to the lanes. `copy` gets the token, its row of x, and the part.
 #[inline(always)]
-unsafe fn for_each_part(work: Work, shift: u32, copy: impl Fn(u32, u32, u32)) {
-    let parts = work.item.tokens << shift;
+unsafe fn for_each_part(rows: Rows, shift: u32, copy: impl Fn(u32, u32, u32)) {
+    let parts = rows.count << shift;
     rolled(
         (parts + 32 * DEPTH as u32 - 1) / (32 * DEPTH as u32),
         #[inline(always)]
         |batch| {
             unroll!(for i in DEPTH => {
                 let part = 32 * (batch * DEPTH as u32 + i as u32) + arch::thread_index() % 32;
-                let row = arch::shuffle(work.x_row, (part >> shift) % 32);
+                let row = arch::shuffle(rows.own, (part >> shift) % 32);
                 if part < parts {
                     copy(part >> shift, row, part & ((1 << shift) - 1));
                 }

@@ -1,24 +1,27 @@
 //! The experts' own product, on `mma`, for experts that have few tokens each and so are bound by memory.
 //!
-//! One warp finds the block's items, and fills a ring with all that they need: weights, x, scales and the item itself.
-//! So it runs ahead into the next item while the others finish one, and they never wait for a load from memory.
+//! Two warps find the block's items, and fill a ring with all that they need: weights, x, scales and the item itself.
+//! So they run ahead into the next item while the others finish one, and those never wait for a load from memory.
 
 mod bytes;
 mod expanding;
 mod finish;
 mod items;
+mod joint;
 mod load;
-mod ring;
 mod span;
+pub mod whole;
 
 pub use self::bytes::{DenseBytes, SparseBytes, Widening};
 pub use self::expanding::Expanding;
-use self::ring::{Item, Ring};
+use self::items::Item;
+pub use self::joint::Joint;
 pub use self::span::SpanProduct;
-use self::span::{Share, Span, Sums};
+use self::span::{Share, Sums};
+use super::ring::Ring;
 use super::take_turn;
 use crate::arch;
-use crate::params::{expert_span_steps, ExpertParams, NARROW_EXPERT_TOKENS};
+use crate::params::{ExpertParams, EXPERT_LOADERS, NARROW_EXPERT_TOKENS};
 use crate::target::Card;
 use crate::tile::{rolled, zeros};
 
@@ -29,14 +32,15 @@ pub unsafe fn product<C: Card, P: SpanProduct, const TOKENS: u32>(all: &ExpertPa
     let params = &{ *all };
     // The shuffle tells ptxas that the roles divide by whole warps.
     let warp = arch::shuffle(arch::thread_index() / 32, 0);
-    let threads = 32 * (params.warps() + 1);
-    Ring::set_up::<C>(params);
+    let threads = 32 * (params.warps() + EXPERT_LOADERS);
+    Ring::set_up::<C>(&params.shared.ring, load::arrivals::<C>(), 32 * params.warps());
     arch::sync_threads(0, threads);
-    // Which weights are wanted depends on the ids, so nothing can be asked for before this.
-    take_turn::<C>();
     if warp == params.warps() {
-        load::fill_ring::<C, P>(params);
+        load::weights::<C>(params, P::FORMAT);
+    } else if warp > params.warps() {
+        load::activations::<C>(params, P::FORMAT);
     } else {
+        take_turn::<C>();
         multiply_items::<C, P, TOKENS>(params, Share::of(params, warp));
     }
     // No copy may outlive the warp that asked for it.
@@ -45,11 +49,11 @@ pub unsafe fn product<C: Card, P: SpanProduct, const TOKENS: u32>(all: &ExpertPa
 
 #[inline(always)]
 unsafe fn multiply_items<C: Card, P: SpanProduct, const TOKENS: u32>(params: &ExpertParams, share: Share) {
-    let mut ring = Ring::new(params);
+    let mut ring = Ring::new(&params.shared.ring);
     loop {
         arch::keep_rolled();
         ring.wait_until_full::<C>();
-        let item = ring.item();
+        let item = Item::in_stage(params, ring.stage());
         if item.tokens == 0 {
             return;
         }
@@ -75,9 +79,7 @@ unsafe fn compute<C: Card, P: SpanProduct, const EIGHTS: usize>(
     ring: &mut Ring,
 ) {
     let mut sums: Sums = [zeros(), zeros(), zeros(), zeros()];
-    let spans =
-        if share.has_rows(params, item) { params.packed.steps / expert_span_steps(P::FORMAT) } else { 0 };
-    let span = Span::new(params, P::FORMAT, share.pinned(), item);
+    let looping = share.pinned();
     rolled(
         params.rounds,
         #[inline(always)]
@@ -86,12 +88,10 @@ unsafe fn compute<C: Card, P: SpanProduct, const EIGHTS: usize>(
                 ring.release();
                 ring.wait_until_full::<C>();
             }
-            if (round << params.k_shift) + share.turn < spans {
-                P::multiply::<EIGHTS>(&mut sums, &span, ring.stage());
-            }
+            P::add_round::<EIGHTS>(params, (looping, item), round, ring.stage(), &mut sums);
         },
     );
-    if share.has_rows(params, item) {
+    if P::IS_JOINT || share.has_rows(params, item) {
         finish::finish::<P, EIGHTS>(params, share.pinned(), item, ring.stage(), sums);
     }
 }

@@ -1,6 +1,6 @@
 //! What a multiplying warp takes of a stage, and what an inner loop is.
 
-use super::ring::Item;
+use super::items::Item;
 use crate::arch;
 use crate::layout::{Format, STEP_X_BYTES, TILE_ROWS};
 use crate::method::Method;
@@ -13,7 +13,7 @@ pub const STRIPS: usize = TILE_STRIPS as usize;
 /// For each eight tokens, a thread's four sums in each strip.
 pub type Sums = [[f32; 4 * STRIPS]; 4];
 
-/// An inner loop: one row tile by one span of x.
+/// An inner loop. Each warp has one span of each round: one row tile by some of x.
 pub trait SpanProduct {
     const FORMAT: Format;
     const METHOD: Method;
@@ -21,7 +21,31 @@ pub trait SpanProduct {
     const X: Number;
     /// What the finished sums of each of the thread's rows have to be multiplied by.
     const UNITS: [f32; 2] = [1.0; 2];
+    /// Whether each four warps multiply their spans together.
+    const IS_JOINT: bool = false;
 
+    /// Turns a span's warp and one of its strips into the warp that has those sums and their place among its four, and back.
+    #[inline(always)]
+    fn exchanged(warp: u32, strip: u32) -> (u32, u32) {
+        if Self::IS_JOINT {
+            (warp / 4 * 4 + strip, warp % 4)
+        } else {
+            (warp, strip)
+        }
+    }
+
+    /// Adds one round to the sums of the first `EIGHTS`. All the multiplying warps call it.
+    unsafe fn add_round<const EIGHTS: usize>(
+        params: &ExpertParams,
+        work: (Share, Item),
+        round: u32,
+        stage: Shared,
+        sums: &mut Sums,
+    );
+}
+
+/// An inner loop on `mma`, in which each warp multiplies its own span.
+pub trait OwnSpan: SpanProduct {
     /// Adds to the sums of the first `EIGHTS`, in `S` strips from `first_strip`.
     unsafe fn side_by_side<const EIGHTS: usize, const S: usize>(
         sums: &mut Sums,
@@ -32,7 +56,17 @@ pub trait SpanProduct {
 
     /// Enough strips go side by side that no `mma` waits for the one before it. More would spill.
     #[inline(always)]
-    unsafe fn multiply<const EIGHTS: usize>(sums: &mut Sums, span: &Span, stage: Shared) {
+    unsafe fn add_own_span<const EIGHTS: usize>(
+        params: &ExpertParams,
+        (share, item): (Share, Item),
+        round: u32,
+        stage: Shared,
+        sums: &mut Sums,
+    ) {
+        let span = &Span::new(params, Self::FORMAT, share, item);
+        if !share.has_span(params, Self::FORMAT, item, round) {
+            return;
+        }
         if EIGHTS == 1 {
             return Self::side_by_side::<EIGHTS, STRIPS>(sums, span, stage, 0);
         }
@@ -72,6 +106,14 @@ impl Share {
     #[inline(always)]
     pub fn has_rows(self, params: &ExpertParams, item: Item) -> bool {
         item.row_tile + self.tile < params.packed.row_tiles
+    }
+
+    /// False there too, and where the round passes the end of K.
+    #[inline(always)]
+    pub fn has_span(self, params: &ExpertParams, format: Format, item: Item, round: u32) -> bool {
+        let spans =
+            if self.has_rows(params, item) { params.packed.steps / expert_span_steps(format) } else { 0 };
+        (round << params.k_shift) + self.turn < spans
     }
 }
 

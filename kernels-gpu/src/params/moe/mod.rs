@@ -5,11 +5,15 @@
 //! matrices between the kernels.
 
 mod product;
+mod queued;
 mod router;
 mod rows;
 mod visits;
+mod whole;
 
 pub use product::*;
+pub use queued::*;
 pub use router::*;
 pub use rows::*;
 pub use visits::*;
+pub use whole::*;

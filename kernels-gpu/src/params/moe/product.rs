@@ -4,8 +4,11 @@ use super::visits::{Slots, Sorted, Visits};
 use crate::layout::{Channel, Format, TILE_ROWS};
 use crate::params::{Activation, Matrix, Packed, Scales, PIECE_BYTES, SPAN_BYTES, TILE_STRIPS};
 
-/// The most multiplying warps of a block. One loading warp comes after them.
+/// The most multiplying warps of a block.
 pub const EXPERT_WARPS: u32 = 8;
+
+/// The loading warps, which come after them.
+pub const EXPERT_LOADERS: u32 = 2;
 
 /// The most stages of the ring.
 pub const EXPERT_STAGES: u32 = 8;
@@ -13,7 +16,7 @@ pub const EXPERT_STAGES: u32 = 8;
 /// The tokens of a narrow tile.
 pub const NARROW_EXPERT_TOKENS: u32 = 8;
 
-/// The tokens of a wide one, which multiplies only the eights that it has. The loading warp has a lane for each.
+/// The tokens of a wide one, which multiplies only the eights that it has. The warp that loads x has a lane for each.
 pub const WIDE_EXPERT_TOKENS: u32 = 32;
 
 /// The bytes in which a multiplying warp leaves its sums for eight tokens.
@@ -68,14 +71,24 @@ pub struct Gating {
     pub alpha: f32,
 }
 
-/// Where things lie in shared memory. The ring starts at 0, and each stage with every row tile's codes.
+/// A ring, which starts at the start of shared memory.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-pub struct ExpertLayout {
+pub struct RingLayout {
     /// The size of a stage.
     pub stage_bytes: u32,
     /// The stages, from 2 to [`EXPERT_STAGES`].
     pub stages: u32,
+    /// Where each stage's two mbarriers lie.
+    pub barriers: u32,
+}
+
+/// Where things lie in shared memory. Each stage starts with every row tile's codes.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct ExpertLayout {
+    /// The ring.
+    pub ring: RingLayout,
     /// Within a stage: each row tile's records.
     pub records: u32,
     /// The bytes of one row tile's.
@@ -90,10 +103,8 @@ pub struct ExpertLayout {
     pub x_scales: u32,
     /// Within a stage: the item's first row, its count of tokens and its first row tile. No tokens ends the block.
     pub header: u32,
-    /// Each multiplying warp's [`EXPERT_SUMS_BYTES`].
+    /// Each multiplying warp's [`EXPERT_SUMS_BYTES`]. For a joint product, they and the stages start at multiples of 1024.
     pub sums: u32,
-    /// Two mbarriers for each stage.
-    pub barriers: u32,
 }
 
 /// The parameters of the experts' product. An *item* is a tile of one expert's tokens by some of its row tiles, and blocks
@@ -117,7 +128,9 @@ pub struct ExpertParams {
     pub slots: Slots,
     /// Their weights, one after another. A record of no bytes means that there are none.
     pub packed: Packed,
-    /// x as the format takes it, aligned to 16 bytes.
+    /// 1 where the ids and the tiles were written before the previous kernel let this one start.
+    pub ids_are_settled: u32,
+    /// x as the format takes it, aligned to 16 bytes. A narrow e4m3 product also takes 16 bits, and quantises them by blocks.
     pub x: Matrix,
     /// Its scales, if it is quantised.
     pub x_scales: Scales,

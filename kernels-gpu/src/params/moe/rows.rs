@@ -1,7 +1,7 @@
 //! The parameters of the row kernels that come before and after the experts' products.
 
 use super::visits::{Slots, Visits};
-use crate::params::{Matrix, Norm, ScaleSource, Scales};
+use crate::params::{Matrix, Norm, ScaleSource, Scales, VECTOR};
 
 /// The most threads of a block that readies rows.
 pub const READY_THREADS: u32 = 256;
@@ -9,27 +9,17 @@ pub const READY_THREADS: u32 = 256;
 /// The dynamic shared memory of that block: two words for each warp.
 pub const READY_SHARED_BYTES: u32 = 8 * READY_THREADS / 32;
 
-/// The most rows that it writes from one token.
-pub const MOST_FANNED_ROWS: u32 = 32;
-
 /// The threads of a block that adds up outputs. Each takes one vector.
 pub const COMBINE_THREADS: u32 = 128;
 
-/// Where the row that a visit multiplies comes from.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(u32)]
-pub enum RowSource {
-    /// The visit's own row of a matrix between two kernels.
-    #[default]
-    Own,
-    /// Its token's row of x.
-    Token,
-    /// The same, where all the experts ready it alike, so that it is done once for each token.
-    Fanned,
-}
+/// Those of a block that adds up slices.
+pub const SLICE_COMBINE_THREADS: u32 = 256;
+
+/// The dynamic shared memory of that block: a vector of f32 for each thread.
+pub const SLICE_COMBINE_SHARED_BYTES: u32 = 4 * VECTOR * SLICE_COMBINE_THREADS;
 
 /// Gives each visit its row as its expert's product takes it: normalised, gathered, scaled and quantised, where any of
-/// those may be left out. Blocks take visits in turn, or tokens if the source is [`RowSource::Fanned`].
+/// those may be left out. Blocks take visits in turn.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct ReadyParams {
@@ -53,8 +43,8 @@ pub struct ReadyParams {
     pub limits: u64,
     /// Multiplies a norm's root: a power of two that keeps every value within f16.
     pub headroom: f32,
-    /// Which row of `from` a visit reads.
-    pub source: RowSource,
+    /// 1 where `from` has a row for each token, and 0 where it has one for each visit.
+    pub is_by_token: u32,
     /// Where the scale comes from. It is never [`ScaleSource::Stored`].
     pub scaling: ScaleSource,
     /// The threads of a block, which are whole warps.
@@ -84,14 +74,19 @@ pub struct CombineParams {
     pub shared_weights: u64,
     /// A u32 that is set to 1 if an id is out of range.
     pub status: u64,
-    /// The experts' 16-bit outputs, with rows that are aligned to 16 bytes and have room for whole vectors.
+    /// The experts' outputs, with rows that are aligned to 16 bytes and have room for whole vectors. They have 16 bits,
+    /// or else are slices of f32, each with a row for each visit.
     pub outputs: Matrix,
+    /// The slices of each output.
+    pub slices: u32,
+    /// The base-2 logarithm of the sets of a block's warps, which take turns at a token's slices.
+    pub turn_shift: u32,
     /// The result.
     pub y: Reals,
     /// The addend, if any. It may be y itself.
     pub c: Reals,
     /// Its factor.
     pub beta: f32,
-    /// The stretches of a row, each a vector for every thread.
+    /// The stretches of a row, each a vector for every thread of a turn.
     pub stretches: u32,
 }

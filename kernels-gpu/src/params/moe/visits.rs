@@ -3,8 +3,8 @@
 /// In place of a slot or a row, where a visit has none.
 pub const NOWHERE: u32 = u32::MAX;
 
-/// The threads of a block that sorts.
-pub const SORT_THREADS: u32 = 256;
+/// The most threads of a block that sorts.
+pub const MOST_SORT_THREADS: u32 = 1024;
 
 /// A call's visits. Those of the shared expert come first, one for each token, and then the `[M, top_k]` others.
 #[derive(Clone, Copy, Debug, Default)]
@@ -66,21 +66,37 @@ pub struct Slots {
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Sorted {
-    /// The u32 first row of each slot, and then the end of the last: the prefix sums that a grouped product takes.
-    pub starts: u64,
-    /// The same for their tiles.
+    /// The u32 first tile of each slot, and then the end of the last.
     pub first_tiles: u64,
-    /// Four u32 for each tile: its slot, its first row, its count of rows, and 1 if it is its expert's only tile.
+    /// [`COUNTER_BYTES`] of zeros for each slot, for the queued product to count in.
+    pub counters: u64,
+    /// Four u32 for each tile: its slot, that expert's first row and count of rows, and its place among that expert's.
     pub tiles: u64,
     /// The u32 token of each row.
     pub tokens: u64,
     /// The tiles for which there is room.
     pub tile_room: u32,
-    /// The base-2 logarithm of a whole tile's rows.
-    pub tile_shift: u32,
+    /// The most rows of a tile.
+    pub tile_tokens: u32,
 }
 
-/// The parameters of the sort. Every block counts all the visits, and places a portion of them.
+/// A slot's counters: its finished items of gate and up, and the next job of each launch whose first slot it is.
+pub const COUNTER_BYTES: u32 = 16;
+
+impl Sorted {
+    /// The address of the count of a slot's finished items of gate and up.
+    #[inline(always)]
+    pub const fn finished_items(&self, slot: u32) -> u64 {
+        self.counters + (COUNTER_BYTES * slot) as u64
+    }
+
+    /// The address of the next job's number, in the launch that starts with these experts' gate and up, or with their down.
+    pub const fn next_job(&self, slots: Slots, starts_with_down: bool) -> u64 {
+        self.finished_items(slots.first) + 4 + 4 * starts_with_down as u64
+    }
+}
+
+/// The parameters of the sort. Every block counts all the visits, and places its own.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct SortParams {
@@ -88,11 +104,13 @@ pub struct SortParams {
     pub visits: Visits,
     /// Where the results go.
     pub sorted: Sorted,
-    /// The visits that a block places.
-    pub portion: u32,
+    /// The threads of a block, which are whole warps. Each places one visit.
+    pub threads: u32,
+    /// The slots that each lays out. Between them they have one more than there are.
+    pub slot_run: u32,
 }
 
 /// The sort's shared memory: two words for each warp, and two for each slot and for one more.
 pub const fn sort_shared_bytes(slots: u32) -> u32 {
-    8 * (SORT_THREADS / 32 + slots + 1)
+    8 * (MOST_SORT_THREADS / 32 + slots + 1)
 }
