@@ -597,8 +597,28 @@ LowbitStatus lowbit_weights_fp8(size_t n,
                                 bool sparse,
                                 LowbitWeights **out);
 
-// Quantises row-major f16, bf16 or f32 `values`. `scheme` is "int4", "int8", "ternary", "fp8" or "sparse-fp8";
-// or for the CPU, "mxfp4", "nvfp4" or "w8a8".
+// Makes MXFP4 weights. `codes` is e2m1, `[N, ceil(K / 2)]` bytes with column 2j in the low nibble of byte j.
+// `scales` is e8m0, `[N, ceil(K / 32)]`, and each multiplies by `2^(byte - 127)`. `bias` is `[N]` or null.
+LowbitStatus lowbit_weights_mxfp4(size_t n,
+                                  size_t k,
+                                  const uint8_t *codes,
+                                  const uint8_t *scales,
+                                  const float *bias,
+                                  LowbitWeights **out);
+
+// Makes NVFP4 weights, from `codes` as for MXFP4. `scales` is e4m3, `[N, ceil(K / 16)]`. By `scaling`,
+// `global_scales` is `[1]` or `[N]`. Both kinds of scale multiply. `bias` is `[N]` or null.
+LowbitStatus lowbit_weights_nvfp4(size_t n,
+                                  size_t k,
+                                  const uint8_t *codes,
+                                  const uint8_t *scales,
+                                  uint32_t scaling,
+                                  const float *global_scales,
+                                  const float *bias,
+                                  LowbitWeights **out);
+
+// Quantises row-major f16, bf16 or f32 `values`. `scheme` is "int4", "int8", "ternary", "fp8", "sparse-fp8",
+// "mxfp4" or "nvfp4"; or for the CPU, "w8a8".
 // A `group_size` of 0 is the scheme's own. `bias` is `[N]` or null.
 LowbitStatus lowbit_weights_quantize(size_t n,
                                      size_t k,

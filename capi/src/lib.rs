@@ -6,6 +6,8 @@
 
 mod bitnet;
 mod device;
+#[cfg(test)]
+mod fp4_tests;
 #[cfg(target_pointer_width = "64")]
 mod frozen;
 mod layer;

@@ -17,17 +17,12 @@ use crate::moe::{
 use crate::moe_weights::{lowbit_moe_weights_free, lowbit_moe_weights_load};
 use crate::operand::{LOWBIT_DTYPE_BF16, LOWBIT_DTYPE_I64, LowbitMatrix};
 use crate::status::LowbitStatus;
-use crate::tests::{last_error, upload};
+use crate::tests::{ok, upload};
 
 const MODEL: &str = "../formats/testdata/moe/qwen2-ct-w4a16";
 const BLOCK: &str = "model.layers.0.mlp";
 const M: usize = 3;
 const TOP_K: usize = 2;
-
-#[track_caller]
-fn ok(status: LowbitStatus) {
-    assert_eq!(status, LowbitStatus::Ok, "{}", last_error());
-}
 
 /// An id that is out of range must add nothing, and be reported.
 fn check_block(device: &LowbitDevice) {

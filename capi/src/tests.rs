@@ -11,17 +11,22 @@ use crate::device::LowbitDevice;
 use crate::read_limit::lowbit_bench_read;
 use crate::status::{LowbitStatus, lowbit_last_error};
 
-fn emulated() -> [LowbitDevice; 2] {
+pub fn emulated() -> [LowbitDevice; 2] {
     [Device::emulator().unwrap(), Device::emulated_ampere().unwrap()].map(LowbitDevice)
 }
 
-fn real() -> [LowbitDevice; 2] {
+pub fn real() -> [LowbitDevice; 2] {
     [false, true].map(|sm80| LowbitDevice(Device::cuda(0).unwrap().force_sm80(sm80)))
 }
 
 pub fn last_error() -> String {
     // SAFETY: the message is a C string until the next failure.
     unsafe { CStr::from_ptr(lowbit_last_error()) }.to_string_lossy().into_owned()
+}
+
+#[track_caller]
+pub fn ok(status: LowbitStatus) {
+    assert_eq!(status, LowbitStatus::Ok, "{}", last_error());
 }
 
 pub fn upload<T: Element>(device: &LowbitDevice, values: &[T]) -> Tensor<T> {

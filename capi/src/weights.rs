@@ -4,7 +4,8 @@ use std::ffi::{c_char, c_void};
 
 use lowbit::formats::limits::check_shape;
 use lowbit::formats::{
-    Codes, FP8_BLOCK, Fp8Scales, Fp8Weights, Groups, IntWeights, PlainValues, SparseWeights, TernaryWeights,
+    Codes, FP8_BLOCK, Fp4Scales, Fp4Weights, Fp8Scales, Fp8Weights, Groups, IntWeights, MXFP4_BLOCK,
+    NVFP4_BLOCK, PlainValues, SparseWeights, TernaryWeights, buffer,
 };
 use lowbit::{Checkpoint, E4m3, Error, PlainWeights, Result, Weights, bf16, f16};
 
@@ -149,8 +150,61 @@ pub unsafe extern "C" fn lowbit_weights_fp8(
     }
 }
 
-/// Quantises row-major f16, bf16 or f32 `values`. `scheme` is "int4", "int8", "ternary", "fp8" or "sparse-fp8";
-/// or for the CPU, "mxfp4", "nvfp4" or "w8a8".
+/// Makes MXFP4 weights. `codes` is e2m1, `[N, ceil(K / 2)]` bytes with column 2j in the low nibble of byte j.
+/// `scales` is e8m0, `[N, ceil(K / 32)]`, and each multiplies by `2^(byte - 127)`. `bias` is `[N]` or null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lowbit_weights_mxfp4(
+    n: usize,
+    k: usize,
+    codes: *const u8,
+    scales: *const u8,
+    bias: *const f32,
+    out: *mut *mut LowbitWeights,
+) -> LowbitStatus {
+    // SAFETY: the crate's rule.
+    unsafe {
+        create(out, || {
+            let codes = self::codes(4, [n, k], codes)?;
+            let scales = copied("scales", scales, n * k.div_ceil(MXFP4_BLOCK))?;
+            with_bias(Fp4Weights::new(codes, Fp4Scales::Mx(scales))?, bias)
+        })
+    }
+}
+
+/// Makes NVFP4 weights, from `codes` as for MXFP4. `scales` is e4m3, `[N, ceil(K / 16)]`. By `scaling`,
+/// `global_scales` is `[1]` or `[N]`. Both kinds of scale multiply. `bias` is `[N]` or null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lowbit_weights_nvfp4(
+    n: usize,
+    k: usize,
+    codes: *const u8,
+    scales: *const u8,
+    scaling: u32,
+    global_scales: *const f32,
+    bias: *const f32,
+    out: *mut *mut LowbitWeights,
+) -> LowbitStatus {
+    // SAFETY: the crate's rule.
+    unsafe {
+        create(out, || {
+            let codes = self::codes(4, [n, k], codes)?;
+            let blocks = copied("scales", scales.cast::<E4m3>(), n * k.div_ceil(NVFP4_BLOCK))?;
+            let channels = match scaling {
+                LOWBIT_SCALING_TENSOR => buffer::try_filled(*borrow("global_scales", global_scales)?, n)?,
+                LOWBIT_SCALING_ROW => copied("global_scales", global_scales, n)?,
+                other => {
+                    return Err(Error::Invalid(format!(
+                        "`scaling` is {other}, but must be LOWBIT_SCALING_TENSOR or LOWBIT_SCALING_ROW"
+                    )));
+                }
+            };
+            with_bias(Fp4Weights::new(codes, Fp4Scales::Nv { blocks, channels })?, bias)
+        })
+    }
+}
+
+/// Quantises row-major f16, bf16 or f32 `values`. `scheme` is "int4", "int8", "ternary", "fp8", "sparse-fp8",
+/// "mxfp4" or "nvfp4"; or for the CPU, "w8a8".
 /// A `group_size` of 0 is the scheme's own. `bias` is `[N]` or null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lowbit_weights_quantize(

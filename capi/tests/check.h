@@ -1,4 +1,4 @@
-// Ends a test at the first check that fails.
+// What the C tests share. A test ends at the first check that fails.
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,3 +15,10 @@
     } while (0)
 #define OK(call) CHECK((call) == LOWBIT_STATUS_OK)
 #define REFUSED(call, words) CHECK((call) != LOWBIT_STATUS_OK && strstr(lowbit_last_error(), words))
+
+static inline float from_bf16(uint16_t bf16) {
+    uint32_t bits = (uint32_t)bf16 << 16;
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}

@@ -66,6 +66,11 @@ fn a_layer_takes_a_norm() {
 }
 
 #[test]
+fn fp4_weights_give_their_sums_and_refuse_bad_parts() {
+    assert_eq!(run("cc", "-std=c99", "tests/fp4.c"), "");
+}
+
+#[test]
 fn expert_blocks_give_their_sums_and_refuse_bad_calls() {
     assert_eq!(run("cc", "-std=c99", "tests/moe.c"), "");
 }

@@ -11,10 +11,7 @@ static float run(const LowbitLayer *layer) {
     uint16_t x[K] = {0x4080, 0x4080, 0x4080, 0x4080}, y = 0;
     LowbitLaunch launch = {.m = 1, .x = {x, K, LOWBIT_DTYPE_BF16}, .y = {&y, 1, LOWBIT_DTYPE_BF16}};
     OK(lowbit_layer_launch(layer, &launch));
-    uint32_t bits = (uint32_t)y << 16;
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
+    return from_bf16(y);
 }
 
 int main(void) {

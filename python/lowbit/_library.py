@@ -173,6 +173,8 @@ CHECKED: dict[str, list[Any]] = {
     "lowbit_weights_int": [_P, _P],
     "lowbit_weights_ternary": [_N, _N, _P, _P, _P, _P],
     "lowbit_weights_fp8": [_N, _N, _P, c_uint32, _P, _P, c_bool, _P],
+    "lowbit_weights_mxfp4": [_N, _N, _P, _P, _P, _P],
+    "lowbit_weights_nvfp4": [_N, _N, _P, _P, c_uint32, _P, _P, _P],
     "lowbit_weights_quantize": [_N, _N, _P, c_uint32, _P, _N, _P, _P],
     "lowbit_weights_plain": [_N, _N, _P, c_uint32, _P, _P],
     "lowbit_weights_load": [_P, _P, _P],

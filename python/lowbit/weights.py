@@ -8,9 +8,12 @@ from typing import Any, Literal
 import torch
 
 from ._library import Handle, IntWeights, LowbitError, c_text, library, size
-from ._tensors import BLOCK, DTYPES, address, constant, scaling_of
+from ._tensors import BLOCK, DTYPES, SCALINGS, address, constant, scaling_of
 
 Scheme = Literal["int4", "int8", "ternary", "fp8", "sparse-fp8", "mxfp4", "nvfp4", "w8a8"]
+
+# The columns that share a scale.
+MXFP4_BLOCK, NVFP4_BLOCK = 32, 16
 
 
 def _on_host(
@@ -153,4 +156,52 @@ class Weights:
             _on_host("scales", scales, torch.float32, *scales.shape),
             _on_host("bias", bias, torch.float32, n),
             sparse,
+        )
+
+    @classmethod
+    def mxfp4(
+        cls, codes: torch.Tensor, scales: torch.Tensor, *, k: int, bias: torch.Tensor | None = None
+    ) -> "Weights":
+        """`codes` is uint8, with column 2j's e2m1 code in the low nibble of byte j.
+
+        `scales` is e8m0, as uint8 or `float8_e8m0fnu`, with one for each 32 columns of a row.
+        """
+        n, _ = _sides("codes", codes)
+        # Older versions of PyTorch lack the type.
+        if scales.dtype == getattr(torch, "float8_e8m0fnu", None):
+            scales = scales.view(torch.uint8)
+        return cls(
+            library().lowbit_weights_mxfp4,
+            n,
+            size("k", k),
+            _on_host("codes", codes, torch.uint8, n, -(-k // 2)),
+            _on_host("scales", scales, torch.uint8, n, -(-k // MXFP4_BLOCK)),
+            _on_host("bias", bias, torch.float32, n),
+        )
+
+    @classmethod
+    def nvfp4(
+        cls,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        global_scales: torch.Tensor,
+        *,
+        k: int,
+        bias: torch.Tensor | None = None,
+    ) -> "Weights":
+        """`codes` is as for `mxfp4`. `scales` is e4m3, with one for each 16 columns of a row.
+
+        `global_scales` is one number or `[N]`, and multiplies too, so invert compressed-tensors'.
+        """
+        n, _ = _sides("codes", codes)
+        scaling, count = ("tensor", 1) if global_scales.numel() == 1 else ("token", n)
+        return cls(
+            library().lowbit_weights_nvfp4,
+            n,
+            size("k", k),
+            _on_host("codes", codes, torch.uint8, n, -(-k // 2)),
+            _on_host("scales", scales, torch.float8_e4m3fn, n, -(-k // NVFP4_BLOCK)),
+            SCALINGS[scaling],
+            _on_host("global_scales", global_scales, torch.float32, count),
+            _on_host("bias", bias, torch.float32, n),
         )
