@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 
 from .forms import INT4_FORMS
-from .models import EXPERT_MODELS, LLAMA, MIXTRAL, MODELS
+from .models import EXPERT_MODELS, GPT_OSS, LLAMA, MIXTRAL, MODELS, SWIGLU_EXPERT_MODELS
 
 Shape = tuple[int, int]
 
@@ -17,6 +17,9 @@ SWEEP = [1, 2, 4, 8, 9, 16, 17, 32, 33, 48, 64, 65, 96, 97, 128, 129, 160, 161, 
 SWEEP += [256, 257, 384, 512, 768, 1000, 1024, 1536, 2048, 3072, 4096]
 LARGE_SPARSE = [(4096, 4096, 4096), (8192, 8192, 8192), (4096, 28672, 4096), (4096, 4096, 14336)]
 EXPERTS = 8
+# From one sequence's decode step to a long prompt.
+SERVING_MS = [1, 4, 16, 128, 512, 2048]
+FP4_OPS = ("mxfp4", "nvfp4")
 
 # A decode block's operation: that of its layers, and the type of x that a peer's products take.
 BLOCK_OPS = {
@@ -24,8 +27,11 @@ BLOCK_OPS = {
     "int8-decode": ("int8", "bf16"),
     "fp8-decode": ("fp8-channel", "e4m3"),
 }
-# A whole expert block's operations: int4 in groups of 128, and FP8 with block scales.
-MOE_OPS = ("int4-moe", "fp8-moe")
+# A whole expert block's operations: int4 in groups of 128, FP8 with block scales, and gpt-oss's
+# MXFP4 with biases.
+SWIGLU_MOE_OPS = ("int4-moe", "fp8-moe")
+MOE_OPS = (*SWIGLU_MOE_OPS, "mxfp4-moe")
+ROUTINGS = ("even", "skewed")
 # The routing of a case in which the block's own router chooses.
 ROUTER = "router"
 INT_PEERS = "humming marlin machete"
@@ -117,8 +123,7 @@ def _expert_block(op: str, name: str, m: int, routing: str, peers: str) -> Case:
 
 def _expert_blocks() -> list[Case]:
     cases = []
-    ms, routings = [1, 4, 16, 128, 512, 2048], ["even", "skewed"]
-    for name, op, m, routing in product(EXPERT_MODELS, MOE_OPS, ms, routings):
+    for name, op, m, routing in product(SWIGLU_EXPERT_MODELS, SWIGLU_MOE_OPS, SERVING_MS, ROUTINGS):
         if op == "int4-moe":
             cases.append(_expert_block(op, name, m, routing, "marlin humming"))
         elif name != MIXTRAL:
@@ -141,6 +146,8 @@ def _smoke(suites: dict[str, list[Case]]) -> list[Case]:
         ("int4-zeros", square | {"m": 1}),
         ("int8", square | {"m": 1, "dtype": "f16"}),
         ("ternary", {"n": 2560, "k": 2560, "m": 8}),
+        ("fp4", square | {"op": "mxfp4", "m": 1}),
+        ("fp4", square | {"op": "nvfp4", "m": 1}),
         ("layers", small | {"m": 1, "interleaved": True}),
         ("decode", {"model": "Qwen3-4B", "m": 1}),
         ("decode-int8", {"model": "Gemma-3-27B", "m": 4}),
@@ -149,6 +156,7 @@ def _smoke(suites: dict[str, list[Case]]) -> list[Case]:
         ("router", {"model": "DeepSeek-V3", "m": 1}),
         ("moe", {"op": "int4-moe", "m": 1}),
         ("moe", {"op": "fp8-moe", "m": 128}),
+        ("gpt-oss", {"m": 1}),
     ]
     return [
         next(case for case in suites[suite] if fields.items() <= vars(case).items())
@@ -187,10 +195,10 @@ def _suites() -> dict[str, list[Case]]:
             Case("", "sparse", m, n, k, "e4m3", ("cublaslt", "cusparselt"), "fast")
             for m, n, k in LARGE_SPARSE
         ],
-        "experts": [replace(case, routing=how) for case in experts for how in ("even", "skewed")],
+        "experts": [replace(case, routing=how) for case in experts for how in ROUTINGS],
         "router": [
             _expert_block("int4-moe", name, m, ROUTER, "routed cublas+topk")
-            for name, m in product(EXPERT_MODELS, [1, 4, 16])
+            for name, m in product(SWIGLU_EXPERT_MODELS, [1, 4, 16])
         ],
         "forms": [
             Case("", "int4", m, n, k, "bf16", model=LLAMA, form=form)
@@ -200,6 +208,15 @@ def _suites() -> dict[str, list[Case]]:
         "decode-fp8": _blocks("fp8-decode", CHANNEL_PEERS),
         "decode-int8": _blocks("int8-decode", INT_PEERS),
         "moe": _expert_blocks(),
+        "gpt-oss": [
+            _expert_block("mxfp4-moe", GPT_OSS, m, routing, "marlin humming")
+            for m, routing in product(SERVING_MS, ROUTINGS)
+        ],
+        "fp4": [
+            replace(case, model=name)
+            for (name, model), op in product(MODELS.items(), FP4_OPS)
+            for case in _grid(op, model.layers, SERVING_MS, "bf16", "humming marlin")
+        ],
         "layers": [
             replace(case, model=name, interleaved=between)
             for name, model in MODELS.items()

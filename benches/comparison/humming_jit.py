@@ -24,6 +24,13 @@ WEIGHTS: dict[str, dict[str, Any]] = {
     "int8": {"dtype": "int8"},
     "ternary": {"dtype": "int2"},
     "fp8-channel": {"dtype": "float8e4m3"},
+    "mxfp4": {"b_dtype": "float4e2m1", "bs_dtype": "float8e8m0", "weight_scale_group_size": 32},
+    "nvfp4": {
+        "b_dtype": "float4e2m1",
+        "bs_dtype": "float8e4m3",
+        "weight_scale_group_size": 16,
+        "weight_scale_2_type": "tensor",
+    },
 }
 INPUTS = {"int8": "int8", "e4m3": "float8e4m3"}
 _compiler: subprocess.Popen[bytes] | None = None

@@ -8,7 +8,7 @@ from lowbit import Linear, Weights, _library, _tensors
 
 from .cases import BITNET, Case
 from .forms import INT4_FORMS, OP_FORMS
-from .matrices import IntMatrix, packed
+from .matrices import IntMatrix, WeightOnlyMatrix, packed
 from .peers import Rows
 from .problem import DTYPES, Problem
 from .timing import Contender
@@ -26,7 +26,7 @@ def bitnet_packed(codes: torch.Tensor) -> torch.Tensor:
 
 
 class Coded(Problem):
-    matrix: IntMatrix
+    matrix: WeightOnlyMatrix
     x: torch.Tensor
 
     def logical(self) -> torch.Tensor:
@@ -38,9 +38,12 @@ class WeightOnly(Coded):
 
     def __init__(self, case: Case, device: torch.device) -> None:
         super().__init__(case, device)
-        form = INT4_FORMS[case.form] if case.form else OP_FORMS[case.op]
-        self.matrix = IntMatrix.random(form, self.n, self.k, 0.1 / 2**form.bits, device)
+        self.matrix = self.random_matrix(case)
         self.weight_bytes = self.matrix.nbytes
+
+    def random_matrix(self, case: Case) -> WeightOnlyMatrix:
+        form = INT4_FORMS[case.form] if case.form else OP_FORMS[case.op]
+        return IntMatrix.random(form, self.n, self.k, 0.1 / 2**form.bits, self.device)
 
     def start(self, case: Case) -> None:
         super().start(case)

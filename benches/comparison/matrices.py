@@ -1,10 +1,12 @@
 """Random weights as a checkpoint has them, from which lowbit and each peer pack their own."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import torch
 
 from lowbit import Weights
+from lowbit.weights import MXFP4_BLOCK, NVFP4_BLOCK
 
 from .forms import Form
 
@@ -12,6 +14,13 @@ E4M3 = torch.float8_e4m3fn
 # Normal values times this reach e4m3's largest at 5.6 deviations, as a quantiser would have it.
 RANGE = 80
 EVERY_ROW = slice(None)
+# The values of e2m1's codes, and their root mean square.
+E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+E2M1_DEVIATION = 2.93
+# The e8m0 byte that stands for 1.
+E8M0_ONE = 127
+# A quantiser puts NVFP4's block scales near the top of e4m3's range.
+NVFP4_SCALE = 256
 
 
 def packed(codes: torch.Tensor, bits: int) -> torch.Tensor:
@@ -138,4 +147,95 @@ class Fp8Matrix:
         return Weights.fp8(self.values[rows], self.scales[rows])
 
 
-Matrix = IntMatrix | Fp8Matrix
+@dataclass
+class Fp4Matrix:
+    """MXFP4; or with a global scale, NVFP4."""
+
+    # `[N, K / 2]`, two for each byte.
+    codes: torch.Tensor
+    # `[N, blocks]`, as uint8, since PyTorch does little with 8-bit floats.
+    scale_bytes: torch.Tensor
+    # `[1]`.
+    global_scale: torch.Tensor | None = None
+    # `[N]`, in bf16. It is no part of `logical`.
+    bias: torch.Tensor | None = None
+    bits = 4
+
+    @classmethod
+    def random(cls, op: str, n: int, k: int, gain: float, device: torch.device) -> "Fp4Matrix":
+        """In the format `op`, with a product that is about `gain` times as large as x."""
+        codes = torch.randint(256, (n, k // 2), dtype=torch.uint8, device=device)
+        size = gain / k**0.5 / E2M1_DEVIATION
+        if op == "nvfp4":
+            scales = random_scales(NVFP4_SCALE, (n, k // NVFP4_BLOCK), device).to(E4M3)
+            global_scale = torch.tensor([size / NVFP4_SCALE], device=device)
+            return cls(codes, scales.view(torch.uint8), global_scale)
+        middle, shape = E8M0_ONE + round(math.log2(size)), (n, k // MXFP4_BLOCK)
+        return cls(
+            codes, torch.randint(middle - 1, middle + 2, shape, dtype=torch.uint8, device=device)
+        )
+
+    @property
+    def op(self) -> str:
+        return "mxfp4" if self.global_scale is None else "nvfp4"
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], 2 * self.codes.shape[1]
+
+    @property
+    def group(self) -> int:
+        return self.shape[1] // self.scale_bytes.shape[1]
+
+    @property
+    def scales(self) -> torch.Tensor:
+        return self.scale_bytes.view(torch.float8_e8m0fnu if self.global_scale is None else E4M3)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in vars(self).values() if tensor is not None)
+
+    def rows(self, rows: slice | torch.Tensor) -> "Fp4Matrix":
+        bias = None if self.bias is None else self.bias[rows]
+        return replace(self, codes=self.codes[rows], scale_bytes=self.scale_bytes[rows], bias=bias)
+
+    def chunks(self, count: int) -> list["Fp4Matrix"]:
+        """Equal runs of rows, as views."""
+        length = self.shape[0] // count
+        return [self.rows(slice(at * length, (at + 1) * length)) for at in range(count)]
+
+    def interleaved(self, experts: int) -> "Fp4Matrix":
+        """From each expert's gate above its up, to gpt-oss's order: gates in the even rows."""
+        rows = torch.arange(self.shape[0], device=self.codes.device)
+        return self.rows(rows.view(experts, 2, -1).mT.flatten())
+
+    def padded(self, n: int, k: int) -> "Fp4Matrix":
+        """With zeros below and to the right."""
+        pad, below, right = torch.nn.functional.pad, n - self.shape[0], k - self.shape[1]
+        return replace(
+            self,
+            codes=pad(self.codes, (0, right // 2, 0, below)),
+            scale_bytes=pad(self.scale_bytes, (0, right // self.group, 0, below)),
+            bias=None if self.bias is None else pad(self.bias, (0, below)),
+        )
+
+    def words(self) -> torch.Tensor:
+        """The codes of each row, packed into int32."""
+        return self.codes.view(torch.int32)
+
+    def logical(self) -> torch.Tensor:
+        pairs = torch.tensor([(low, high) for high in E2M1 for low in E2M1])
+        blocks = pairs.to(self.codes.device)[self.codes.int()].view(*self.scale_bytes.shape, -1)
+        values = blocks.mul_(self.scales.float()[..., None]).view(self.shape)
+        return values if self.global_scale is None else values.mul_(self.global_scale)
+
+    def for_lowbit(self, rows: slice = EVERY_ROW) -> Weights:
+        part, k = self.rows(rows), self.shape[1]
+        if part.global_scale is None:
+            return Weights.mxfp4(part.codes, part.scale_bytes, k=k, bias=part.bias)
+        return Weights.nvfp4(part.codes, part.scales, part.global_scale, k=k, bias=part.bias)
+
+
+# Those whose x stays in 16 bits.
+WeightOnlyMatrix = IntMatrix | Fp4Matrix
+Matrix = WeightOnlyMatrix | Fp8Matrix

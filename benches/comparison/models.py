@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 HEAD = 128
+# Of gpt-oss's activation: the bound of gate and up, and the factor inside the sigmoid.
+CLAMP_LIMIT, CLAMP_ALPHA = 7.0, 1.702
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class ExpertModel:
     kept_groups: int = 0
     # Multiplies the chosen experts' weights, which add up to 1.
     scale: float = 1.0
+    # Whether the activation is gpt-oss's, in SwiGLU's place.
+    clamped: bool = False
 
     @property
     def products(self) -> list[tuple[int, int]]:
@@ -60,13 +64,15 @@ class ExpertModel:
         return [(2 * self.width, self.hidden), (self.hidden, self.width)]
 
 
-MIXTRAL = "Mixtral-8x7B"
+MIXTRAL, GPT_OSS = "Mixtral-8x7B", "gpt-oss-20b"
 EXPERT_MODELS = {
     "Qwen3-30B-A3B": ExpertModel(128, 8, 2048, 768),
     # One of eight ranks, each with a slice of every expert's width.
     "DeepSeek-V3": ExpertModel(256, 8, 7168, 256, groups=8, kept_groups=4, scale=2.5),
     MIXTRAL: ExpertModel(8, 2, 4096, 14336),
+    GPT_OSS: ExpertModel(32, 4, 2880, 2880, clamped=True),
 }
+SWIGLU_EXPERT_MODELS = [name for name, model in EXPERT_MODELS.items() if not model.clamped]
 NAMES = [*MODELS, *EXPERT_MODELS]
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from lowbit import Expert, Moe, MoeWeights, Router
+from lowbit import Clamped, Expert, Moe, MoeWeights, Router
 
 from . import peers, traffic
 from .cases import ROUTER, Case
 from .decode import unit_gain
-from .matrices import RANGE, Fp8Matrix, Matrix, random_e4m3, random_scales
-from .models import EXPERT_MODELS
+from .matrices import RANGE, Fp4Matrix, Fp8Matrix, Matrix, random_e4m3, random_scales
+from .models import CLAMP_ALPHA, CLAMP_LIMIT, EXPERT_MODELS
 from .peers import Routed
 from .problem import PEER_TOLERANCE, Problem, side_by_side
 from .reference import gated
@@ -20,7 +20,10 @@ from .timing import Contender, copies_for
 
 BLOCK = 128
 # The reference rounds neither x nor down's input, and e4m3 has three bits of mantissa.
-TOLERANCES = {"int4-moe": 1e-2, "fp8-moe": 8e-2}
+TOLERANCES = {"int4-moe": 1e-2, "fp8-moe": 8e-2, "mxfp4-moe": 1e-2}
+# Of MXFP4's gate and up, and of down. Enough values reach the clamp, and the biases are a large
+# enough part of the sums, that the check fails without either.
+MXFP4_GAINS = (4, 0.25)
 # With the router, each copy of the weights meets this many sets of tokens, and each token is the
 # most clearly decided of so many, so that no rounding changes its experts.
 ROUTER_TURNS = 16
@@ -31,11 +34,20 @@ CORRECTION_DEVIATION = 0.02
 MOST_ROUTER_COPIES = 1024
 
 
-def _random(op: str, n: int, k: int, device: torch.device) -> Matrix:
+def _random(op: str, n: int, k: int, mxfp4_gain: float, device: torch.device) -> Matrix:
+    if op == "mxfp4-moe":
+        matrix = Fp4Matrix.random("mxfp4", n, k, mxfp4_gain, device)
+        matrix.bias = torch.randn(n, device=device).bfloat16()
+        return matrix
     if op == "int4-moe":
         return unit_gain("int4", n, k, device)
     scales = random_scales(k**-0.5, (n // BLOCK, k // BLOCK), device) / RANGE
     return Fp8Matrix(random_e4m3((n, k), device), scales)
+
+
+def _product(matrix: Matrix, x: torch.Tensor) -> torch.Tensor:
+    y = x @ matrix.logical().T
+    return y + matrix.bias if isinstance(matrix, Fp4Matrix) else y
 
 
 class ExpertBlock(Problem):
@@ -47,7 +59,10 @@ class ExpertBlock(Problem):
     def __init__(self, case: Case, device: torch.device) -> None:
         super().__init__(case, device)
         self.model = model = EXPERT_MODELS[case.model]
-        self.matrices = [_random(case.op, model.experts * n, k, device) for n, k in model.products]
+        self.matrices = [
+            _random(case.op, model.experts * n, k, gain, device)
+            for (n, k), gain in zip(model.products, MXFP4_GAINS, strict=True)
+        ]
         gate_up, down = (matrix.chunks(model.experts) for matrix in self.matrices)
         self.experts: list[tuple[Matrix, Matrix]] = list(zip(gate_up, down, strict=True))
         self.expert_bytes = sum(matrix.nbytes for matrix in self.experts[0])
@@ -81,10 +96,11 @@ class ExpertBlock(Problem):
 
     def reference(self, tokens: Routed) -> torch.Tensor:
         y = torch.zeros_like(tokens.x, dtype=torch.float32)
+        activation = "clamped" if self.model.clamped else "silu"
         for expert in tokens.ids.unique().tolist():
             rows, places = (tokens.ids == expert).nonzero(as_tuple=True)
-            gate_up, down = (matrix.logical() for matrix in self.experts[expert])
-            output = gated(tokens.x[rows].float() @ gate_up.T, "silu") @ down.T
+            gate_up, down = self.experts[expert]
+            output = _product(down, gated(_product(gate_up, tokens.x[rows].float()), activation))
             y.index_add_(0, rows, output * tokens.weights[rows, places, None])
         return y
 
@@ -137,7 +153,11 @@ class ExpertBlock(Problem):
             groups=model.groups or 1,
             kept_groups=model.kept_groups or 1,
         )
-        return MoeWeights.from_experts([expert(*each) for each in self.experts], router=router)
+        return MoeWeights.from_experts(
+            [expert(*each) for each in self.experts],
+            router=router,
+            activation=Clamped(CLAMP_LIMIT, CLAMP_ALPHA) if model.clamped else "silu",
+        )
 
     def _ours(self, with_router: bool) -> Contender:
         blocks: list[Moe] = self.kept("lowbit", list)

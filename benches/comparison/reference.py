@@ -1,6 +1,8 @@
-"""The steps of a decode block that are not products, in f32."""
+"""The steps of a block that are not products, in f32."""
 
 import torch
+
+from .models import CLAMP_ALPHA, CLAMP_LIMIT
 
 EPSILON = 1e-6
 
@@ -11,6 +13,9 @@ def rms_norm(x: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
 
 def gated(both: torch.Tensor, activation: str) -> torch.Tensor:
     gate, up = both.chunk(2, -1)
+    if activation == "clamped":
+        gate, up = gate.clamp(max=CLAMP_LIMIT), up.clamp(-CLAMP_LIMIT, CLAMP_LIMIT)
+        return (up + 1) * gate * (CLAMP_ALPHA * gate).sigmoid()
     if activation == "gelu":
         return up * torch.nn.functional.gelu(gate, approximate="tanh")
     return up * torch.nn.functional.silu(gate)

@@ -19,8 +19,8 @@ import torch
 
 from lowbit import LowbitError, _library, _tensors
 
-from . import decode, fp8, humming_jit, integer, moe
-from .cases import BLOCK_OPS, MOE_OPS, Case
+from . import decode, fp4, fp8, humming_jit, integer, moe
+from .cases import BLOCK_OPS, FP4_OPS, MOE_OPS, Case
 from .problem import Problem
 from .report import row_text
 from .results import LOWBIT, Cell, Results, rivals
@@ -39,6 +39,7 @@ PROBLEMS: dict[str, type[Problem]] = {
     "swiglu": fp8.SwiGlu,
     "block": fp8.BlockScaled,
     "fp8-channel": fp8.ChannelScaled,
+    **dict.fromkeys(FP4_OPS, fp4.Fp4),
     **dict.fromkeys(BLOCK_OPS, decode.Decode),
     **dict.fromkeys(MOE_OPS, moe.ExpertBlock),
 }

@@ -184,6 +184,14 @@ def _targets() -> list[Target]:
     def one_token_of_many_experts(case: Case) -> bool:
         return case.m == 1 and EXPERT_MODELS[case.model].experts >= 128
 
+    def by_phase(decode: float, prompt: float) -> list[tuple[Any, ...]]:
+        what = "the fastest peer"
+        return [
+            (f"M to 16, {what}", against_strongest, "mean >=", decode, lambda case: case.m <= 16),
+            (f"M above 16, {what}", against_strongest, "mean >=", prompt, lambda case: case.m > 16),
+            (*strongest, "each >=", 0.93),
+        ]
+
     table: dict[str, list[tuple[Any, ...]]] = {
         "decode": [
             (f"{LLAMA} at M=1, the fastest peer", against_strongest, "each >=", 1.35, llama),
@@ -205,6 +213,8 @@ def _targets() -> list[Target]:
             (*strongest, "mean >=", 1.25),
             (*strongest, "each >=", 0.97),
         ],
+        "gpt-oss": by_phase(1.3, 1.05),
+        "fp4": by_phase(1.2, 1),
         "router": [("added time over cuBLAS and vLLM's top-k", over_peers_router, "each <=", 1)],
         "layers": [(*strongest, "each >=", 1)],
         "forms": [

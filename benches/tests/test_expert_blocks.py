@@ -8,7 +8,7 @@ import torch
 from test_comparison import filled, run
 
 from comparison import humming_jit, models, moe, traffic
-from comparison.cases import MOE_OPS, SUITES, select
+from comparison.cases import SUITES, SWIGLU_MOE_OPS, select
 from comparison.models import ExpertModel
 from comparison.reference import gated
 from comparison.report import row_text
@@ -46,7 +46,7 @@ def token_by_token(model, gate_up, down):
 def test_every_side_agrees_with_the_reference(small, monkeypatch, tmp_path):
     stand_in(monkeypatch, marlin=token_by_token, triton=token_by_token)
     cases = select(["moe"], ms=[1, 16], models=SMALL)
-    assert {case.op for case in cases} == set(MOE_OPS)
+    assert {case.op for case in cases} == set(SWIGLU_MOE_OPS)
     results = run(cases, tmp_path / "out.json", without=["humming"])
     assert list(results.rows) == cases
     for cells in results.rows.values():

@@ -12,8 +12,9 @@ from humming.schema import HummingInputSchema, HummingWeightSchema
 from humming.transform import prepare_and_transform_humming_tensors, prepare_layer_config
 from humming.tune import get_heuristics_config
 
-from ..matrices import E4M3, IntMatrix, Matrix
-from ..models import ExpertModel
+from ..humming_jit import WEIGHTS
+from ..matrices import E4M3, Fp4Matrix, Fp8Matrix, IntMatrix, Matrix
+from ..models import CLAMP_ALPHA, CLAMP_LIMIT, ExpertModel
 from . import Experts, Routed
 
 # For each operation, the schemas of the weights and of x.
@@ -23,11 +24,19 @@ SCHEMAS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
         {"b_dtype": "float8e4m3", "weight_scale_group_size": 128, "weight_scale_group_size_n": 128},
         {"a_dtype": "float8e4m3", "input_scale_group_size": 128},
     ),
+    "mxfp4-moe": (WEIGHTS["mxfp4"], {}),
 }
 COMPUTE = json.dumps({"use_batch_invariant": False, "use_f16_accum": False, "gemm_type": "indexed"})
 SWIGLU = {
     "activation_type": "binary_split",
     "activation_impl": "b * __fdividef(a, 1.f + __expf(-a))",
+}
+CLAMPED = {
+    "activation_type": "binary_interleaved",
+    "activation_impl": (
+        f"(fminf(fmaxf(b, -{CLAMP_LIMIT}f), {CLAMP_LIMIT}f) + 1.f) * __fdividef("
+        f"fminf(a, {CLAMP_LIMIT}f), 1.f + __expf(-{CLAMP_ALPHA}f * fminf(a, {CLAMP_LIMIT}f)))"
+    ),
 }
 
 
@@ -41,6 +50,7 @@ def _layer(op: str, experts: int, n: int, k: int, device: torch.device | int) ->
         "num_experts": experts,
         "pad_n_to_multiple": 256,
         "pad_k_to_multiple": 128,
+        "has_bias": op == "mxfp4-moe",
         "torch_dtype": torch.bfloat16,
         "device": device,
     }
@@ -60,11 +70,14 @@ def kernels_of(op: str, model: ExpertModel, m: int, device: int) -> list[tuple[s
 
 
 def _packed(matrix: Matrix, experts: int) -> tuple[Any, dict[str, torch.Tensor]]:
-    if isinstance(matrix, IntMatrix):
+    bias: dict[str, torch.Tensor] = {}
+    if isinstance(matrix, Fp4Matrix):
+        op, words, scales, bias = "mxfp4-moe", matrix.words(), matrix.scales, {"bias": matrix.bias}
+    elif isinstance(matrix, IntMatrix):
         op, words, scales = "int4-moe", matrix.words(), matrix.scales.bfloat16()
     else:
         op, words, scales = "fp8-moe", matrix.values.view(torch.int32), matrix.scales
-    stored = {"weight": words, "weight_scale": scales}
+    stored = {"weight": words, "weight_scale": scales} | bias
     stored = {name: tensor.unflatten(0, (experts, -1)).clone() for name, tensor in stored.items()}
     layer = _layer(op, experts, matrix.shape[0] // experts, matrix.shape[1], words.device)
     config, tensors = prepare_and_transform_humming_tensors(stored, **layer)
@@ -84,8 +97,11 @@ def humming(model: ExpertModel, gate_up: Matrix, down: Matrix) -> Experts:
 
     from . import vllm_experts  # noqa: F401 (it registers the kernels that these two call)
 
+    if isinstance(gate_up, Fp4Matrix):
+        gate_up = gate_up.interleaved(model.experts)
+    activation = CLAMPED if model.clamped else SWIGLU
     layers = [_packed(matrix, model.experts) for matrix in (gate_up, down)]
-    x_dtype = torch.bfloat16 if isinstance(down, IntMatrix) else E4M3
+    x_dtype = E4M3 if isinstance(down, Fp8Matrix) else torch.bfloat16
     empty = functools.partial(torch.empty, dtype=torch.bfloat16, device=down.scales.device)
 
     def for_tokens(m: int) -> Callable[[Routed], torch.Tensor]:
@@ -128,7 +144,7 @@ def humming(model: ExpertModel, gate_up: Matrix, down: Matrix) -> Experts:
                 else {"inputs": tokens.x}
             )
             product(0, x, both, model.top_k)
-            product(1, _input(layers[1][0], both, gated, **SWIGLU), each, 1)
+            product(1, _input(layers[1][0], both, gated, **activation), each, 1)
             return moe_fused_mul_sum(each.view(m, model.top_k, -1), tokens.weights, out, tokens.ids)
 
         return launch

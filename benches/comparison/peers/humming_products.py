@@ -6,7 +6,7 @@ import torch
 from humming.forward import humming_forward
 
 from .. import humming_jit
-from ..matrices import IntMatrix, Matrix, packed
+from ..matrices import Fp4Matrix, IntMatrix, Matrix, packed
 from . import Product, Rows
 
 
@@ -18,10 +18,14 @@ def humming(matrix: Matrix, dtype: str, copies: int) -> Product:
         elif matrix.zero_points is not None:
             op += "-zeros"
             tensors["zero_point"] = packed(matrix.zero_points.T, matrix.bits).view(torch.int32).T
+    elif isinstance(matrix, Fp4Matrix):
+        op, tensors = matrix.op, {"weight": matrix.words()}
+        if matrix.global_scale is not None:
+            tensors["weight_scale_2"] = matrix.global_scale
     else:
         op, tensors = "fp8-channel", {"weight": matrix.values.view(torch.int32)}
     layer = humming_jit.empty_layer(op, *matrix.shape, dtype)
-    tensors["weight_scale"] = matrix.scales.to(layer.torch_dtype)
+    tensors["weight_scale"] = matrix.scales.to(layer.weight_scale.dtype)
     for name, tensor in tensors.items():
         setattr(layer, name, torch.nn.Parameter(tensor.contiguous(), requires_grad=False))
     layer.transform()

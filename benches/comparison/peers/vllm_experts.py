@@ -1,18 +1,21 @@
 """The expert blocks in vLLM's wheel, from ids to the summed output, with the launches that it makes."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 import vllm._moe_C_stable_libtorch  # noqa: F401 (it registers `torch.ops._moe_C`)
 
-from ..matrices import E4M3, Fp8Matrix, IntMatrix
-from ..models import ExpertModel
+from ..matrices import E4M3, Fp4Matrix, Fp8Matrix, WeightOnlyMatrix
+from ..models import CLAMP_ALPHA, CLAMP_LIMIT, ExpertModel
 from . import Experts, Routed
-from .vllm_products import MARLIN_LOCKS_PER_SM, marlin_packed, scalar_type
+from .vllm_products import MARLIN_LOCKS_PER_SM, MarlinWeights, marlin_packed, scalar_type
 
 BLOCK = 128
 # Marlin takes the narrowest tile that an expert's mean load leaves a tenth of.
 MARLIN_TILES, MARLIN_WIDEST_TILE, MARLIN_LOAD = (8, 16, 32, 48), 64, 0.9
+# For Marlin, vLLM pads an MXFP4 block's sizes to multiples of these.
+MARLIN_MXFP4_HIDDEN, MARLIN_MXFP4_WIDTH = 256, 128
 # `grouped_topk`'s number for a sigmoid.
 SIGMOID = 1
 
@@ -38,17 +41,34 @@ def _by_block(x: torch.Tensor) -> Pair:
     return per_token_group_quant_fp8(x, BLOCK, use_ue8m0=False)
 
 
-def marlin(model: ExpertModel, gate_up: IntMatrix, down: IntMatrix) -> Experts:
+def _marlin_experts(matrix: WeightOnlyMatrix, experts: int, n: int, k: int) -> MarlinWeights:
+    """With an axis for the experts. MXFP4's are padded to `[n, k]`."""
+
+    def stacked(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+        # As bytes, since PyTorch does little with 8-bit floats.
+        return torch.stack([part.view(torch.uint8) for part in parts]).view(parts[0].dtype)
+
+    packed = [
+        marlin_packed(each.padded(n, k) if isinstance(each, Fp4Matrix) else each, "bf16")
+        for each in matrix.chunks(experts)
+    ]
+    return MarlinWeights._make(
+        None if parts[0] is None else stacked(parts) for parts in zip(*packed, strict=True)
+    )
+
+
+def marlin(model: ExpertModel, gate_up: WeightOnlyMatrix, down: WeightOnlyMatrix) -> Experts:
     from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
     from vllm.model_executor.layers.quantization.utils.marlin_utils import marlin_make_workspace_new
 
-    def packed(matrix: IntMatrix) -> Pair:
-        experts = [marlin_packed(each, "bf16") for each in matrix.chunks(model.experts)]
-        codes, scales = zip(*experts, strict=True)
-        return torch.stack(codes), torch.stack(scales)
-
-    first, second, code_type = packed(gate_up), packed(down), scalar_type(down)
-    empty = _allocator(down.codes.device)
+    hidden, width = model.hidden, model.width
+    if isinstance(gate_up, Fp4Matrix):
+        gate_up = gate_up.interleaved(model.experts)
+        hidden += -hidden % MARLIN_MXFP4_HIDDEN
+        width += -width % MARLIN_MXFP4_WIDTH
+    first = _marlin_experts(gate_up, model.experts, 2 * width, hidden)
+    second = _marlin_experts(down, model.experts, hidden, width)
+    code_type, empty = scalar_type(down), _allocator(down.codes.device)
     locks = marlin_make_workspace_new(down.codes.device, MARLIN_LOCKS_PER_SM)
     # No atomics, f32 sums, integer zero points, and the kernel's own choice of launch shape.
     settings = (False, True, False, -1, -1, -1)
@@ -57,25 +77,35 @@ def marlin(model: ExpertModel, gate_up: IntMatrix, down: IntMatrix) -> Experts:
         rows = m * model.top_k
         fitting = (tile for tile in MARLIN_TILES if rows / model.experts / tile < MARLIN_LOAD)
         tile = next(fitting, MARLIN_WIDEST_TILE)
-        both, gated = empty(rows, 2 * model.width), empty(rows, model.width)
-        each, out = empty(rows, model.hidden), empty(m, model.hidden)
+        both, gated = empty(rows, 2 * width), empty(rows, width)
+        each, out = empty(rows, hidden), empty(m, hidden)
+
+        # Only the warm-up pads x, as a compiled model may fold that into the kernel before.
+        @functools.cache
+        def padded(x: torch.Tensor) -> torch.Tensor:
+            return torch.nn.functional.pad(x, (0, hidden - model.hidden))
 
         def launch(tokens: Routed) -> torch.Tensor:
             aligned = moe_align_block_size(
                 tokens.ids, tile, model.experts, None, ignore_invalid_experts=True
             )
 
-            def product(x: torch.Tensor, y: torch.Tensor, w: Pair, top_k: int, last: bool) -> None:
+            def product(
+                x: torch.Tensor, y: torch.Tensor, w: MarlinWeights, top_k: int, last: bool
+            ) -> None:
                 torch.ops._moe_C.moe_wna16_marlin_gemm(
-                    *(x, y, w[0], None, w[1], None, None, locks, *aligned, tokens.weights),
+                    *(x, y, *w, locks, *aligned, tokens.weights),
                     *(tile, top_k, last, code_type, len(x), y.shape[1], x.shape[1], *settings),
                 )
 
-            product(tokens.x, both, first, model.top_k, False)
-            torch.ops._C.silu_and_mul(gated, both)
+            product(padded(tokens.x), both, first, model.top_k, False)
+            if model.clamped:
+                torch.ops._C.swigluoai_and_mul(gated, both, CLAMP_ALPHA, CLAMP_LIMIT)
+            else:
+                torch.ops._C.silu_and_mul(gated, both)
             product(gated, each, second, 1, True)
             torch.ops._moe_C.moe_sum(each.view(m, model.top_k, -1), out, None, None)
-            return out
+            return out[:, : model.hidden]
 
         return launch
 
