@@ -1,4 +1,4 @@
-//! Which variant a caller gets.
+//! Which error a caller gets.
 
 use lowbit::formats::moe::Expert;
 use lowbit::{Checkpoint, Device, Error, Moe, MoeWeights, formats};
@@ -24,4 +24,11 @@ fn any_other_fault_of_an_expert_is_a_format_error() {
     let invalid = formats::Error::Invalid("planted".into());
     let error = loading_error(invalid.clone());
     assert!(matches!(&error, Error::Format(found) if *found == invalid), "{error:?}");
+}
+
+#[test]
+fn a_subnormal_scale_is_refused_as_that() {
+    let x = Device::cpu().upload(&[lowbit::bf16::ONE; 4], [1, 4]).unwrap();
+    let error = x.quantize_fp8(lowbit::ActivationScaling::Static(1e-40)).unwrap_err();
+    assert!(error.to_string().contains("subnormal"), "{error}");
 }

@@ -56,7 +56,6 @@ fn wrong_settings(device: Device) {
     refused(layer(fp8(ROWS)).activation_scaling(ActivationScaling::Static(0.0)).prepare(1), "above zero");
     refused(layer(fp8(ROWS)).beta(1.0).forward(&x), "needs c");
     refused(x.quantize_fp8(ActivationScaling::Static(-1.0)), "above zero");
-    refused(x.quantize_fp8(ActivationScaling::Static(1e-40)), "subnormal");
     let gated = Linear::gated(&device, Gated { up: &fp8(ROWS), gate: &fp8(ROWS) }).unwrap();
     refused(gated.forward_as::<f16>(Input::new(&x).c(&device.zeros::<f16>([1, 3]).unwrap())), "takes no c");
 }
