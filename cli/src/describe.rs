@@ -58,6 +58,7 @@ pub fn kernel(weights: &Weights) -> &'static str {
     match weights {
         Weights::Int(int) if int.bits() == 4 => "int4 weight-only (sm_80 and later)",
         Weights::Int(_) => "int8 weight-only (sm_80 and later)",
+        Weights::Fp4(_) => "fp4 weight-only (sm_80 and later)",
         Weights::Ternary(_) => "ternary (sm_80 and later)",
         Weights::Fp8(_) => "fp8 (Hopper)",
         Weights::Sparse(_) => "2:4 sparse fp8 (Hopper)",

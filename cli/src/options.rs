@@ -48,7 +48,7 @@ pub fn op_parser() -> impl TypedValueParser<Value = Op> {
 }
 
 pub fn runs_on(op: Op, device: &Device) -> bool {
-    matches!(op, Op::Int4 | Op::Int8 | Op::Ternary) || device.supports_fp8()
+    matches!(op, Op::Int4 | Op::Int8 | Op::Ternary | Op::Mxfp4 | Op::Nvfp4) || device.supports_fp8()
 }
 
 /// How many tokens and channels of an `[M, N, K]` product the reference can check in about a second.

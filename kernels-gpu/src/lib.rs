@@ -29,6 +29,8 @@ mod arch;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
 mod decode;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
+mod fp4;
+#[cfg(any(target_os = "cuda", feature = "emulator"))]
 mod fp8;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
 mod mma;

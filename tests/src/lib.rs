@@ -11,6 +11,7 @@ mod contract;
 mod decode;
 mod experts;
 mod faults;
+mod fp4;
 mod moe;
 mod neighbours;
 mod norm;

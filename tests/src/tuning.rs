@@ -234,8 +234,8 @@ fn a_released_file_keeps_every_entry(rig: &Rig) {
         ensure!(entries(&released).iter().all(|entry| kept.contains(entry)), "an entry is lost");
 
         // The keys mean what they did, so retuning the same layers replaces each entry.
-        for op in Op::ALL {
-            tune(&tuner.clone().max_m(2), &Spec::new(*op, [1, 128, 512], Data::Exact, 1))?;
+        for op in [Op::Int4, Op::Int8, Op::Ternary, Op::Fp8, Op::Swiglu, Op::Sparse] {
+            tune(&tuner.clone().max_m(2), &Spec::new(op, [1, 128, 512], Data::Exact, 1))?;
         }
         let retuned = entries(&read(&tuner)?);
         ensure!(

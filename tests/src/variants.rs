@@ -6,7 +6,7 @@ use lowbit::{Accumulation, ActivationScaling, DType, Device};
 use lowbit_formats::cases::{Case, Data, Op, Spec};
 use lowbit_formats::quantize::Granularity;
 use lowbit_kernels::catalog::{Job, Method, OTHERS, Other, PRODUCTS, Product, Skeleton};
-use lowbit_kernels::layout::{Quantizer, STEP_X_BYTES, TILE_ROWS};
+use lowbit_kernels::layout::{Quantizer, STEP_X_BYTES, Scaling, TILE_ROWS};
 use lowbit_kernels::params::{Number, TileClass, can_share_x, resident_quantizer};
 
 use crate::support::{
@@ -68,7 +68,8 @@ impl Split {
     fn is_due(self, &Product { skeleton, format, x, method, tokens, .. }: &Product) -> bool {
         match (skeleton, self) {
             (_, Self::Persistent) | (Skeleton::Mma, Self::Turns) | (Skeleton::Hopper, Self::Slices) => true,
-            (Skeleton::Decode(_), Self::Turns | Self::Gathers) => true,
+            (Skeleton::Decode(_), Self::Turns) => true,
+            (Skeleton::Decode(_), Self::Gathers) => format.scaling == Scaling::Groups,
             (Skeleton::Decode(target), Self::Slices) => target.clusters,
             (Skeleton::Decode(_), Self::Normalizes) => x == Number::Bf16,
             (Skeleton::Decode(_), Self::Sharing | Self::Quantizes) => false,
@@ -261,8 +262,9 @@ fn check_readying(device: &Device, product: &Product, seed: u64, depth: Depth) -
     let mut ways = vec![(Split::Gathers, if product.x == Number::F16 { DType::F16 } else { DType::Bf16 })];
     if Split::Normalizes.is_due(product) {
         ways.push((Split::Normalizes, DType::Bf16));
-        ways.extend((product.method == Method::Summed).then_some((Split::Normalizes, DType::F16)));
+        ways.extend((product.method != Method::Precise).then_some((Split::Normalizes, DType::F16)));
     }
+    ways.retain(|(split, _)| split.is_due(product));
     let mut ran = Vec::new();
     for (split, x) in ways {
         let case = |seed| {

@@ -15,8 +15,16 @@ use crate::devices::check_written_model;
 use crate::model::{Model, Tensor};
 use crate::{assert_line, finish, lowbit, relative_error, testdata};
 
-const FAMILIES: [&str; 5] =
-    ["mixtral-awq", "qwen2-ct-w4a16", "qwen3-ct-w4a16", "qwen3-fp8-block", "deepseek-v3-fp8-block"];
+/// Each with the format of its experts.
+const FAMILIES: [(&str, &str); 7] = [
+    ("mixtral-awq", "int4"),
+    ("qwen2-ct-w4a16", "int4"),
+    ("qwen3-ct-w4a16", "int4"),
+    ("qwen3-fp8-block", "fp8"),
+    ("deepseek-v3-fp8-block", "fp8"),
+    ("gpt-oss-mxfp4", "mxfp4"),
+    ("qwen3-next-ct-nvfp4", "nvfp4"),
+];
 const BLOCK: &str = "model.layers.0.mlp";
 
 fn written(name: &str) -> PathBuf {
@@ -24,10 +32,10 @@ fn written(name: &str) -> PathBuf {
 }
 
 fn check_families(device: &str) {
-    for name in FAMILIES {
+    for (name, format) in FAMILIES {
         let text = check_written_model(&written(name), device, &["--check"]);
         assert_line(&text, &["check:", "all match"]);
-        assert_line(&text, &["block:", if name.contains("fp8") { "fp8" } else { "int4" }, "experts of"]);
+        assert_line(&text, &["block:", format, "experts of"]);
     }
 }
 

@@ -4,24 +4,19 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use lowbit::{Checkpoint, DType, Device, Linear, Weights, bf16};
 use lowbit_formats::checkpoint::{TensorFile, write_tensor};
-use lowbit_formats::op::{Matrix, Operation};
-use lowbit_formats::reference;
 use serde_json::Value;
 
 use crate::{assert_line, finish, lowbit, relative_error, testdata};
 
+const FP4: [&str; 4] = ["ct-mxfp4", "ct-nvfp4-a16", "ct-nvfp4-w4a4", "modelopt-nvfp4"];
+
 /// Each folder whose format no kernel takes.
-const CPU_ONLY: [(&str, &str); 8] = [
-    ("ct-mxfp4", "mxfp4"),
-    ("ct-nvfp4-a16", "nvfp4"),
-    ("ct-nvfp4-w4a4", "nvfp4"),
+const CPU_ONLY: [(&str, &str); 4] = [
     ("ct-w4afp8", "w4a8"),
     ("ct-w4afp8-packed", "w4a8"),
     ("ct-w8a8-dynamic", "w8a8"),
     ("ct-w8a8-static-asym", "w8a8"),
-    ("modelopt-nvfp4", "nvfp4"),
 ];
 
 fn folder(collection: &str, name: &str) -> PathBuf {
@@ -67,12 +62,19 @@ fn check_gguf(device: &str) {
     }
 }
 
+fn check_fp4(device: &str) {
+    for folder in FP4.map(|name| folder("low-precision", name)) {
+        check(&folder, &case_in(&folder), device);
+    }
+}
+
 #[test]
 fn every_folder_on_the_cpu() {
     for name in CPU_ONLY.iter().map(|(name, _)| *name).chain(["ct-fp8-w8a16"]) {
         let folder = folder("low-precision", name);
         check(&folder, &case_in(&folder), "cpu");
     }
+    check_fp4("cpu");
     check_gguf("cpu");
 }
 
@@ -85,6 +87,17 @@ fn gguf_on_the_emulator() {
 #[ignore = "needs a GPU"]
 fn gguf_on_the_gpu() {
     check_gguf("cuda");
+}
+
+#[test]
+fn fp4_on_the_emulator() {
+    check_fp4("emulator");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn fp4_on_the_gpu() {
+    check_fp4("cuda");
 }
 
 #[test]
@@ -104,27 +117,9 @@ fn a_card_refuses_a_format_that_has_no_kernel() {
 }
 
 #[test]
-fn a_card_runs_4_bit_floats_once_they_are_widened() {
-    let device = Device::emulator().unwrap();
-    for folder in ["ct-mxfp4", "modelopt-nvfp4"].map(|name| folder("low-precision", name)) {
-        let stored = Checkpoint::open(&folder).unwrap().linear(case_in(&folder)["layer"].as_str().unwrap());
-        let Ok(Weights::Fp4(fp4)) = stored else { panic!("{stored:?}") };
-        let widened = Weights::from(fp4.to_int8().unwrap());
-        let x = Vec::from_iter(values(&folder.join("x.safetensors"), "x").into_iter().map(bf16::from_f32));
-        let shape = [x.len() / widened.k(), widened.k()];
-        let y = Linear::new(&device, &widened).unwrap().forward(&device.upload(&x, shape).unwrap());
-        let y: Vec<bf16> = y.unwrap().to_vec().unwrap();
-        let operation = Operation::new(&widened, Matrix::new(&x, shape).unwrap());
-        reference::run(&operation, DType::Bf16).unwrap().check(&y).unwrap();
-        let y = Vec::from_iter(y.into_iter().map(f32::from));
-        assert!(relative_error(&y, &values(&folder.join("y.safetensors"), "y")) < 0.01);
-    }
-}
-
-#[test]
 fn inspect_says_how_each_runs() {
     for (collection, name, phrases) in [
-        ("low-precision", "ct-nvfp4-w4a4", ["nvfp4, W4A4, run with 16-bit x", "CPU only"]),
+        ("low-precision", "ct-nvfp4-w4a4", ["nvfp4, W4A4, run with 16-bit x", "sm_80"]),
         (
             "low-precision",
             "ct-w8a8-static-asym",
@@ -132,7 +127,7 @@ fn inspect_says_how_each_runs() {
         ),
         ("low-precision", "ct-w4afp8", ["w4a8, groups of 128, x per token", "CPU only"]),
         ("low-precision", "ct-fp8-w8a16", ["fp8-a16, per channel", "as fp8, which quantises x"]),
-        ("moe", "gpt-oss-mxfp4", ["mxfp4, bias", "CPU only"]),
+        ("moe", "gpt-oss-mxfp4", ["mxfp4, bias", "sm_80"]),
         ("gguf", "types", ["Q4_K as int4, groups of 32", "sm_80"]),
         ("moe", "qwen3-gguf", ["blk.0.experts", "Q4_K as int4"]),
     ] {

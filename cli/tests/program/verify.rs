@@ -3,7 +3,7 @@ use crate::{exits, lowbit};
 #[test]
 fn every_operation_passes_on_the_cpu() {
     let text = exits(&mut lowbit("verify --device cpu --seed 7"), 0, "match the reference on cpu");
-    assert_eq!(text.matches("54 of 54 cases passed").count(), 6, "{text}");
+    assert_eq!(text.matches("54 of 54 cases passed").count(), 8, "{text}");
 }
 
 #[test]

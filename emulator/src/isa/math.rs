@@ -53,6 +53,16 @@ pub fn high_f16(pair: u32) -> f32 {
     low_f16(pair >> 16)
 }
 
+/// `mov.b32` of a pair's low half to both halves.
+pub fn low_twice(pair: u32) -> u32 {
+    pair << 16 | pair & 0xffff
+}
+
+/// `mov.b32` of a pair's high half to both halves.
+pub fn high_twice(pair: u32) -> u32 {
+    low_twice(pair >> 16)
+}
+
 /// `cvt.rn.f16x2.f32`.
 pub fn pack_f16x2(low: f32, high: f32) -> u32 {
     f16_bits(low) | f16_bits(high) << 16

@@ -82,7 +82,7 @@ pub(super) fn x(spec: &Spec, m: usize, draw: &mut Draw) -> Result<(Tensor, Vec<f
     let peak = match spec.op.recipe().family {
         Family::Ternary => exact.then_some(127.0),
         Family::Fp8 { .. } => exact.then_some(7.0),
-        Family::WeightOnly { .. } => None,
+        Family::WeightOnly { .. } | Family::Fp4 => None,
     };
     let sizes =
         if exact && peak.is_none() { buffer::try_filled(1.0, scale_rows)? } else { draw.scales(table, 1.0)? };

@@ -23,11 +23,24 @@ pub enum Op {
     Swiglu,
     /// The 2:4 sparse FP8 GEMM.
     Sparse,
+    /// Weight-only MXFP4.
+    Mxfp4,
+    /// Weight-only NVFP4.
+    Nvfp4,
 }
 
 impl Op {
     /// Every operation.
-    pub const ALL: &[Self] = &[Self::Int4, Self::Int8, Self::Ternary, Self::Fp8, Self::Swiglu, Self::Sparse];
+    pub const ALL: &[Self] = &[
+        Self::Int4,
+        Self::Int8,
+        Self::Ternary,
+        Self::Fp8,
+        Self::Swiglu,
+        Self::Sparse,
+        Self::Mxfp4,
+        Self::Nvfp4,
+    ];
 
     /// The name on the command line.
     pub const fn name(self) -> &'static str {
@@ -38,6 +51,8 @@ impl Op {
             Self::Fp8 => "fp8",
             Self::Swiglu => "swiglu",
             Self::Sparse => "sparse",
+            Self::Mxfp4 => "mxfp4",
+            Self::Nvfp4 => "nvfp4",
         }
     }
 
@@ -60,6 +75,7 @@ impl Op {
             Self::Fp8 => (Family::Fp8 { dense: true, gemm: true }, Gates::Never),
             Self::Swiglu => (Family::Fp8 { dense: true, gemm: false }, Gates::Always),
             Self::Sparse => (Family::Fp8 { dense: false, gemm: false }, Gates::Sometimes),
+            Self::Mxfp4 | Self::Nvfp4 => (Family::Fp4, Gates::Sometimes),
         };
         Recipe { family, gates }
     }
@@ -78,6 +94,7 @@ pub(super) enum Family {
         group_size: Option<usize>,
         zero_points: bool,
     },
+    Fp4,
     Ternary,
     /// Dense weights vary over block scales and an e4m3 y, and the GEMM over alpha and c.
     Fp8 {

@@ -89,7 +89,7 @@ impl Spec {
         let gated = gates == Gates::Always;
         let (group_size, zero_points) = match family {
             Family::WeightOnly { group_size, zero_points } => (group_size, zero_points),
-            Family::Ternary | Family::Fp8 { .. } => (None, false),
+            Family::Fp4 | Family::Ternary | Family::Fp8 { .. } => (None, false),
         };
         Self {
             op,
@@ -127,13 +127,14 @@ impl Spec {
         spec.gated |= gates != Gates::Never && rng.random_ratio(1, 4);
         match family {
             Family::WeightOnly { .. } => spec.vary_weight_only(rng),
+            Family::Fp4 => spec.vary_fp4(rng),
             Family::Ternary => spec.vary_ternary(rng),
             Family::Fp8 { dense, gemm } => spec.vary_fp8(rng, dense, gemm),
         }
         if spec.gated {
             spec.activation = match family {
                 Family::Ternary => Activation::ReluSquared,
-                Family::WeightOnly { .. } | Family::Fp8 { .. } => Activation::Silu,
+                Family::WeightOnly { .. } | Family::Fp4 | Family::Fp8 { .. } => Activation::Silu,
             };
         }
         spec
@@ -150,7 +151,7 @@ impl Spec {
     pub(super) fn scaling_and_grouping(&self) -> (ActivationScaling, Option<Grouping>) {
         match self.op.recipe().family {
             Family::Fp8 { .. } => (self.x_scaling, self.grouping),
-            Family::WeightOnly { .. } | Family::Ternary => (ActivationScaling::Token, None),
+            Family::WeightOnly { .. } | Family::Fp4 | Family::Ternary => (ActivationScaling::Token, None),
         }
     }
 
@@ -159,8 +160,12 @@ impl Spec {
         (self.zero_points, self.alpha) = (rng.random(), rng.random());
         [self.zeros, self.act_scale, self.act_order] = [(); 3].map(|()| rng.random_ratio(1, 4));
         self.scale_type = pick(rng, &[DType::F16, DType::Bf16, DType::F32]);
-        self.activation =
-            pick(rng, &[Activation::Identity, Activation::Identity, Activation::Relu, Activation::Gelu]);
+        self.activation = pick(rng, &UNGATED_ACTIVATIONS);
+    }
+
+    fn vary_fp4(&mut self, rng: &mut SmallRng) {
+        (self.alpha, self.c) = (rng.random(), !self.gated && rng.random_ratio(1, 3));
+        self.activation = pick(rng, &UNGATED_ACTIVATIONS);
     }
 
     fn vary_ternary(&mut self, rng: &mut SmallRng) {
@@ -190,6 +195,9 @@ impl Spec {
     }
 }
 
+const UNGATED_ACTIVATIONS: [Activation; 4] =
+    [Activation::Identity, Activation::Identity, Activation::Relu, Activation::Gelu];
+
 pub(super) fn pick<T: Copy>(rng: &mut SmallRng, choices: &[T]) -> T {
     *choices.choose(rng).expect("there is a choice")
 }
@@ -210,6 +218,7 @@ impl fmt::Display for Spec {
                     (self.act_order, "act-order"),
                 ]);
             }
+            Family::Fp4 => {}
             Family::Ternary if self.weight_scales == Granularity::Block => words.push("w=parts".into()),
             Family::Ternary => words.push(format!("w={:?}", self.weight_scales)),
             Family::Fp8 { .. } => {

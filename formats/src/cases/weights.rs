@@ -8,12 +8,15 @@ use super::draw::Draw;
 use super::{Data, Op, Spec};
 use crate::quantize::Granularity;
 use crate::{
-    Codes, E4m3, FP8_BLOCK, Fp8Scales, Fp8Weights, Groups, IntWeights, Result, SparseWeights, TernaryWeights,
-    Weights, buffer, threads,
+    Codes, E4m3, FP8_BLOCK, Fp4Scales, Fp4Weights, Fp8Scales, Fp8Weights, Groups, IntWeights, MXFP4_BLOCK,
+    NVFP4_BLOCK, Result, SparseWeights, TernaryWeights, Weights, buffer, threads,
 };
 
 /// The deviation of real e4m3 weights, which keeps them all under 448.
 const E4M3_DEVIATION: f32 = 64.0;
+
+/// That of e2m1 codes that are all as likely.
+const E2M1_DEVIATION: f32 = 3.0;
 
 /// Makes a layer's matrices, which share their groups and `act_scale`.
 pub(super) struct Maker<'a> {
@@ -43,6 +46,8 @@ impl<'a> Maker<'a> {
             Op::Ternary => self.ternary(draw)?.into(),
             Op::Fp8 | Op::Swiglu => self.fp8(draw, |_, _| ())?.into(),
             Op::Sparse => SparseWeights::from_dense(&self.fp8(draw, drop_two)?)?.into(),
+            Op::Mxfp4 => self.mxfp4(draw)?.into(),
+            Op::Nvfp4 => self.nvfp4(draw)?.into(),
         };
         if self.spec.bias { weights.with_bias(draw.biases(self.shape[0])?) } else { Ok(weights) }
     }
@@ -78,6 +83,23 @@ impl<'a> Maker<'a> {
             weights = weights.with_zero_points(buffer::try_collect(table[0] * table[1], points)?)?;
         }
         Ok(IntWeights { zeros, act_scale: self.act_scale.clone(), ..weights })
+    }
+
+    fn mxfp4(&self, draw: &mut Draw) -> Result<Fp4Weights> {
+        let [n, k] = self.shape;
+        let scales = draw.scales([n, k.div_ceil(MXFP4_BLOCK)], self.centre(E2M1_DEVIATION))?;
+        // e8m0 is f32's exponent.
+        let bytes =
+            buffer::try_collect(scales.len(), scales.iter().map(|scale| (scale.to_bits() >> 23) as u8))?;
+        Fp4Weights::new(self.codes(4, draw, |code| code)?, Fp4Scales::Mx(bytes))
+    }
+
+    fn nvfp4(&self, draw: &mut Draw) -> Result<Fp4Weights> {
+        let [n, k] = self.shape;
+        let scales = draw.scales([n, k.div_ceil(NVFP4_BLOCK)], E4M3_DEVIATION)?;
+        let blocks = buffer::try_collect(scales.len(), scales.iter().map(|&scale| E4m3::from_f32(scale)))?;
+        let channels = draw.scales([n, 1], self.centre(E2M1_DEVIATION * E4M3_DEVIATION))?;
+        Fp4Weights::new(self.codes(4, draw, |code| code)?, Fp4Scales::Nv { blocks, channels })
     }
 
     fn ternary(&self, draw: &mut Draw) -> Result<TernaryWeights> {

@@ -16,7 +16,13 @@ pub(crate) trait Pack: Sync {
 
     fn row_codes(&self, row: usize) -> RowCodes<'_>;
 
+    /// Changes a row's codes, which are one to a byte, before they are packed in fragment order.
+    fn adjust_codes(&self, _row: usize, _codes: &mut [u8]) {}
+
     fn row_scales(&self, row: usize) -> RowScales<'_>;
+
+    /// For records of pairs of blocks: gives `write` each block's number and its byte, unless that is 0.
+    fn block_bytes(&self, _row: usize, _write: &mut dyn FnMut(usize, u8)) {}
 }
 
 /// One row as it is stored. Each byte fills from its lowest bit.

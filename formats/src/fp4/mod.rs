@@ -1,11 +1,11 @@
 //! MXFP4 and NVFP4: 4-bit floats in short blocks, for 16-bit activations.
 
 mod decode;
+mod pack;
 pub(crate) mod quantize;
 mod reshape;
 
-use lowbit_kernels::catalog::formats;
-use lowbit_kernels::layout::Format;
+use lowbit_kernels::catalog::formats::{MXFP4, NVFP4};
 
 use crate::error::{check_finite, check_length};
 use crate::format::{ActivationScaling, Codes, Description, Groups, Pack, WeightFormat};
@@ -16,9 +16,6 @@ use crate::{E4m3, Error, IntWeights, Result, buffer};
 pub const MXFP4_BLOCK: usize = 32;
 /// The columns that share a scale in NVFP4.
 pub const NVFP4_BLOCK: usize = 16;
-
-const MXFP4: Format = Format { name: "Mxfp4", ..formats::INT4 };
-const NVFP4: Format = Format { name: "Nvfp4", ..MXFP4 };
 
 /// The scales of 4-bit floats. They multiply, and a row's last block may be short.
 #[derive(Debug, Clone, PartialEq)]
@@ -35,7 +32,7 @@ pub enum Fp4Scales {
     },
 }
 
-/// e2m1 weights for 16-bit activations: `W[n, k] = e2m1(code) * scales`. Only the CPU runs them.
+/// e2m1 weights for 16-bit activations: `W[n, k] = e2m1(code) * scales`.
 ///
 /// Codes 0 to 7 are 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and bit 3 negates.
 ///
@@ -106,7 +103,7 @@ impl Fp4Weights {
         self.made_for_4_bit_x
     }
 
-    /// The same layer as int8 in groups, which a GPU runs, in twice the memory or more. Twice an e2m1 value is a whole
+    /// The same layer as int8 in groups, in twice the memory or more. Twice an e2m1 value is a whole
     /// number, so MXFP4 loses nothing. NVFP4's two scales become one, which is rounded to f32.
     pub fn to_int8(&self) -> Result<IntWeights> {
         let ([n, _], across) = (self.shape(), self.blocks_in_row());
@@ -183,6 +180,6 @@ impl WeightFormat for Fp4Weights {
     }
 
     fn packer(&self) -> Option<&dyn Pack> {
-        None
+        Some(self)
     }
 }

@@ -181,7 +181,7 @@ impl<'a> Operation<'a> {
                 Scaling::ChannelsOrBlocks => {
                     check_length("the tensor of x's scales", scales.len(), m * k.div_ceil(FP8_BLOCK))
                 }
-                Scaling::Channels | Scaling::Groups => Err(Error::Invalid(format!(
+                Scaling::Channels | Scaling::Groups | Scaling::BlockPairs => Err(Error::Invalid(format!(
                     "{} weights take no block scales for x; scale it by tensor or token",
                     weights.format_name()
                 ))),

@@ -3,7 +3,9 @@
 //! The layout keeps short runs of columns together, so a row moves in pieces, and the place of each piece is
 //! looked up in a table made from the layout's own functions.
 
-use lowbit_kernels::layout::{Format, Input, Order, SPARSE_KEPT_BYTES, TILE_ROWS, sparse_metadata_bit};
+use lowbit_kernels::layout::{
+    Format, Input, Order, SPARSE_KEPT_BYTES, Scaling, TILE_ROWS, sparse_metadata_bit, spread_e2m1,
+};
 use rayon::prelude::*;
 
 use super::{Source, TILE};
@@ -63,7 +65,12 @@ impl Plan<'_> {
             Order::Fragments => {
                 let places = places(format.step_k(), REGISTER / format.x.bytes() as usize);
                 let pack_tile = self.fragment_packer()?;
-                self.each_tile(rows, steps, |tile, rows| pack_tile(self, tile, rows, &places))
+                self.each_tile(rows, steps, |tile, rows| {
+                    pack_tile(self, tile, rows, &places);
+                    if format.scaling == Scaling::BlockPairs {
+                        tile.spread_e2m1();
+                    }
+                })
             }
             Order::Rows => {
                 let places = places(format.step_k(), swizzled_columns);
@@ -112,6 +119,7 @@ impl Plan<'_> {
         match source {
             Some(Source { matrix, row, .. }) => {
                 unpack(self.format.coding.bits, matrix.row_codes(row).codes, &mut line[..self.k]);
+                matrix.adjust_codes(row, &mut line[..self.k]);
             }
             None => line.fill(self.flipped_bits),
         }
@@ -179,6 +187,12 @@ struct Tile<'a> {
 impl Tile<'_> {
     fn steps(&mut self) -> impl Iterator<Item = &mut [u8]> {
         self.bytes.chunks_exact_mut(self.step_bytes)
+    }
+
+    fn spread_e2m1(&mut self) {
+        for word in self.bytes.as_chunks_mut().0 {
+            *word = spread_e2m1(u32::from_le_bytes(*word)).to_le_bytes();
+        }
     }
 
     fn copy_codes(&mut self, rows: &[Option<Source>], places: &Places) {

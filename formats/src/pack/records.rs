@@ -46,10 +46,16 @@ pub(super) fn pack(
     }
 
     let middle_code = 1 << (description.format.coding.bits - 1);
-    let write_tile = |(records, rows): (&mut [u8], &[Option<RowScales>])| {
-        for (at, row) in rows.iter().enumerate() {
-            let Some(row) = row else { continue };
+    let write_tile = |(records, rows, sources): (&mut [u8], &[Option<RowScales>], &[Option<Source>])| {
+        for (at, pair) in rows.iter().zip(sources).enumerate() {
+            let (Some(row), Some(source)) = pair else { continue };
             let slot = Record::slot(at as u32) as usize;
+            if description.format.scaling == Scaling::BlockPairs {
+                source.matrix.block_bytes(source.row, &mut |block, byte| {
+                    records[block / 2 * record.bytes() as usize + 2 * slot + block % 2] = byte;
+                });
+                continue;
+            }
             for (bytes, &group) in records.chunks_mut(record.bytes() as usize).zip(&columns.groups) {
                 write_entry(&record, bytes, slot, Entry::of(row, group), middle_code);
             }
@@ -57,7 +63,8 @@ pub(super) fn pack(
     };
     let tile_bytes = record.groups(padded_k) as usize * record.bytes() as usize;
     let mut records = buffer::try_zeroed(rows.len() / TILE * tile_bytes)?;
-    threads::run(|| records.par_chunks_mut(tile_bytes).zip(rows.par_chunks(TILE)).for_each(write_tile));
+    let tiles = (records.par_chunks_mut(tile_bytes), rows.par_chunks(TILE), sources.par_chunks(TILE));
+    threads::run(|| tiles.into_par_iter().for_each(write_tile));
     Ok((record, records, channels))
 }
 
@@ -72,6 +79,10 @@ fn choose_form(description: &Description, rows: &[Option<RowScales>], columns: &
         Scaling::Channels => return Record::default(),
         Scaling::Groups => {
             every_float(rows, columns, |value| value == 0.0 || f16::from_f32(value).to_f32() == value)
+        }
+        Scaling::BlockPairs => {
+            let group_shift = columns.group_shift;
+            return Record { float_bytes: 2, group_shift, exact_in_bf16: true, ..Record::default() };
         }
         Scaling::ChannelsOrBlocks => {
             // Where only x has block scales, the block-scaled kernel still runs, with records of ones.

@@ -37,9 +37,9 @@ pub enum Scheme {
     Fp8,
     /// As `Fp8`, after magnitude pruning to 2:4. Without retraining, this harms a model.
     SparseFp8,
-    /// e2m1, with a power of two for each 32 weights. Only the CPU runs it.
+    /// e2m1, with a power of two for each 32 weights.
     Mxfp4,
-    /// e2m1, with an e4m3 scale for each 16 weights and one more for the tensor. Only the CPU runs it.
+    /// e2m1, with an e4m3 scale for each 16 weights and one more for the tensor.
     Nvfp4,
     /// As `Int8`, and x becomes int8 with a scale for each token. Only the CPU runs it.
     W8a8,
@@ -47,11 +47,12 @@ pub enum Scheme {
 
 impl Scheme {
     /// The schemes that a GPU runs. Programs try each of them on their device, so it never lists one without a kernel.
-    pub const ALL: &[Self] = &[Self::Int4, Self::Int8, Self::Ternary, Self::Fp8, Self::SparseFp8];
+    pub const ALL: &[Self] =
+        &[Self::Int4, Self::Int8, Self::Ternary, Self::Fp8, Self::SparseFp8, Self::Mxfp4, Self::Nvfp4];
 
     /// Those, and then the schemes that only the CPU runs.
     pub fn on_cpu() -> impl Iterator<Item = Self> + Clone {
-        Self::ALL.iter().copied().chain([Self::Mxfp4, Self::Nvfp4, Self::W8a8])
+        Self::ALL.iter().copied().chain([Self::W8a8])
     }
 
     /// The name on the command line.

@@ -15,6 +15,8 @@ pub(super) enum Product<'a> {
     Unrounded,
     /// Each weight may be rounded to x's type. x is first multiplied by any factors.
     WeightOnly { act_scale: Option<&'a [f32]> },
+    /// x is as for that, with no factors, but no weight is rounded.
+    ExactWeights,
     /// x becomes int8, and the sum is exact.
     Int8,
     /// x becomes int8 with a zero point and a scale that multiplies, and the sum is in f32.
@@ -137,7 +139,7 @@ impl Definition for SparseWeights {
 
 impl Definition for Fp4Weights {
     fn product(&self) -> Product<'_> {
-        Product::Unrounded
+        Product::ExactWeights
     }
 
     fn channel_weights(&self, row: usize) -> Scaled {

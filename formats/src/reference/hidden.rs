@@ -53,7 +53,9 @@ pub(super) fn token_for_down(row: usize, gated: Vec<Estimate>, product: Product,
     let mut fits = values.iter().all(|value| value.fits(x));
     let unscaled = |values: &[Estimate]| Scaled::new(values.iter().map(|value| value.value), |_| 1.0);
     let scaled = match product {
-        Product::Unrounded | Product::WeightOnly { act_scale: None } => unscaled(&values),
+        Product::Unrounded | Product::ExactWeights | Product::WeightOnly { act_scale: None } => {
+            unscaled(&values)
+        }
         Product::WeightOnly { act_scale: Some(factors) } => {
             for (value, &factor) in values.iter_mut().zip(factors) {
                 *value = value.scaled(factor.into()).rounded_unless(false).maybe_stored_as(x);

@@ -159,6 +159,7 @@ impl<'a> Reference<'a> {
             }
             Product::WeightOnly { .. }
             | Product::Unrounded
+            | Product::ExactWeights
             | Product::Int8
             | Product::ScaledInt8(_)
             | Product::E4m3(_) => Vec::new(),
@@ -167,7 +168,7 @@ impl<'a> Reference<'a> {
         let output = |token: &Token| {
             let sum = match product {
                 _ if self.exact => Estimate::exactly(sums::exact_sum(&token.x, &w)),
-                Product::Unrounded | Product::ScaledInt8(_) => {
+                Product::Unrounded | Product::ExactWeights | Product::ScaledInt8(_) => {
                     sums::f32_sum(&token.x, &w, std::iter::repeat([0.0; 2]))
                 }
                 Product::WeightOnly { .. } => sums::f32_sum(&token.x, &w, roundings.iter().copied()),

@@ -57,7 +57,9 @@ impl Token {
             Product::Unrounded => {
                 (Scaled::new(values.iter().copied(), |_| 1.0), Leeway::of_f32(values.len()))
             }
-            Product::WeightOnly { act_scale } => {
+            Product::WeightOnly { .. } | Product::ExactWeights => {
+                let act_scale =
+                    if let Product::WeightOnly { act_scale } = product { act_scale } else { None };
                 let factor = |column: usize| act_scale.map_or(1.0, |factors| f64::from(factors[column]));
                 let factors =
                     norm.gains.iter().enumerate().map(|(column, &gain)| f64::from(gain) * factor(column));
@@ -88,7 +90,9 @@ impl Token {
             })
         };
         let x = match product {
-            Product::Unrounded | Product::WeightOnly { act_scale: None } => Scaled::new(as_given(), |_| 1.0),
+            Product::Unrounded | Product::ExactWeights | Product::WeightOnly { act_scale: None } => {
+                Scaled::new(as_given(), |_| 1.0)
+            }
             Product::WeightOnly { act_scale: Some(factors) } => {
                 Scaled::new(given.iter().zip(factors).map(|(x, factor)| stored_as(dtype, x * factor)), |_| {
                     1.0
@@ -113,6 +117,7 @@ impl Token {
                 Product::Int8 => Outcome::AllNan,
                 Product::Unrounded
                 | Product::WeightOnly { .. }
+                | Product::ExactWeights
                 | Product::ScaledInt8(_)
                 | Product::E4m3(_) => Outcome::Undefined,
             }

@@ -83,7 +83,7 @@ proptest! {
     }
 
     #[test]
-    fn the_reference_finds_a_small_error_and_no_packer_takes_them(kind in kinds(), seed: u64) {
+    fn the_reference_finds_a_small_error_and_only_fp4_packs(kind in kinds(), seed: u64) {
         let rng = &mut StdRng::seed_from_u64(seed);
         let (weights, x) = (random::weights(kind, [16, 256], 0, rng), random::tokens(4 * 256, rng));
         let operation = Operation::new(&weights, Matrix::new(&x, [4, 256]).unwrap());
@@ -91,8 +91,10 @@ proptest! {
         let error = if weights.activations().is_some() { 1.05 } else { 1.001 };
         let y = Vec::from_iter(run(&operation).into_iter().map(|value| value * error));
         prop_assert!(reference::run(&operation, DType::F32).unwrap().check(&y).is_err());
-        prop_assert!(!weights.has_gpu_kernel());
-        assert_error(pack::pack(std::slice::from_ref(&weights), None), &["no GPU kernel", weights.format_name()]);
+        prop_assert_eq!(weights.has_gpu_kernel(), matches!(weights, Weights::Fp4(_)));
+        if !weights.has_gpu_kernel() {
+            assert_error(pack::pack(std::slice::from_ref(&weights), None), &["no GPU kernel", weights.format_name()]);
+        }
     }
 }
 

@@ -62,7 +62,12 @@ fn a_faulty_block_is_caught_in_every_format() {
                 rerouted(&|_, weights| weights.chunks_mut(TOP_K).for_each(<[f32]>::reverse)),
             ),
             ("gate and up swapped", with_block(with_experts(&case, swapped))),
-            ("a lost end of the inner width", with_block(case.block.slice_width(0..SHAPE[2] - 16).unwrap())),
+            (
+                "a lost end of the inner width",
+                with_block(
+                    case.block.slice_width(0..SHAPE[2] - if op == Op::Mxfp4 { 32 } else { 16 }).unwrap(),
+                ),
+            ),
             ("no gate on the shared expert", with_block(case.block.clone().with_shared(ungated).unwrap())),
             ("no norm", with_call(None, right.beta)),
             ("no residual", with_call(right.norm, 0.0)),

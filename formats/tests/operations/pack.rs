@@ -4,8 +4,8 @@ use lowbit_formats::cases::{Case, Data, Op, Spec};
 use lowbit_formats::pack::{PADDING, Packed, pack};
 use lowbit_formats::quantize::{Granularity, Scheme, quantize};
 use lowbit_formats::{E4m3, Fp8Scales, Fp8Weights, Groups, IntWeights, PlainWeights, Weights, f16};
-use lowbit_kernels::catalog::formats::{FP8, INT4, INT8, SPARSE_FP8, TERNARY};
-use lowbit_kernels::layout::{Record, gated_row, sparse_metadata_bit};
+use lowbit_kernels::catalog::formats::{FP8, INT4, INT8, MXFP4, NVFP4, SPARSE_FP8, TERNARY};
+use lowbit_kernels::layout::{Record, Scaling, e2m1_pair, gated_row, sparse_metadata_bit};
 use proptest::prelude::*;
 
 use crate::{assert_refused, seeded, specs};
@@ -24,6 +24,12 @@ fn entry(packed: &Packed, row: u32, column: u32) -> (f64, f64, f64) {
     let groups = record.groups(packed.steps * packed.format.step_k());
     let bytes =
         &packed.records[((row / 64 * groups + (column >> record.group_shift)) * record.bytes()) as usize..];
+    if packed.format.scaling == Scaling::BlockPairs {
+        let byte = bytes[(2 * slot + (column >> (record.group_shift - 1)) % 2) as usize];
+        let mx = 2f64.powi(i32::from(byte) - 253);
+        let nv = f64::from(f16::from_bits(u16::from(byte) << 7)) / 16384.0;
+        return (if packed.format == MXFP4 { mx } else { nv }, 0.0, middle);
+    }
     let float = |offset: u32| {
         let bytes = &bytes[(offset + slot * record.float_bytes) as usize..];
         let value = match record.float_bytes {
@@ -48,6 +54,12 @@ fn weight(packed: &Packed, row: u32, column: u32) -> f64 {
     let (scale, addend, zero_point) = entry(packed, row, column);
     let value = match format {
         INT4 | INT8 => f64::from(code(c)) - zero_point,
+        MXFP4 | NVFP4 => {
+            let bit = format.bit(r, c);
+            let word = u32::from_le_bytes(step[bit as usize / 32 * 4..][..4].try_into().unwrap());
+            let bits = e2m1_pair(word, bit % 16 / 4) >> (bit & 16) << 16;
+            f64::from(f32::from_bits(bits)) * 2f64.powi(126)
+        }
         TERNARY => [0.0, 1.0, -2.0, -1.0][usize::from(code(c))],
         FP8 => e4m3(c),
         SPARSE_FP8 => {

@@ -107,6 +107,7 @@ impl<B: Tiled> PackedLayer<B> {
                 let exact_in_x = record.float_bytes == 2 && (form.x == Number::F16 || record.exact_in_bf16);
                 if exact_in_x { Method::Native } else { Method::Precise }
             }
+            (Scaling::BlockPairs, _) => Method::Native,
             (Scaling::ChannelsOrBlocks, _) if form.block_scales || record.float_bytes != 0 => {
                 Method::BlockScaled
             }

@@ -55,7 +55,7 @@ impl DeviceWeights {
     ) -> Result<Self> {
         let ones: &[f32] = match shape.format.scaling {
             Scaling::ChannelsOrBlocks => &[1.0; TILE_ROWS as usize],
-            Scaling::Channels | Scaling::Groups => &[],
+            Scaling::Channels | Scaling::Groups | Scaling::BlockPairs => &[],
         };
         Ok(Self {
             shape,

@@ -43,7 +43,7 @@ impl Contract {
         };
         let takes_block_scales = match format.scaling {
             Scaling::ChannelsOrBlocks => true,
-            Scaling::Channels | Scaling::Groups => false,
+            Scaling::Channels | Scaling::Groups | Scaling::BlockPairs => false,
         };
         Self {
             n,

@@ -161,5 +161,7 @@ pub fn cases() -> Vec<Case> {
         approximation(15, "rsqrt_approx", 1000.0, true, ulps(2.0), |value| value.sqrt().recip()),
         widened_e4m3(16, "widen_low_e4m3x2", 0),
         widened_e4m3(17, "widen_high_e4m3x2", 16),
+        case(18, "low_twice", random_operands(256), |[a, ..]| Want::Bits(a % 0x1_0000 * 0x1_0001)),
+        case(19, "high_twice", random_operands(256), |[a, ..]| Want::Bits(a / 0x1_0000 * 0x1_0001)),
     ]
 }

@@ -54,7 +54,7 @@ fn after_prepare_a_launch_only_launches() {
         }
     };
     with_driver("none", || check(Op::ALL));
-    with_driver("ada", || check(&[Op::Int4, Op::Int8, Op::Ternary]));
+    with_driver("ada", || check(&[Op::Int4, Op::Int8, Op::Ternary, Op::Mxfp4, Op::Nvfp4]));
 }
 
 #[test]

@@ -20,6 +20,12 @@ pub const INT4: Format = weight_only("Int4", 4);
 /// Unsigned 8-bit codes, from which the zero point is subtracted.
 pub const INT8: Format = weight_only("Int8", 8);
 
+/// e2m1 codes, with a power of two for each 32.
+pub const MXFP4: Format = Format { scaling: Scaling::BlockPairs, ..weight_only("Mxfp4", 4) };
+
+/// e2m1 codes, with a scale of four significant bits for each 16.
+pub const NVFP4: Format = Format { name: "Nvfp4", ..MXFP4 };
+
 /// Two's complement codes from -2 to 1. A sum is 64 times too large until the epilogue.
 pub const TERNARY: Format = Format {
     name: "Ternary",

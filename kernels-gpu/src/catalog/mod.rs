@@ -16,6 +16,7 @@ use crate::target::{Card, Sm80, Sm90a, Target};
 use crate::{
     bitnet::BitnetParams,
     conformance::{copies, products, threads, ProbeParams},
+    fp4::Fp4,
     fp8::{BlockScaled, Dense, Fast, Promoted, Swapped},
     moe::product::{DenseBytes, Expanding, Joint, SparseBytes, Widening},
     moe::queued::{Promoting, Scaling},
@@ -85,7 +86,7 @@ pub struct ExpertProduct {
     pub format: Format,
     /// The x that it takes.
     pub x: Number,
-    /// Its inner loop. Only [`Method::Summed`] takes no addends.
+    /// Its inner loop. Only [`Method::Precise`] takes addends.
     pub method: Method,
     /// The most tokens of its tile.
     pub tokens: u32,
@@ -223,6 +224,42 @@ catalog! {
         int8_bf16_precise_128: Precise 128 = Expanded<Precise<Bf16, 8>>;
         int8_bf16_precise_256: Precise 256 = Expanded<Precise<Bf16, 8>>;
     }
+    "sm90-mxfp4" Hopper MXFP4 F16 {
+        mxfp4_f16_16: Native 16 = Expanded<Fp4<F16, 32>>;
+        mxfp4_f16_32: Native 32 = Expanded<Fp4<F16, 32>>;
+        mxfp4_f16_64: Native 64 = Expanded<Fp4<F16, 32>>;
+        mxfp4_f16_96: Native 96 = Expanded<Fp4<F16, 32>>;
+        mxfp4_f16_128: Native 128 = Expanded<Fp4<F16, 32>>;
+        mxfp4_f16_192: Native 192 = Expanded<Fp4<F16, 32>>;
+        mxfp4_f16_256: Native 256 = Expanded<Fp4<F16, 32>>;
+    }
+    "sm90-mxfp4" Hopper MXFP4 Bf16 {
+        mxfp4_bf16_16: Native 16 = Expanded<Fp4<Bf16, 32>>;
+        mxfp4_bf16_32: Native 32 = Expanded<Fp4<Bf16, 32>>;
+        mxfp4_bf16_64: Native 64 = Expanded<Fp4<Bf16, 32>>;
+        mxfp4_bf16_96: Native 96 = Expanded<Fp4<Bf16, 32>>;
+        mxfp4_bf16_128: Native 128 = Expanded<Fp4<Bf16, 32>>;
+        mxfp4_bf16_192: Native 192 = Expanded<Fp4<Bf16, 32>>;
+        mxfp4_bf16_256: Native 256 = Expanded<Fp4<Bf16, 32>>;
+    }
+    "sm90-nvfp4" Hopper NVFP4 F16 {
+        nvfp4_f16_16: Native 16 = Expanded<Fp4<F16, 16>>;
+        nvfp4_f16_32: Native 32 = Expanded<Fp4<F16, 16>>;
+        nvfp4_f16_64: Native 64 = Expanded<Fp4<F16, 16>>;
+        nvfp4_f16_96: Native 96 = Expanded<Fp4<F16, 16>>;
+        nvfp4_f16_128: Native 128 = Expanded<Fp4<F16, 16>>;
+        nvfp4_f16_192: Native 192 = Expanded<Fp4<F16, 16>>;
+        nvfp4_f16_256: Native 256 = Expanded<Fp4<F16, 16>>;
+    }
+    "sm90-nvfp4" Hopper NVFP4 Bf16 {
+        nvfp4_bf16_16: Native 16 = Expanded<Fp4<Bf16, 16>>;
+        nvfp4_bf16_32: Native 32 = Expanded<Fp4<Bf16, 16>>;
+        nvfp4_bf16_64: Native 64 = Expanded<Fp4<Bf16, 16>>;
+        nvfp4_bf16_96: Native 96 = Expanded<Fp4<Bf16, 16>>;
+        nvfp4_bf16_128: Native 128 = Expanded<Fp4<Bf16, 16>>;
+        nvfp4_bf16_192: Native 192 = Expanded<Fp4<Bf16, 16>>;
+        nvfp4_bf16_256: Native 256 = Expanded<Fp4<Bf16, 16>>;
+    }
     "sm90-ternary" Hopper TERNARY Int8 {
         ternary_8: Native 8 = Expanded<Ternary>;
         ternary_16: Native 16 = Expanded<Ternary>;
@@ -290,6 +327,22 @@ catalog! {
         int8_bf16_precise_16_sm80: Precise 16 = Precise<Bf16, 8>;
         int8_bf16_precise_64_sm80: Precise 64 = Precise<Bf16, 8>;
     }
+    "sm80-fp4" Mma MXFP4 F16 {
+        mxfp4_f16_16_sm80: Native 16 = Fp4<F16, 32>;
+        mxfp4_f16_64_sm80: Native 64 = Fp4<F16, 32>;
+    }
+    "sm80-fp4" Mma MXFP4 Bf16 {
+        mxfp4_bf16_16_sm80: Native 16 = Fp4<Bf16, 32>;
+        mxfp4_bf16_64_sm80: Native 64 = Fp4<Bf16, 32>;
+    }
+    "sm80-fp4" Mma NVFP4 F16 {
+        nvfp4_f16_16_sm80: Native 16 = Fp4<F16, 16>;
+        nvfp4_f16_64_sm80: Native 64 = Fp4<F16, 16>;
+    }
+    "sm80-fp4" Mma NVFP4 Bf16 {
+        nvfp4_bf16_16_sm80: Native 16 = Fp4<Bf16, 16>;
+        nvfp4_bf16_64_sm80: Native 64 = Fp4<Bf16, 16>;
+    }
     "sm80-ternary" Mma TERNARY Int8 {
         ternary_16_sm80: Native 16 = Ternary;
         ternary_64_sm80: Native 64 = Ternary;
@@ -312,6 +365,18 @@ catalog! {
     "sm90-decode" Sm90Decode INT8 Bf16 {
         int8_bf16_decode64_8: Summed 8 by 64 = Centered<Bf16, 8>;
         int8_bf16_decode32_8: Summed 8 by 32 = Centered<Bf16, 8>;
+    }
+    "sm90-decode" Sm90Decode MXFP4 F16 {
+        mxfp4_f16_decode_8: Native 8 by 64 = Fp4<F16, 32>;
+    }
+    "sm90-decode" Sm90Decode MXFP4 Bf16 {
+        mxfp4_bf16_decode_8: Native 8 by 64 = Fp4<Bf16, 32>;
+    }
+    "sm90-decode" Sm90Decode NVFP4 F16 {
+        nvfp4_f16_decode_8: Native 8 by 32 = Fp4<F16, 16>;
+    }
+    "sm90-decode" Sm90Decode NVFP4 Bf16 {
+        nvfp4_bf16_decode_8: Native 8 by 32 = Fp4<Bf16, 16>;
     }
     "sm80-decode" Sm80Decode INT4 F16 {
         int4_f16_decode128_8_sm80: Summed 8 by 128 = Centered<F16, 4>;
@@ -345,6 +410,22 @@ catalog! {
         int8_bf16_decode32_16_sm80: Summed 16 by 32 = Centered<Bf16, 8>;
         int8_bf16_decode_precise_16_sm80: Precise 16 by 32 = Precise<Bf16, 8>;
     }
+    "sm80-fp4" Sm80Decode MXFP4 F16 {
+        mxfp4_f16_decode_8_sm80: Native 8 by 64 = Fp4<F16, 32>;
+        mxfp4_f16_decode_16_sm80: Native 16 by 64 = Fp4<F16, 32>;
+    }
+    "sm80-fp4" Sm80Decode MXFP4 Bf16 {
+        mxfp4_bf16_decode_8_sm80: Native 8 by 64 = Fp4<Bf16, 32>;
+        mxfp4_bf16_decode_16_sm80: Native 16 by 64 = Fp4<Bf16, 32>;
+    }
+    "sm80-fp4" Sm80Decode NVFP4 F16 {
+        nvfp4_f16_decode_8_sm80: Native 8 by 32 = Fp4<F16, 16>;
+        nvfp4_f16_decode_16_sm80: Native 16 by 32 = Fp4<F16, 16>;
+    }
+    "sm80-fp4" Sm80Decode NVFP4 Bf16 {
+        nvfp4_bf16_decode_8_sm80: Native 8 by 32 = Fp4<Bf16, 16>;
+        nvfp4_bf16_decode_16_sm80: Native 16 by 32 = Fp4<Bf16, 16>;
+    }
   }
   expert_products {
     "sm90-experts" Sm90a INT4 F16 {
@@ -374,6 +455,22 @@ catalog! {
         int8_bf16_experts64_32: Summed 32 by 64 = Expanding<Centered<Bf16, 8>, 64>;
         int8_bf16_experts32_32: Summed 32 by 32 = Expanding<Centered<Bf16, 8>, 32>;
         int8_bf16_experts_precise_32: Precise 32 by 32 = Expanding<Precise<Bf16, 8>, 32>;
+    }
+    "sm90-fp4-experts" Sm90a MXFP4 F16 {
+        mxfp4_f16_experts_8: Native 8 by 64 = Expanding<Fp4<F16, 32>, 64>;
+        mxfp4_f16_experts_32: Native 32 by 64 = Expanding<Fp4<F16, 32>, 64>;
+    }
+    "sm90-fp4-experts" Sm90a MXFP4 Bf16 {
+        mxfp4_bf16_experts_8: Native 8 by 64 = Expanding<Fp4<Bf16, 32>, 64>;
+        mxfp4_bf16_experts_32: Native 32 by 64 = Expanding<Fp4<Bf16, 32>, 64>;
+    }
+    "sm90-fp4-experts" Sm90a NVFP4 F16 {
+        nvfp4_f16_experts_8: Native 8 by 32 = Expanding<Fp4<F16, 16>, 32>;
+        nvfp4_f16_experts_32: Native 32 by 32 = Expanding<Fp4<F16, 16>, 32>;
+    }
+    "sm90-fp4-experts" Sm90a NVFP4 Bf16 {
+        nvfp4_bf16_experts_8: Native 8 by 32 = Expanding<Fp4<Bf16, 16>, 32>;
+        nvfp4_bf16_experts_32: Native 32 by 32 = Expanding<Fp4<Bf16, 16>, 32>;
     }
     "sm90-experts" Sm90a TERNARY Int8 {
         ternary_experts_8: Native 8 by 256 = Expanding<Ternary, 256>;
@@ -407,6 +504,18 @@ catalog! {
         int8_bf16_experts32_32_sm80: Summed 32 by 32 = Expanding<Centered<Bf16, 8>, 32>;
         int8_bf16_experts_precise_32_sm80: Precise 32 by 32 = Expanding<Precise<Bf16, 8>, 32>;
     }
+    "sm80-fp4" Sm80 MXFP4 F16 {
+        mxfp4_f16_experts_32_sm80: Native 32 by 64 = Expanding<Fp4<F16, 32>, 64>;
+    }
+    "sm80-fp4" Sm80 MXFP4 Bf16 {
+        mxfp4_bf16_experts_32_sm80: Native 32 by 64 = Expanding<Fp4<Bf16, 32>, 64>;
+    }
+    "sm80-fp4" Sm80 NVFP4 F16 {
+        nvfp4_f16_experts_32_sm80: Native 32 by 32 = Expanding<Fp4<F16, 16>, 32>;
+    }
+    "sm80-fp4" Sm80 NVFP4 Bf16 {
+        nvfp4_bf16_experts_32_sm80: Native 32 by 32 = Expanding<Fp4<Bf16, 16>, 32>;
+    }
     "sm80-experts" Sm80 TERNARY Int8 {
         ternary_experts_32_sm80: Native 32 by 256 = Expanding<Ternary, 256>;
     }
@@ -428,6 +537,18 @@ catalog! {
         int8_bf16_whole64: Summed by 64 = Expanding<Centered<Bf16, 8>, 64>;
         int8_bf16_whole32: Summed by 32 = Expanding<Centered<Bf16, 8>, 32>;
     }
+    "sm90-fp4-experts" MXFP4 F16 {
+        mxfp4_f16_whole: Native by 64 = Expanding<Fp4<F16, 32>, 64>;
+    }
+    "sm90-fp4-experts" MXFP4 Bf16 {
+        mxfp4_bf16_whole: Native by 64 = Expanding<Fp4<Bf16, 32>, 64>;
+    }
+    "sm90-fp4-experts" NVFP4 F16 {
+        nvfp4_f16_whole: Native by 32 = Expanding<Fp4<F16, 16>, 32>;
+    }
+    "sm90-fp4-experts" NVFP4 Bf16 {
+        nvfp4_bf16_whole: Native by 32 = Expanding<Fp4<Bf16, 16>, 32>;
+    }
     "sm90-whole" FP8 E4m3 {
         fp8_whole: BlockScaled by 128 = Joint<Dense>;
     }
@@ -448,6 +569,18 @@ catalog! {
     "sm90-queued-int8" INT8 Bf16 {
         int8_bf16_queued: Native 128 = Scaling<Native<Bf16, 8>, Centered<Bf16, 8>>;
         int8_bf16_queued_precise: Precise 128 = Scaling<Precise<Bf16, 8>, Centered<Bf16, 8>>;
+    }
+    "sm90-queued-fp4" MXFP4 F16 {
+        mxfp4_f16_queued: Native 128 = Scaling<Fp4<F16, 32>, Fp4<F16, 32>>;
+    }
+    "sm90-queued-fp4" MXFP4 Bf16 {
+        mxfp4_bf16_queued: Native 128 = Scaling<Fp4<Bf16, 32>, Fp4<Bf16, 32>>;
+    }
+    "sm90-queued-fp4" NVFP4 F16 {
+        nvfp4_f16_queued: Native 128 = Scaling<Fp4<F16, 16>, Fp4<F16, 16>>;
+    }
+    "sm90-queued-fp4" NVFP4 Bf16 {
+        nvfp4_bf16_queued: Native 128 = Scaling<Fp4<Bf16, 16>, Fp4<Bf16, 16>>;
     }
     "sm90-queued-bytes" TERNARY Int8 {
         ternary_queued: Native 128 = Scaling<Ternary, Ternary>;

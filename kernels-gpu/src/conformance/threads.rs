@@ -28,6 +28,8 @@ pub unsafe fn math(params: &ProbeParams) {
         15 => rsqrt_approx(x).to_bits(),
         16 => widen_low_e4m3x2(a),
         17 => widen_high_e4m3x2(a),
+        18 => low_twice(a),
+        19 => high_twice(a),
         _ => return trap(),
     };
     store_global_u32(params.output + 4 * index, result);

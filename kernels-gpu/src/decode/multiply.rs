@@ -8,6 +8,7 @@ use super::records::{first_record, strip_record};
 use super::ring::{sync_block, Ring};
 use super::share::Share;
 use crate::arch;
+use crate::method::Method;
 use crate::params::{span_columns, span_vector_shift, DecodeParams, RecordForm, PLANE_BYTES, WARP_STRIPS};
 use crate::target::Card;
 use crate::tile::expand::{load_words, Expand, Words, FRAGMENTS};
@@ -28,7 +29,7 @@ type Sums<const R: usize> = [[f32; R]; STRIPS];
 /// Whether there are registers to work on all of a warp's strips at once.
 #[inline(always)]
 pub fn goes_side_by_side<E: Expand, const R: usize>() -> bool {
-    R == 4 && E::SCALES_SUMS
+    R == 4 && E::METHOD != Method::Precise
 }
 
 /// Multiplies all of a warp's spans, and leaves their sums in shared memory. It has `S` strips if they go side by side,
@@ -126,7 +127,8 @@ impl<E: Expand<Sum = f32>, const RUN: u32> Span<E, RUN> {
                 let b = self.slab::<R>(slab);
                 unroll!(for half in 2 => {
                     unroll!(for strip in S => {
-                        fragment::<E, R>(&mut unscaled[strip], &groups[strip], &words[strip], 2 * slab + half, &b);
+                        let to = if E::SCALES_SUMS { &mut unscaled[strip] } else { &mut sums[strip] };
+                        fragment::<E, R>(to, &groups[strip], &words[strip], 2 * slab + half, &b);
                     });
                 });
             });

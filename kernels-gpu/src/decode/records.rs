@@ -20,7 +20,7 @@ use crate::tile::{pin_address, rejoin, rolled, unroll};
 #[inline(always)]
 pub fn strip_record<E: Expand, const RUN: u32>(packed: &RecordForm) -> RecordForm {
     let bytes = strip_record_bytes(E::FORMAT, E::METHOD, RUN);
-    let has_addends = E::METHOD != Method::Summed && packed.addends != 0;
+    let has_addends = E::METHOD == Method::Precise && packed.addends != 0;
     RecordForm {
         bytes,
         addends: if has_addends { 4 * STRIP_ROWS } else { 0 },

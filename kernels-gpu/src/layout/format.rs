@@ -78,6 +78,9 @@ pub enum Scaling {
     Channels,
     /// A record for each group of columns.
     Groups,
+    /// A record for each two blocks of e2m1 codes, in which a row has a byte for each block. The codes' bits are
+    /// [spread](super::spread_e2m1).
+    BlockPairs,
     /// As `Channels`, unless the weights or x have a scale for each block. There is then a record for each step.
     ChannelsOrBlocks,
 }

@@ -12,6 +12,7 @@ use super::TILE_ROWS;
 /// - Scales and addends are f16 when that loses nothing, once each row is divided by a power of two that
 ///   `Channel::scale` gives back. That power brings the row's largest scale or addend between 64 and 128, so no
 ///   weight overflows f16. Otherwise they are f32, divided likewise.
+/// - In an FP4 layer, a scale's two bytes are those of two blocks, relative to the row's largest.
 /// - FP8 layers with block scales have a record of f32 scales for each step. Other layers have none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[repr(C)]

@@ -62,14 +62,14 @@ pub const fn span_vector_shift(format: Format) -> u32 {
 /// that their records take less of the ring.
 #[inline(always)]
 pub const fn takes_f32_scales(format: Format, method: Method, run: u32) -> bool {
-    !matches!(method, Method::Summed) || run == span_columns(format)
+    matches!(method, Method::Precise) || run == span_columns(format)
 }
 
 /// The room for one strip's part of a record: its scales, then any addends, then its zero points.
 #[inline(always)]
 pub const fn strip_record_bytes(format: Format, method: Method, run: u32) -> u32 {
     let floats = STRIP_ROWS * if takes_f32_scales(format, method, run) { 4 } else { 2 };
-    floats * if matches!(method, Method::Summed) { 1 } else { 2 } + STRIP_ROWS
+    floats * if matches!(method, Method::Precise) { 2 } else { 1 } + STRIP_ROWS
 }
 
 /// How the work is divided.

@@ -37,6 +37,18 @@ pub trait Expand {
     /// Reads this thread's part of a record.
     unsafe fn group(address: Shared, record: &RecordForm, seat: Seat) -> Self::Group;
 
+    /// The base-2 logarithm of a record's columns, which a format may know beforehand.
+    #[inline(always)]
+    fn group_shift(record: &RecordForm) -> u32 {
+        record.group_shift
+    }
+
+    /// The group for a caller that takes one half of a step at a time, and counts each half's registers from 0.
+    #[inline(always)]
+    fn from_half(group: Self::Group, _half: u32) -> Self::Group {
+        group
+    }
+
     /// Register `index`, of 16, in a step. Odd registers are the thread's second row.
     fn register(group: &Self::Group, words: &Words, index: usize) -> u32;
 
@@ -88,7 +100,10 @@ impl<E: Expand> Groups<E> {
     ) -> [u32; 4] {
         // A group is at least 32 columns.
         let column = index as u32 * E::FORMAT.step_k() / FRAGMENTS as u32;
-        if E::SHORT_GROUPS && column != 0 && column % 32 == 0 && record.group_shift <= column.trailing_zeros()
+        if E::SHORT_GROUPS
+            && column != 0
+            && column % 32 == 0
+            && E::group_shift(record) <= column.trailing_zeros()
         {
             self.address = self.address + record.bytes;
             self.group = E::group(self.address, record, seat);

@@ -5,9 +5,9 @@ use lowbit::{ActivationScaling, DType, E4m3, Weights};
 use lowbit_formats::cases::{Case, Data, Op, Spec};
 use lowbit_formats::op::Matrix;
 use lowbit_formats::quantize::Granularity;
-use lowbit_formats::{Fp8Scales, Fp8Weights, SparseWeights, TernaryWeights};
+use lowbit_formats::{Codes, Fp4Scales, Fp4Weights, Fp8Scales, Fp8Weights, SparseWeights, TernaryWeights};
 
-use crate::support::{ALIGNED, IntParts, Rig, Trial, edit_ints, edit_x, is_fp8, is_weight_only, pairs};
+use crate::support::{ALIGNED, IntParts, Rig, Trial, edit_ints, edit_x, is_fp8, pairs};
 
 tests!(everywhere together: [
     all_zero_rows_and_blocks,
@@ -25,6 +25,7 @@ fn forms(rig: &Rig, data: Data) -> Vec<Spec> {
         forms.push(spec);
         match op {
             Op::Int4 | Op::Int8 => (spec.group_size, spec.act_scale) = (Some(32), true),
+            Op::Mxfp4 | Op::Nvfp4 => (spec.x, spec.y) = (DType::F16, DType::F16),
             Op::Ternary => spec.x = DType::I8,
             Op::Sparse => spec.x_scaling = ActivationScaling::Tensor,
             _ => (spec.weight_scales, spec.x_scaling) = (Granularity::Block, ActivationScaling::Block),
@@ -37,7 +38,7 @@ fn forms(rig: &Rig, data: Data) -> Vec<Spec> {
     forms
 }
 
-/// Multiplies each row's scales by `factor(row)`. FP8 rows whose factor is zero get zero values too.
+/// Multiplies each row's scales by `factor(row)`. FP8 and FP4 rows whose factor is zero get zero values too.
 fn rescale(case: &mut Case, factor: impl Fn(usize) -> f32) -> Result<()> {
     let scaled = |scales: &[f32], n: usize| -> Vec<f32> {
         scales.iter().enumerate().map(|(at, scale)| scale * factor(at / (scales.len() / n))).collect()
@@ -57,6 +58,24 @@ fn rescale(case: &mut Case, factor: impl Fn(usize) -> f32) -> Result<()> {
         Weights::Sparse(old) => SparseWeights::from_dense(&dense(&old.to_dense())?)?.into(),
         Weights::Ternary(old) => {
             TernaryWeights::per_channel(old.codes().clone(), scaled(old.scales(), old.shape()[0]))?.into()
+        }
+        Weights::Fp4(old) => {
+            let ([n, k], mut codes) = (old.shape(), old.codes().as_bytes().to_vec());
+            (0..n).filter(|&row| factor(row) == 0.0).for_each(|row| codes[row * k / 2..][..k / 2].fill(0));
+            let scales = match old.scales() {
+                Fp4Scales::Mx(bytes) => {
+                    let powers =
+                        Vec::from_iter(bytes.iter().map(|&byte| f32::from_bits(u32::from(byte) << 23)));
+                    Fp4Scales::Mx(
+                        scaled(&powers, n).iter().map(|power| (power.to_bits() >> 23) as u8).collect(),
+                    )
+                }
+                Fp4Scales::Nv { blocks, channels } => {
+                    Fp4Scales::Nv { blocks: blocks.clone(), channels: scaled(channels, n) }
+                }
+                other => bail!("{other:?} has no rows"),
+            };
+            Fp4Weights::new(Codes::from_bytes(4, [n, k], codes)?, scales)?.into()
         }
         _ => {
             return edit_ints(case, |row, parts| {
@@ -104,7 +123,7 @@ fn scales_near_1e_minus_23(rig: &Rig) {
 }
 
 fn the_least_and_greatest_zero_points(rig: &Rig) {
-    let ops: Vec<Op> = rig.ops().into_iter().filter(|&op| is_weight_only(op)).collect();
+    let ops = [Op::Int4, Op::Int8];
     let forms = pairs(&[DType::F16, DType::Bf16], &[(3, Some(128)), (3, None), (70, Some(32))]);
     rig.each(&pairs(&ops, &forms), |device, &(op, (dtype, (m, group_size)))| {
         let mut spec = Spec::new(op, [m, 72, 272], Data::Exact, 6);

@@ -40,6 +40,8 @@ pub fn block_for(
     let ops = [
         (formats::INT4, Op::Int4),
         (formats::INT8, Op::Int8),
+        (formats::MXFP4, Op::Mxfp4),
+        (formats::NVFP4, Op::Nvfp4),
         (formats::TERNARY, Op::Ternary),
         (formats::FP8, Op::Fp8),
         (formats::SPARSE_FP8, Op::Sparse),

@@ -52,7 +52,7 @@ pub fn is_fp8(op: Op) -> bool {
 }
 
 pub fn is_weight_only(op: Op) -> bool {
-    matches!(op, Op::Int4 | Op::Int8)
+    matches!(op, Op::Int4 | Op::Int8 | Op::Mxfp4 | Op::Nvfp4)
 }
 
 /// Every pair of one item from each list.

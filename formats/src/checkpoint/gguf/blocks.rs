@@ -4,8 +4,6 @@
 
 use half::f16;
 
-use crate::number::{E2M1, e8m0_to_f32};
-
 const MOST_WEIGHTS: usize = 256;
 const MOST_GROUPS: usize = 16;
 
@@ -48,7 +46,7 @@ fn half_at(bytes: &[u8], at: usize) -> f32 {
 /// The first `COUNT` fields of `bits` bits. Bytes go in runs: the lowest field of each byte of a run comes first, then
 /// the next field of each, and so on.
 #[inline(always)]
-fn fields<const COUNT: usize>(bytes: &[u8], bits: usize, run: usize) -> [u8; COUNT] {
+pub(super) fn fields<const COUNT: usize>(bytes: &[u8], bits: usize, run: usize) -> [u8; COUNT] {
     let (mut all, per_byte) = ([0; COUNT], 8 / bits);
     for (index, out) in all.chunks_exact_mut(run).enumerate() {
         let (source, shift) = (&bytes[index / per_byte * run..][..run], index % per_byte * bits);
@@ -143,10 +141,4 @@ pub(super) fn iq4_xs(bytes: &[u8], block: &mut Block) {
 pub(super) fn tq2_0(bytes: &[u8], block: &mut Block) {
     block.scales[0] = half_at(bytes, 64);
     block.set_q(fields::<256>(bytes, 2, 32), |q| q as i8 - 1);
-}
-
-/// Twice an e2m1 value is a whole number.
-pub(super) fn mxfp4(bytes: &[u8], block: &mut Block) {
-    block.scales[0] = e8m0_to_f32(bytes[0]) / 2.0;
-    block.set_q(fields::<32>(&bytes[1..], 4, 16), |q| (2.0 * E2M1[usize::from(q)]) as i8);
 }

@@ -213,7 +213,7 @@ impl<'a> Tensor<'a> {
         let Entry { name, shape, shape_in_bytes, .. } = self.entry;
         let (dtype, shape) = match self.kind()?.coding {
             Coding::Plain(dtype) => (dtype, shape),
-            Coding::Blocks(_) => (Dtype::U8, shape_in_bytes),
+            Coding::Blocks(_) | Coding::Mxfp4 => (Dtype::U8, shape_in_bytes),
         };
         Ok(StoredTensor { file: &self.file.path, name, dtype, shape, bytes: self.file.bytes_of(self.entry) })
     }

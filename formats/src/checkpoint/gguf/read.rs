@@ -5,12 +5,16 @@ use half::{bf16, f16};
 use rayon::prelude::*;
 use safetensors::Dtype;
 
-use super::blocks::Block;
+use super::blocks::{Block, fields};
 use super::types::{Coding, Integers, Type};
 use super::{Gguf, Layer};
 use crate::checkpoint::error::Result;
 use crate::limits::check_shape;
-use crate::{Codes, Error, Groups, IntWeights, PlainValues, PlainWeights, Weights, buffer};
+use crate::number::e8m0_to_f32;
+use crate::{
+    Codes, Error, Fp4Scales, Fp4Weights, Groups, IntWeights, MXFP4_BLOCK, PlainValues, PlainWeights, Weights,
+    buffer,
+};
 
 /// A layer's rows in the file.
 struct StoredRows<'a> {
@@ -31,6 +35,7 @@ pub(super) fn layer(model: &Gguf, layer: &Layer) -> Result<Weights> {
         Coding::Plain(Dtype::BF16) => rows.plain::<bf16>(),
         Coding::Plain(_) => rows.plain::<f32>(),
         Coding::Blocks(integers) => rows.integers(kind, integers).map(Weights::from),
+        Coding::Mxfp4 => rows.mxfp4(kind).map(Weights::from),
     };
     weights
         .and_then(|weights| bias.into_iter().try_fold(weights, Weights::with_bias))
@@ -86,6 +91,29 @@ impl StoredRows<'_> {
         PlainWeights::new(self.shape, values).map(Weights::from)
     }
 
+    fn bad_scale(&self, row: usize, block: usize) -> Error {
+        let row = self.layer.source(row);
+        Error::Invalid(format!(
+            "block {block} of row {row} has a scale that is NaN, or that makes a weight infinite"
+        ))
+    }
+
+    fn mxfp4(&self, kind: &Type) -> crate::Result<Fp4Weights> {
+        let blocks = |row: usize| self.row(row).chunks_exact(kind.block_bytes);
+        let codes = Codes::from_rows(4, self.shape, |row, codes| {
+            for (codes, block) in codes.as_chunks_mut().0.iter_mut().zip(blocks(row)) {
+                *codes = fields::<MXFP4_BLOCK>(&block[1..], 4, MXFP4_BLOCK / 2);
+            }
+        })?;
+        let [n, k] = self.shape;
+        let exponents =
+            buffer::try_collect(n * k / MXFP4_BLOCK, (0..n).flat_map(blocks).map(|block| block[0]))?;
+        if let Some(at) = exponents.iter().position(|&byte| e8m0_to_f32(byte).is_nan()) {
+            return Err(self.bad_scale(at / (k / MXFP4_BLOCK), at % (k / MXFP4_BLOCK)));
+        }
+        Fp4Weights::new(codes, Fp4Scales::Mx(exponents))
+    }
+
     fn integers(&self, kind: &Type, integers: Integers) -> crate::Result<IntWeights> {
         let ([n, k], Integers { bits, zero_point, group_size, has_addends, .. }) = (self.shape, integers);
         let (groups, code_bytes) = (k / group_size, k * bits as usize / 8);
@@ -101,12 +129,8 @@ impl StoredRows<'_> {
         );
         let rows = rows.into_par_iter().with_min_len(buffer::SHARE.div_ceil(k)).enumerate();
         let outcomes = rows.map(|(row, (codes, scales, addends))| {
-            unpack_row(self.row(row), kind, integers, codes, scales, addends).map_err(|block| {
-                Error::Invalid(format!(
-                    "block {block} of row {} has a scale that is NaN, or that makes a weight infinite",
-                    self.layer.source(row)
-                ))
-            })
+            unpack_row(self.row(row), kind, integers, codes, scales, addends)
+                .map_err(|block| self.bad_scale(row, block))
         });
         outcomes.find_first(|outcome| outcome.is_err()).transpose()?;
 
@@ -133,7 +157,7 @@ fn unpack_row(
     let code = |q: i8| integers.zero_point.wrapping_add_signed(q);
     for (number, (bytes, codes)) in stored.chunks_exact(kind.block_bytes).zip(codes).enumerate() {
         (integers.unpack)(bytes, &mut block);
-        if !is_finite(&block, groups, integers.group_size) {
+        if !block.scales[..groups].iter().chain(&block.addends[..groups]).all(|value| value.is_finite()) {
             return Err(number);
         }
         if integers.bits == 4 {
@@ -148,14 +172,4 @@ fn unpack_row(
         }
     }
     Ok(())
-}
-
-fn is_finite(block: &Block, groups: usize, group_size: usize) -> bool {
-    block.q.chunks(group_size).take(groups).zip(block.scales).zip(block.addends).all(
-        |((q, scale), addend)| {
-            // Only a vast scale, which is MXFP4's, has its codes looked at.
-            let holds = |q: i8| (f32::from(q) * scale + addend).is_finite();
-            holds(i8::MIN) || q.iter().copied().all(holds)
-        },
-    )
 }

@@ -17,6 +17,7 @@ pub(super) struct Type {
 pub(super) enum Coding {
     Plain(Dtype),
     Blocks(Integers),
+    Mxfp4,
 }
 
 /// The integer weights that hold a type exactly: each weight is `q * scale + addend`.
@@ -77,7 +78,7 @@ static TYPES: [Type; 17] = [
     quantised(20, "IQ4_NL", [32, 18], int(8, 32, blocks::iq4_nl)),
     quantised(23, "IQ4_XS", [256, 136], int(8, 32, blocks::iq4_xs)),
     quantised(35, "TQ2_0", [256, 66], int(4, 256, blocks::tq2_0)),
-    quantised(39, "MXFP4", [32, 17], int(8, 32, blocks::mxfp4)),
+    Type { id: 39, name: "MXFP4", block_weights: 32, block_bytes: 17, coding: Coding::Mxfp4 },
 ];
 
 /// Types that exist, and that lowbit does not read.

@@ -53,15 +53,15 @@ pub(super) fn kernel(Task { machine, shape, request }: &Task, normalizes: bool) 
     let takes_records = |&Product { format, method, run, .. }: &Product| {
         run.ilog2() <= shape.record.group_shift
             && (shape.record.float_bytes == 2 || takes_f32_scales(format, method, run))
-            && (!shape.record.has_addends || method != Method::Summed)
+            && (!shape.record.has_addends || method == Method::Precise)
     };
     let serves = |product: &&Product| {
         product.skeleton == Skeleton::Decode(machine.skeleton.target())
             && !request.routed
             && request.m <= product.tokens
             && product.x == x
-            // The other methods round the weights to x's type, and f16 x is promised more than bf16 has.
-            && (x == request.x || product.method == Method::Summed)
+            // The precise method rounds the weights to x's type, and f16 x is promised more than bf16 has.
+            && (x == request.x || product.method != Method::Precise)
             && product.format == shape.format
             && takes_records(product)
     };

@@ -49,6 +49,14 @@ pure! {
     high_f16(pair: u32) -> f32 = "{{ .reg .b16 l, h; mov.b32 {{l, h}}, {1}; cvt.f32.f16 {0}, h; }}"
 }
 pure! {
+    /// A pair's low half in both halves. Unlike a permutation, ptxas folds it into the instruction that takes it.
+    low_twice(pair: u32) -> u32 = "{{ .reg .b16 l, h; mov.b32 {{l, h}}, {1}; mov.b32 {0}, {{l, l}}; }}"
+}
+pure! {
+    /// The same for its high half.
+    high_twice(pair: u32) -> u32 = "{{ .reg .b16 l, h; mov.b32 {{l, h}}, {1}; mov.b32 {0}, {{h, h}}; }}"
+}
+pure! {
     /// A pair of f16.
     pack_f16x2(low: f32, high: f32) -> u32 = "cvt.rn.f16x2.f32 {0}, {2}, {1};"
 }

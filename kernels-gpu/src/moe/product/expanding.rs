@@ -1,4 +1,4 @@
-//! The inner loop for codes that expand in registers: int4, int8 and ternary.
+//! The inner loop for codes that expand in registers: int4, int8, FP4 and ternary.
 
 use core::marker::PhantomData;
 
@@ -145,7 +145,9 @@ impl<E: Expand, const RUN: u32> Expanding<E, RUN> {
             unroll!(for half in 2 => {
                 unroll!(for strip in S => {
                     let mut a: [u32; 4] = zeros();
-                    unroll!(for i in 4 => { a[i] = E::register(&groups[strip], &words[strip], 8 * slab + 4 * half + i) });
+                    let is_half = Self::piece_slabs(EIGHTS) < STEP_SLABS;
+                    let group = if is_half { E::from_half(groups[strip], first_slab % 2) } else { groups[strip] };
+                    unroll!(for i in 4 => { a[i] = E::register(&group, &words[strip], 8 * slab + 4 * half + i) });
                     unroll!(for eight in EIGHTS => {
                         E::mma(&mut parts[strip][eight], a, [b[eight][2 * half], b[eight][2 * half + 1]]);
                     });
