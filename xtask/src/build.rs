@@ -1,14 +1,15 @@
 //! `build-ptx`: compile each family, split it into entries, assemble them, then write or compare.
 
 use std::path::Path;
-use std::sync::mpsc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, bail, ensure};
+use rayon::prelude::*;
 
 use crate::kernels;
 use crate::output::Output;
 use crate::toolchain::{Toolchain, conda};
-use crate::{files, nvptx, nvvm, ptx, ptxas};
+use crate::{files, lanes, nvptx, nvvm, ptx, ptxas};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Backend {
@@ -38,32 +39,32 @@ pub fn run(options: &Options) -> Result<()> {
     if options.check {
         files::empty_folder(&cubins)?;
     }
+    match options.backend {
+        Backend::Nvvm => nvvm::write_crate(&toolchain, &kernels)?,
+        Backend::Nvptx => nvptx::write_crate(&toolchain, &kernels)?,
+    }
     let mut output = Output::new(options.families.is_empty().then(|| kernels.hash()));
-    let (sender, reports) = mpsc::channel();
     let assembler = toolchain.path("tools/bin/ptxas");
-    // Cargo builds one family at a time, so the other cores assemble the previous family meanwhile.
-    rayon::in_place_scope(|scope| -> Result<()> {
-        for (index, &family) in families.iter().enumerate() {
-            eprintln!("[{}/{}] {}", index + 1, families.len(), family.name);
-            let module = match options.backend {
-                Backend::Nvvm => nvvm::compile(&toolchain, &kernels, family, options.check),
-                Backend::Nvptx => nvptx::compile(&toolchain, &kernels, family),
-            };
-            let entries = module
-                .and_then(|module| ptx::split(&module))
-                .with_context(|| format!("cannot build {}", family.name))?;
-            for entry in entries {
-                output.add(family.name, &entry)?;
-                let (sender, assembler, cubins) = (sender.clone(), &assembler, &cubins);
-                scope.spawn(move |_| {
-                    let report = ptxas::assemble(assembler, &entry, family.target, cubins);
-                    sender.send((entry.name, report)).expect("the receiver outlives the scope");
-                });
-            }
-        }
-        Ok(())
+    let started = AtomicUsize::new(0);
+    let built = lanes::run(&families, |lane, &family| {
+        eprintln!("[{}/{}] {}", started.fetch_add(1, Ordering::Relaxed) + 1, families.len(), family.name);
+        let module = match options.backend {
+            Backend::Nvvm => nvvm::compile(&toolchain, &kernels, family, lane, options.check),
+            Backend::Nvptx => nvptx::compile(&toolchain, family, lane),
+        };
+        let entries = module
+            .and_then(|module| ptx::split(&module))
+            .with_context(|| format!("cannot build {}", family.name))?;
+        let assemble = |entry| ptxas::assemble(&assembler, entry, family.target, &cubins);
+        let reports: Vec<_> = entries.par_iter().map(assemble).collect();
+        Ok((entries, reports))
     })?;
-    let (rejected, slow) = print_reports(reports.try_iter().collect());
+    let mut reports = Vec::new();
+    for (family, (entries, own_reports)) in families.iter().zip(built) {
+        entries.iter().try_for_each(|entry| output.add(family.name, entry))?;
+        reports.extend(entries.into_iter().map(|entry| entry.name).zip(own_reports));
+    }
+    let (rejected, slow) = print_reports(reports);
 
     if options.check {
         check(&output, &folder)?;
@@ -85,14 +86,14 @@ pub fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// `lint-kernels`: clippy on each family.
+/// `lint-kernels`: clippy on each target's families together.
 pub fn lint(names: &[String]) -> Result<()> {
     let (checkout, kernels) = kernels::load()?;
     let families = kernels.families(names)?;
     let toolchain = Toolchain::open()?;
     toolchain.set_up(&[&conda::RUST_SOURCE])?;
-    families.into_iter().try_for_each(|family| {
-        nvptx::lint(&toolchain, &checkout, family).with_context(|| format!("{} has warnings", family.name))
+    families.chunk_by(|a, b| a.target == b.target).try_for_each(|alike| {
+        nvptx::lint(&toolchain, &checkout, alike).with_context(|| format!("{} has warnings", alike[0].target))
     })
 }
 

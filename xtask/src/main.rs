@@ -4,6 +4,7 @@ mod build;
 mod files;
 mod fingerprint;
 mod kernels;
+mod lanes;
 mod nvptx;
 mod nvvm;
 mod output;

@@ -36,26 +36,34 @@ const VERSION: &str = ".version 8.4";
 /// The start of the comment in which an entry states its parameter's alignment and its launch bounds.
 const MARKER: &str = "// lowbit-entry ";
 
-pub fn compile(toolchain: &Toolchain, kernels: &Kernels, family: Family) -> Result<String> {
+/// Gives the compiler this source.
+pub fn write_crate(toolchain: &Toolchain, kernels: &Kernels) -> Result<()> {
+    kernels.write_crate(&toolchain.path("nvptx"), MANIFEST)
+}
+
+pub fn compile(toolchain: &Toolchain, family: Family, lane: usize) -> Result<String> {
     let folder = toolchain.path("nvptx");
-    kernels.write_crate(&folder, MANIFEST)?;
     let ptx = folder.join(format!("{}.ptx", family.name));
-    let mut cargo = cargo(toolchain, "rustc", family)?;
-    cargo.current_dir(&folder).arg("--release").arg("--target-dir").arg(folder.join(family.target));
+    let mut cargo = cargo(toolchain, "rustc", &[family])?;
+    cargo
+        .current_dir(&folder)
+        .arg("--release")
+        .arg("--target-dir")
+        .arg(folder.join(format!("{}-{lane}", family.target)));
     process::run(cargo.arg("--").arg(format!("--emit=asm={}", ptx.display())))?;
     complete(&files::read_text(&ptx)?)
 }
 
 /// Runs clippy on the kernels as the GPU sees them, which a host build leaves out.
-pub fn lint(toolchain: &Toolchain, checkout: &Checkout, family: Family) -> Result<()> {
-    let mut cargo = cargo(toolchain, "clippy", family)?;
+pub fn lint(toolchain: &Toolchain, checkout: &Checkout, families: &[Family]) -> Result<()> {
+    let mut cargo = cargo(toolchain, "clippy", families)?;
     cargo.current_dir(&checkout.root).args(["--package", "lowbit-kernels"]);
-    cargo.arg("--target-dir").arg(checkout.target.join("lint-kernels").join(family.target));
+    cargo.arg("--target-dir").arg(checkout.target.join("lint-kernels").join(families[0].target));
     process::run(cargo.args(["--", "-D", "warnings"]))
 }
 
-/// The workspace's own Cargo, set to build `core` from source for the family's GPU.
-fn cargo(toolchain: &Toolchain, task: &str, family: Family) -> Result<Command> {
+/// The workspace's own Cargo, set to build `core` from source for these families, which have one target.
+fn cargo(toolchain: &Toolchain, task: &str, families: &[Family]) -> Result<Command> {
     let version = process::output(process::cargo().arg("--version"))?;
     ensure!(
         version.contains(conda::RUST_SOURCE_VERSION),
@@ -65,11 +73,13 @@ fn cargo(toolchain: &Toolchain, task: &str, family: Family) -> Result<Command> {
     );
     let mut cargo = toolchain.command(process::cargo().get_program())?;
     cargo.envs(env::var_os("CARGO_HOME").map(|home| ("CARGO_HOME", home)));
-    cargo.env("RUSTC_BOOTSTRAP", "1").env("RUSTFLAGS", format!("-Ctarget-cpu={} {RUSTFLAGS}", family.target));
+    cargo
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("RUSTFLAGS", format!("-Ctarget-cpu={} {RUSTFLAGS}", families[0].target));
     // This is Cargo's only way to take `core` from outside rustup's folder.
     cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", toolchain.path("rust-src/lib/rustlib/src/rust/library"));
     cargo.args([task, "--target", "nvptx64-nvidia-cuda", "-Zbuild-std=core", "--features"]);
-    cargo.arg(format!("nvptx,{}", family.name));
+    cargo.arg(Vec::from_iter(families.iter().map(|family| family.name).chain(["nvptx"])).join(","));
     Ok(cargo)
 }
 

@@ -25,8 +25,19 @@ pub static READY: Step = Step {
     },
 };
 
+/// Gives the compiler this source.
+pub fn write_crate(toolchain: &Toolchain, kernels: &Kernels) -> Result<()> {
+    kernels.write_crate(&toolchain.path("kernels"), MANIFEST)
+}
+
 /// Compiles a family, unless this toolchain last compiled it from the same source and `afresh` is off.
-pub fn compile(toolchain: &Toolchain, kernels: &Kernels, family: Family, afresh: bool) -> Result<String> {
+pub fn compile(
+    toolchain: &Toolchain,
+    kernels: &Kernels,
+    family: Family,
+    lane: usize,
+    afresh: bool,
+) -> Result<String> {
     let kept = toolchain.path("modules").join(format!("{}.ptx", family.name));
     let key = files::digest([READY.fingerprint(), kernels.hash()]);
     let first_line = format!("// {key}\n");
@@ -36,19 +47,18 @@ pub fn compile(toolchain: &Toolchain, kernels: &Kernels, family: Family, afresh:
     {
         return Ok(module);
     }
-    let module = first_line + &run_driver(toolchain, kernels, family)?;
+    let module = first_line + &run_driver(toolchain, family, lane)?;
     files::write(&kept, &module)?;
     Ok(module)
 }
 
-fn run_driver(toolchain: &Toolchain, kernels: &Kernels, family: Family) -> Result<String> {
+fn run_driver(toolchain: &Toolchain, family: Family, lane: usize) -> Result<String> {
     let folder = toolchain.path("kernels");
-    kernels.write_crate(&folder, MANIFEST)?;
-    let ptx = folder.join("family.ptx");
+    let ptx = folder.join(format!("lane-{lane}.ptx"));
     let mut driver = backend::command(toolchain, "backend/driver")?;
     driver.arg(&folder).arg(family.target).arg(&ptx).args(["--locked", "--features", family.name]);
     // The target is a compiler flag, so in one shared folder each change of it would rebuild `core`.
-    driver.arg("--target-dir").arg(folder.join(family.target));
+    driver.arg("--target-dir").arg(folder.join(format!("{}-{lane}", family.target)));
     process::run(driver.stdout(Stdio::null()))?;
     files::read_text(&ptx)
 }
