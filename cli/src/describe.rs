@@ -56,14 +56,18 @@ fn int8_note(scaling: Int8Scaling) -> &'static str {
 
 pub fn kernel(weights: &Weights) -> &'static str {
     match weights {
+        Weights::Plain(_) if !weights.has_gpu_kernel() => "CPU only: not quantised",
+        _ if !weights.has_gpu_kernel() => "CPU only: no GPU kernel",
         Weights::Int(int) if int.bits() == 4 => "int4 weight-only (sm_80 and later)",
         Weights::Int(_) => "int8 weight-only (sm_80 and later)",
         Weights::Fp4(_) => "fp4 weight-only (sm_80 and later)",
+        Weights::KQuant(_) => "k-quant (sm_80 and later)",
         Weights::Ternary(_) => "ternary (sm_80 and later)",
         Weights::Fp8(_) => "fp8 (Hopper)",
         Weights::Sparse(_) => "2:4 sparse fp8 (Hopper)",
-        Weights::Fp8A16(_) => "CPU, or as fp8, which quantises x (Hopper)",
-        Weights::Plain(_) => "CPU only: not quantised",
-        _ => "CPU only: no GPU kernel",
+        Weights::Fp8A16(_) => "fp8 weight-only (sm_80 and later)",
+        Weights::A8(a8) if matches!(a8.input(), A8Input::E4m3(_)) => "w4a8 (Hopper)",
+        Weights::A8(_) => "w8a8 (sm_80 and later)",
+        _ => "16-bit (sm_80 and later)",
     }
 }

@@ -38,7 +38,7 @@ struct Facts {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let checkpoint = Model::open(&args.model, Wanted::Layers)?.checkpoint.with_16_bit_x();
+    let checkpoint = Model::open(&args.model, Wanted::Layers)?.checkpoint;
     let (layers, method) = (read_layers(&checkpoint), checkpoint.method());
     if args.json {
         say!("{}", json_text(&as_json(&args, &checkpoint, &layers)))?;

@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use lowbit::{Checkpoint, Device, DeviceKind};
+use lowbit::Checkpoint;
 
 use crate::hub::{Hub, Name, Snapshot, Wanted};
 
@@ -30,15 +30,7 @@ impl Model {
         };
         let path = snapshot.as_ref().map_or(given, |snapshot| &snapshot.folder).to_owned();
         let entry = snapshot.as_ref().and_then(|snapshot| snapshot.gguf.as_deref()).unwrap_or(&path);
-        Ok(Self { checkpoint: Checkpoint::open(entry)?, path, snapshot })
-    }
-
-    /// Only the CPU can leave x in 16 bits for FP8 weights that were made for that.
-    pub fn for_device(self, device: &Device) -> Self {
-        match device.kind() {
-            DeviceKind::Cpu => Self { checkpoint: self.checkpoint.with_16_bit_x(), ..self },
-            _ => self,
-        }
+        Ok(Self { checkpoint: Checkpoint::open(entry)?.with_16_bit_x(), path, snapshot })
     }
 }
 

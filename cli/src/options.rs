@@ -39,7 +39,8 @@ impl DeviceChoice {
 
 /// Parses a scheme, and lists them all in the help.
 pub fn scheme_parser() -> impl TypedValueParser<Value = Scheme> {
-    PossibleValuesParser::new(Scheme::on_cpu().map(Scheme::name)).try_map(|name| name.parse::<Scheme>())
+    PossibleValuesParser::new(Scheme::ALL.iter().map(|scheme| scheme.name()))
+        .try_map(|name| name.parse::<Scheme>())
 }
 
 /// Parses an operation, and lists them all in the help.
@@ -48,7 +49,7 @@ pub fn op_parser() -> impl TypedValueParser<Value = Op> {
 }
 
 pub fn runs_on(op: Op, device: &Device) -> bool {
-    matches!(op, Op::Int4 | Op::Int8 | Op::Ternary | Op::Mxfp4 | Op::Nvfp4) || device.supports_fp8()
+    !op.needs_fp8() || device.supports_fp8()
 }
 
 /// How many tokens and channels of an `[M, N, K]` product the reference can check in about a second.

@@ -107,7 +107,7 @@ fn time_layer(device: &Device, layer: &Layer, case: &Case, numbers: &[bf16]) -> 
             };
             (launch.x, launch.x_scales) = (fp8.values().operand(), at(fp8.scales().address()));
         }
-        None => {}
+        Some(Quantizer::AffineInt8) | None => {}
     }
     device.stream().synchronize()?;
 

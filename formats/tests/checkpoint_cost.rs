@@ -141,7 +141,7 @@ fn going_through_an_expert_block_takes_under_two_experts_of_heap() {
 fn quantising_takes_under_three_layers_of_heap() {
     let _turn = TURN.lock();
     let (folder, layer_bytes) = save_copies(&bytes([256, 1024], [1, WHOLE]).plain(Dtype::BF16));
-    for scheme in Scheme::on_cpu() {
+    for scheme in Scheme::ALL.iter().copied() {
         let peak = peak_heap(|| {
             let checkpoint = Checkpoint::open(folder.path()).unwrap();
             let export = Export::plan(&checkpoint, scheme, None).unwrap();

@@ -57,7 +57,7 @@ fn read_and_quantise_checkpoints() {
     model.tensor("model.norm.weight").unwrap().to_f32().unwrap();
     let Weights::Plain(plain) = model.linear("lm_head").unwrap() else { panic!("the head is quantised") };
     let output = tempfile::tempdir().unwrap();
-    for scheme in Scheme::on_cpu() {
+    for scheme in Scheme::ALL.iter().copied() {
         assert!(relative_error(&plain, &quantize(&plain, scheme, None).unwrap()) < 0.6);
         let export = Export::plan(&model, scheme, None).unwrap();
         export.write(&output.path().join(scheme.name()), |_| ()).unwrap();

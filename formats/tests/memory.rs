@@ -57,7 +57,7 @@ fn survives<T>(what: &str, mut work: impl FnMut() -> Result<T>) -> T {
 fn quantisers() {
     let values: Vec<f32> = (0..N * K).map(|at| (at % 251) as f32 - 125.0).collect();
     let plain = PlainWeights::new([N, K], values.clone()).unwrap().with_bias(vec![1.0; N]).unwrap();
-    let schemes = Scheme::on_cpu().map(|scheme| (scheme, None));
+    let schemes = Scheme::ALL.iter().copied().map(|scheme| (scheme, None));
     for (scheme, group_size) in schemes.chain([(Scheme::Fp8, Some(128))]) {
         let weights = survives(scheme.name(), || quantize(&plain, scheme, group_size));
         // It has no way to fail, so it must need no large buffer.

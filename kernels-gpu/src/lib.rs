@@ -25,6 +25,8 @@ pub mod read_limit;
 pub mod target;
 
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
+mod a8;
+#[cfg(any(target_os = "cuda", feature = "emulator"))]
 mod arch;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
 mod decode;
@@ -33,9 +35,17 @@ mod fp4;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
 mod fp8;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
+mod fp8_a16;
+#[cfg(any(target_os = "cuda", feature = "emulator"))]
+mod k_quant;
+#[cfg(any(target_os = "cuda", feature = "emulator"))]
+mod lookup;
+#[cfg(any(target_os = "cuda", feature = "emulator"))]
 mod mma;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
 mod moe;
+#[cfg(any(target_os = "cuda", feature = "emulator"))]
+mod plain;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
 mod prologue;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]

@@ -38,7 +38,7 @@ impl Method {
     pub const fn reads_records(self, format: Format) -> bool {
         match format.scaling {
             Scaling::Channels => false,
-            Scaling::Groups | Scaling::BlockPairs => true,
+            Scaling::Groups | Scaling::BlockPairs | Scaling::SubBlocks(_) => true,
             Scaling::ChannelsOrBlocks => self.has_block_scales(),
         }
     }

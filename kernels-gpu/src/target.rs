@@ -50,7 +50,7 @@ impl Target {
     /// Whether it can run a quantiser.
     pub const fn can_quantize(self, quantizer: Quantizer) -> bool {
         match quantizer {
-            Quantizer::Int8 => true,
+            Quantizer::Int8 | Quantizer::AffineInt8 => true,
             Quantizer::E4m3 => self.rounds_to_e4m3,
         }
     }

@@ -14,7 +14,9 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use crate::support::strategies::{placement, size};
-use crate::support::{ALIGNED, MISALIGNED, Memory, Rig, Trial, base_seed, is_fp8, is_weight_only, pairs};
+use crate::support::{
+    ALIGNED, MISALIGNED, Memory, Rig, Trial, base_seed, is_fp8, is_weight_only, pairs, takes_ready_x,
+};
 
 tests!(everywhere together: [
     random_cases_match_the_reference,
@@ -46,7 +48,7 @@ fn spec(op: Op, [m, n, k]: [usize; 3]) -> impl Strategy<Value = Spec> {
                     (spec.weight_scales, spec.x_scaling) = (Granularity::Channel, ActivationScaling::Block)
                 }
                 4 if op == Op::Sparse => spec.y = DType::E4m3,
-                5 if !is_weight_only(op) => {
+                5 if takes_ready_x(op) => {
                     spec.y = if spec.x == DType::F16 { DType::Bf16 } else { DType::F16 }
                 }
                 6..=8 => spec = spec.normed(),

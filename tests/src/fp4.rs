@@ -1,12 +1,10 @@
 //! MXFP4 and NVFP4: the kernels give each weight exactly, under any scale.
 
-use anyhow::{Result, ensure};
-use lowbit::{DType, Device, E4m3};
-use lowbit_formats::cases::{Case, Data, Op, Spec};
-use lowbit_formats::op::Matrix;
+use anyhow::Result;
+use lowbit::{DType, E4m3};
 use lowbit_formats::{Codes, Fp4Scales, Fp4Weights, MXFP4_BLOCK, NVFP4_BLOCK};
 
-use crate::support::{ALIGNED, Rig, Trial, pairs, set_x, values_of};
+use crate::support::{Rig, pairs, read_back};
 
 tests!(everywhere together: [every_e8m0_scale, every_e4m3_scale, a_block_of_zeros_may_have_any_scale]);
 
@@ -27,27 +25,6 @@ fn codes(is_zero: impl Fn(usize) -> bool) -> Result<Codes> {
 fn table<T>(block: usize, value: impl Fn(usize, usize) -> T) -> Vec<T> {
     let across = K.div_ceil(block);
     Vec::from_iter((0..N * across).map(|at| value(at / across, at % across)))
-}
-
-/// Each token is 1 in one column, so y holds weights.
-fn read_back(device: &Device, weights: Fp4Weights, (dtype, m): (DType, usize)) -> Result<()> {
-    let mut spec = Spec::new(Op::Mxfp4, [m, N, K], Data::Real, 1);
-    (spec.x, spec.y) = (dtype, dtype);
-    let mut case = Case::generate(&spec)?;
-    case.weights[0] = weights.into();
-    let column_of = |token: usize| token * 19 % K;
-    set_x(&mut case, |token, column| f32::from(column == column_of(token)))?;
-    let rows = Vec::from_iter((0..N).map(|row| case.weights[0].dequantize_row(row)));
-    let trial = Trial::new(device, case)?;
-    trial.ways(ALIGNED)?.into_iter().try_for_each(|way| {
-        let y = trial.launch(ALIGNED, way)?.output()?;
-        for (at, found) in values_of(Matrix::from_bytes(dtype, &y, [m, N], N)?).into_iter().enumerate() {
-            let (row, column) = (at % N, column_of(at / N));
-            let wanted = dtype.round(rows[row][column] as f32);
-            ensure!(found == wanted, "row {row}, column {column} is {found:e}, not {wanted:e}, with {way:?}");
-        }
-        Ok(())
-    })
 }
 
 /// Within a row they span all that the manual promises for x's type.

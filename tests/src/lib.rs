@@ -7,14 +7,19 @@
 #[macro_use]
 mod support;
 
+mod a8;
 mod contract;
 mod decode;
 mod experts;
 mod faults;
 mod fp4;
+mod fp8_a16;
+mod k_quants;
+mod lookup;
 mod moe;
 mod neighbours;
 mod norm;
+mod plain;
 mod quantizers;
 mod sparse;
 mod ternary;

@@ -6,7 +6,7 @@ use lowbit::{ActivationScaling, DType, Device, E4m3, bf16, f16};
 use lowbit_formats::cases::{Case, Data, Op, Spec, Tensor};
 use lowbit_formats::quantize::activations::{to_fp8, to_int8};
 
-use crate::support::{ALIGNED, Memory, Rig, Trial, base_seed, edit_x, is_weight_only, pairs};
+use crate::support::{ALIGNED, Memory, Rig, Trial, base_seed, edit_x, pairs, takes_ready_x};
 
 tests!(everywhere together: [random_tokens, every_finite_value, a_product_quantises_as_the_quantiser_does]);
 
@@ -140,7 +140,11 @@ fn quotients_round_as_a_division_does(rig: &Rig) {
 fn a_product_quantises_as_the_quantiser_does(rig: &Rig) {
     use lowbit_formats::{Codes, Fp8Scales, Fp8Weights, SparseWeights, TernaryWeights};
     const K: usize = 272;
-    let ops: Vec<Op> = rig.ops().into_iter().filter(|&op| !is_weight_only(op) && op != Op::Swiglu).collect();
+    let ops: Vec<Op> = rig
+        .ops()
+        .into_iter()
+        .filter(|&op| takes_ready_x(op) && !matches!(op, Op::Swiglu | Op::W4a8))
+        .collect();
     rig.each(&pairs(&ops, HALVES), |device, &(op, dtype)| {
         let mut spec = Spec::new(op, [7, K, K], Data::Real, base_seed());
         (spec.x, spec.y) = (dtype, DType::F16);

@@ -2,15 +2,16 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use lowbit::gemm::Choice;
-use lowbit::{Accumulation, ActivationScaling, DType, Device};
+use lowbit::{Accumulation, ActivationScaling, DType, Device, E4m3, Weights};
 use lowbit_formats::cases::{Case, Data, Op, Spec};
 use lowbit_formats::quantize::Granularity;
-use lowbit_kernels::catalog::{Job, Method, OTHERS, Other, PRODUCTS, Product, Skeleton};
-use lowbit_kernels::layout::{Quantizer, STEP_X_BYTES, Scaling, TILE_ROWS};
+use lowbit_formats::{FP8_BLOCK, Fp8A16Weights, Fp8Scales, Fp8Weights};
+use lowbit_kernels::catalog::{Job, Method, OTHERS, Other, PRODUCTS, Product, Skeleton, formats};
+use lowbit_kernels::layout::{Quantizer, STEP_X_BYTES, TILE_ROWS};
 use lowbit_kernels::params::{Number, TileClass, can_share_x, resident_quantizer};
 
 use crate::support::{
-    ALIGNED, IntParts, MISALIGNED, Rig, Trial, base_seed, cover, edit_ints, own_shard, pairs,
+    ALIGNED, IntParts, MISALIGNED, Rig, Trial, base_seed, cover, edit_ints, maker_of, own_shard, pairs,
 };
 
 mod products {
@@ -69,7 +70,7 @@ impl Split {
         match (skeleton, self) {
             (_, Self::Persistent) | (Skeleton::Mma, Self::Turns) | (Skeleton::Hopper, Self::Slices) => true,
             (Skeleton::Decode(_), Self::Turns) => true,
-            (Skeleton::Decode(_), Self::Gathers) => format.scaling == Scaling::Groups,
+            (Skeleton::Decode(_), Self::Gathers) => [formats::INT4, formats::INT8].contains(&format),
             (Skeleton::Decode(target), Self::Slices) => target.clusters,
             (Skeleton::Decode(_), Self::Normalizes) => x == Number::Bf16,
             (Skeleton::Decode(_), Self::Sharing | Self::Quantizes) => false,
@@ -103,32 +104,23 @@ enum Depth {
 
 /// An exact case that this kernel can run. Its seed picks the other options.
 pub fn case_for(product: &Product, shape: [usize; 3], data: Data, seed: u64, half_x: bool) -> Result<Case> {
-    let makes_the_format = |op: &Op| {
-        Case::generate(&Spec::new(*op, [1, 8, 8], Data::Exact, 0))
-            .is_ok_and(|case| case.weights[0].format() == product.format)
-    };
-    let op = match Op::ALL
-        .iter()
-        .copied()
-        .find(makes_the_format)
-        .context("no operation has this kernel's format")?
-    {
-        Op::Fp8 if seed.is_multiple_of(3) => Op::Swiglu,
-        op => op,
-    };
+    let (op, weight_type) = maker_of(product.format)?;
+    let op = if op == Op::Fp8 && seed.is_multiple_of(3) { Op::Swiglu } else { op };
     let mut spec = Spec::varied(op, shape, data, seed);
-    (spec.grouping, spec.accumulation) = (None, Accumulation::Promoted);
+    (spec.grouping, spec.accumulation, spec.weight_type) = (None, Accumulation::Promoted, weight_type);
     if product.format.x.quantizer().is_none() {
         spec.x = if product.x == Number::F16 { DType::F16 } else { DType::Bf16 };
-        (spec.y, spec.scale_type) = (spec.x, spec.x);
+        (spec.y, spec.scale_type) = (if spec.y == DType::F32 { spec.y } else { spec.x }, spec.x);
     } else if half_x {
         (spec.x, spec.x_scaling) =
             (if spec.x == DType::F16 { spec.x } else { DType::Bf16 }, ActivationScaling::Token);
     }
-    if op != Op::Ternary && spec.weight_scales == Granularity::Block {
+    if !matches!(op, Op::Ternary | Op::Fp8A16) && spec.weight_scales == Granularity::Block {
         (spec.weight_scales, spec.x_scaling) = (Granularity::Channel, ActivationScaling::Token);
     }
     match product.method {
+        Method::Native if op == Op::Fp8A16 && data == Data::Real => spec.weight_scales = Granularity::Channel,
+        Method::Precise if op == Op::Fp8A16 => spec.weight_scales = Granularity::Block,
         // The decode product with the longest run that the groups allow is the only one on offer.
         Method::Summed if product.run != 0 && product.run < 128 => {
             (spec.group_size, spec.zeros, spec.act_order) = (Some(product.run as usize), false, false)
@@ -150,16 +142,35 @@ pub fn case_for(product: &Product, shape: [usize; 3], data: Data, seed: u64, hal
 
     let mut case = Case::generate(&spec)?;
     if product.method == Method::Precise {
-        // One scale that no 16-bit type holds calls for this kernel. Its weights are zero, so sums stay exact.
-        edit_ints(&mut case, |row, IntParts { codes, scales, zero_points, top }| {
-            if row == 37 {
+        add_an_awkward_scale(&mut case)?;
+    }
+    Ok(case)
+}
+
+/// One scale that no 16-bit type holds calls for a precise kernel. Its weights are zero, so sums stay exact.
+fn add_an_awkward_scale(case: &mut Case) -> Result<()> {
+    const ROW: usize = 37;
+    match &case.weights[0] {
+        Weights::KQuant(_) => Ok(()),
+        Weights::Fp8A16(old) => {
+            let ([n, k], mut values) = (old.shape(), old.values().to_vec());
+            let Fp8Scales::Block(mut scales) = old.scales().clone() else { bail!("there are no blocks") };
+            values[ROW * k..][..k].fill(E4m3::ZERO);
+            scales[ROW * k.div_ceil(FP8_BLOCK)] *= 1.0001;
+            let new =
+                Weights::from(Fp8A16Weights::new(Fp8Weights::new([n, k], values, Fp8Scales::Block(scales))?));
+            case.weights[0] =
+                old.bias().into_iter().try_fold(new, |new, bias| new.with_bias(bias.to_vec()))?;
+            Ok(())
+        }
+        _ => edit_ints(case, |row, IntParts { codes, scales, zero_points, top }| {
+            if row == ROW {
                 codes.fill(top / 2 + 1);
                 zero_points.fill(top / 2 + 1);
                 scales[0] *= 1.0001;
             }
-        })?;
+        }),
     }
-    Ok(case)
 }
 
 /// The first of a few seeds' cases for which this kernel has choices that `wanted` accepts, and those choices.
@@ -350,11 +361,21 @@ fn cases_of(other: &Other) -> Option<(Op, &'static [ActivationScaling])> {
         Job::Prologue(Some(Quantizer::E4m3)) | Job::NormedPrologue(Some(Quantizer::E4m3)) => {
             Some((Op::Fp8, &[Token, Block, Static(0.0625), CappedToken(1.75)]))
         }
+        Job::Prologue(Some(Quantizer::AffineInt8)) | Job::NormedPrologue(Some(Quantizer::AffineInt8)) => {
+            Some((Op::W8a8, &[Token, Static(0.03125)]))
+        }
+        Job::FewRows(Quantizer::AffineInt8) => Some((Op::W8a8, &[Token])),
         Job::FewRows(Quantizer::Int8) => Some((Op::Ternary, &[Token])),
         Job::FewRows(Quantizer::E4m3) => Some((Op::Fp8, &[Token, CappedToken(1.75)])),
         Job::TensorScale | Job::NormedTensorScale => Some((Op::Fp8, &[Tensor])),
-        Job::Logits(_) | Job::Choose | Job::Sort | Job::Ready | Job::Combine | Job::CombineSlices => None,
-        Job::Bitnet | Job::ReadLimit | Job::Probe => None,
+        Job::Logits(_)
+        | Job::Choose
+        | Job::Sort
+        | Job::Ready
+        | Job::ReadyAffine
+        | Job::Combine
+        | Job::CombineSlices => None,
+        Job::Bitnet | Job::Lookup | Job::ReadLimit | Job::Probe => None,
     }
 }
 
@@ -382,6 +403,7 @@ fn check_prologue(device: &Device, name: &str) -> Result<()> {
     for (scaling, shape) in pairs(scalings, &[[37, 24, 600], [2, 24, 4200]]) {
         let mut spec = Spec::new(op, shape, Data::Exact, base_seed());
         (spec.x_scaling, spec.act_order, spec.act_scale) = (scaling, true, true);
+        spec.x_zero_point = -37;
         let trial = Trial::of(device, &spec)?;
         trial.check(ALIGNED, None)?;
         trial.check(MISALIGNED, None)?;
@@ -404,6 +426,7 @@ fn check_normed_prologue(device: &Device, op: Op, scalings: &[ActivationScaling]
         let mut spec = Spec::new(op, shape, Data::Real, base_seed()).normed();
         (spec.x, spec.y, spec.x_scaling) = (x, x, scaling);
         (spec.act_order, spec.act_scale) = (act_order, true);
+        spec.x_zero_point = 11;
         Trial::of(device, &spec)?.check(placement, None)?;
     }
     Ok(())

@@ -73,7 +73,7 @@ pub fn run(args: Args) -> Result<()> {
     let input = TensorFile::open(&args.input)?;
     let x = input.tensor("x")?;
     let values = x.to_f32()?;
-    let model = Model::open(&args.model, Wanted::Layers)?.for_device(&device);
+    let model = Model::open(&args.model, Wanted::Layers)?;
     destination::check_apart_from(&model, &args.output)?;
 
     let job = Job { args: &args, device, x: values, dtype: x.dtype(), shape: x.shape() };

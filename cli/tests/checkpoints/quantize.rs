@@ -30,7 +30,7 @@ fn quantised(folder: &Path) -> Vec<String> {
 #[test]
 fn it_reports_each_layer_and_never_overwrites() {
     let source = model_of(&["layers.0.up", "lm_head"]).save();
-    for scheme in Scheme::on_cpu().map(Scheme::name) {
+    for scheme in Scheme::ALL.iter().copied().map(Scheme::name) {
         let mut quantize = lowbit_in(&source, &format!("quantize . --scheme {scheme} --output {scheme}"));
         let text = finish(&mut quantize, 0);
         assert_line(&text, &["layers.0.up", "64 x 192", "error"]);

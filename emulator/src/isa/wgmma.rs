@@ -62,6 +62,12 @@ pub unsafe fn wgmma_i8<const R: usize>(d: &mut [i32; R], a: [u32; 4], b: u64, ad
     issue(Element::S8, words(d), OperandA::Registers(a), b, add);
 }
 
+/// `wgmma.m64nNk32` on e4m3, with A in registers.
+#[track_caller]
+pub unsafe fn wgmma_e4m3_fragment<const R: usize>(d: &mut [f32; R], a: [u32; 4], b: u64, add: bool) {
+    issue(Element::E4m3, words(d), OperandA::Registers(a), b, add);
+}
+
 /// `wgmma.m64nNk32` on e4m3, with A in shared memory.
 #[track_caller]
 pub unsafe fn wgmma_e4m3<const R: usize>(d: &mut [f32; R], a: u64, b: u64, add: bool) {

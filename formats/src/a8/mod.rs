@@ -1,9 +1,10 @@
 //! W8A8 and W4A8: integer weights whose x is quantised to a byte.
 
+mod pack;
 mod reshape;
 
 use lowbit_kernels::catalog::formats;
-use lowbit_kernels::layout::{Format, Input, Outputs, Quantizer};
+use lowbit_kernels::layout::Format;
 
 use crate::format::{ActivationScaling, Decode, Description, Int8Scaling, Pack, WeightFormat};
 use crate::{Error, IntWeights, Result};
@@ -18,7 +19,7 @@ pub enum A8Input {
     E4m3(ActivationScaling),
 }
 
-/// int8 or int4 weights for 8-bit activations. Only the CPU runs them.
+/// int8 or int4 weights for 8-bit activations. The CPU runs them all, and a GPU [the usual forms](crate::Weights::has_gpu_kernel).
 ///
 /// ```
 /// use lowbit_formats::{A8Input, A8Weights, Codes, Groups, Int8Scaling, IntWeights, Weights};
@@ -69,7 +70,7 @@ impl A8Weights {
         self.input
     }
 
-    /// The same weights and bias for x that stays in 16 bits, which a GPU runs.
+    /// The same weights and bias for x that stays in 16 bits, which every GPU runs.
     pub fn into_weight_only(self) -> IntWeights {
         IntWeights { bias: self.bias, ..self.integers }
     }
@@ -77,20 +78,15 @@ impl A8Weights {
 
 impl WeightFormat for A8Weights {
     fn describe(&self) -> Description<'_> {
-        let (name, weight_only) = match (self.integers.bits() == 4, self.input) {
-            (false, A8Input::Int8(_)) => ("w8a8", Format { name: "W8A8", ..formats::INT8 }),
-            (false, A8Input::E4m3(_)) => ("w8a8-fp8", Format { name: "W8A8Fp8", ..formats::INT8 }),
-            (true, A8Input::E4m3(_)) => ("w4a8", Format { name: "W4A8", ..formats::INT4 }),
-            (true, A8Input::Int8(_)) => ("w4a8-int8", Format { name: "W4A8Int8", ..formats::INT4 }),
+        let (name, format) = match (self.integers.bits() == 4, self.input) {
+            (false, A8Input::Int8(_)) => ("w8a8", formats::W8A8),
+            (false, A8Input::E4m3(_)) => ("w8a8-fp8", Format { name: "W8A8Fp8", ..formats::W4A8 }),
+            (true, A8Input::E4m3(_)) => ("w4a8", formats::W4A8),
+            (true, A8Input::Int8(_)) => ("w4a8-int8", Format { name: "W4A8Int8", ..formats::W8A8 }),
         };
-        let (format, activations, int8_x) = match self.input {
-            // The catalogue's only int8 is BitNet's, whose scales divide, so to a caller this x is 16-bit.
-            A8Input::Int8(scaling) => (weight_only, None, Some(scaling)),
-            A8Input::E4m3(scaling) => {
-                let format =
-                    Format { x: Input::Quantized(Quantizer::E4m3), y: Outputs::Halves, ..weight_only };
-                (format, Some(scaling), None)
-            }
+        let (activations, int8_x) = match self.input {
+            A8Input::Int8(scaling) => (None, Some(scaling)),
+            A8Input::E4m3(scaling) => (Some(scaling), None),
         };
         Description { name, format, takes_f32: false, stacks: true, act_scale: None, activations, int8_x }
     }
@@ -102,8 +98,8 @@ impl WeightFormat for A8Weights {
         }
     }
 
-    fn packer(&self) -> Option<&dyn Pack> {
-        None
+    fn packer(&self) -> std::result::Result<&dyn Pack, &'static str> {
+        self.obstacle().map_or(Ok(self), Err)
     }
 }
 

@@ -78,11 +78,12 @@ pub(super) fn x(spec: &Spec, m: usize, draw: &mut Draw) -> Result<(Tensor, Vec<f
         return Ok((Tensor::new(spec.x, [m, k], &x)?, scales));
     }
 
-    // A quantiser's scale is a power of two only if the largest value is its top code times one: 127, or 448.
+    // A quantiser's scale is a power of two only if the largest value is its top code times one: 127, 127.5 or 448.
     let peak = match spec.op.recipe().family {
         Family::Ternary => exact.then_some(127.0),
-        Family::Fp8 { .. } => exact.then_some(7.0),
-        Family::WeightOnly { .. } | Family::Fp4 => None,
+        Family::W8a8 => exact.then_some(127.5),
+        Family::Fp8 { .. } | Family::W4a8 => exact.then_some(7.0),
+        Family::WeightOnly { .. } | Family::OwnBlocks | Family::Fp8A16 | Family::Plain => None,
     };
     let sizes =
         if exact && peak.is_none() { buffer::try_filled(1.0, scale_rows)? } else { draw.scales(table, 1.0)? };

@@ -53,7 +53,7 @@ pub struct Case {
     pub x_scales: Vec<f32>,
     /// Prefix sums or counts; empty without experts.
     pub routing: Vec<i32>,
-    /// In the output's shape and type, but bf16 for an e4m3 output.
+    /// In the output's shape and type, but bf16 for an e4m3 or f32 output.
     pub c: Option<Tensor>,
     /// Alpha, beta and the activation.
     pub epilogue: Epilogue,
@@ -99,7 +99,7 @@ impl Case {
         let (weights, gate) = (stack()?, spec.gated.then(&mut stack).transpose()?);
         let (x, x_scales) = inputs::x(&spec, m, draw)?;
         let routing = spec.grouping.map_or_else(Vec::new, |grouping| inputs::routing(grouping, tokens, draw));
-        let c_type = if spec.y == DType::E4m3 { DType::Bf16 } else { spec.y };
+        let c_type = if spec.y == DType::F16 { spec.y } else { DType::Bf16 };
         let c = spec
             .c
             .then(|| Tensor::new(c_type, [m, n], &inputs::values([m, n], draw, |_, _, _| ())?))

@@ -125,7 +125,12 @@ fn check_sizes(spec: &MoeSpec) -> Result<()> {
 
 fn expert(spec: &MoeSpec, width: usize, draw: &mut Draw) -> Result<Expert> {
     let [m, hidden, _] = spec.shape;
-    let sized = |layer: usize, n, k| Spec { shape: [m, n, k], data: Data::Real, ..spec.layers[layer] };
+    let sized = |layer: usize, n, k| Spec {
+        shape: [m, n, k],
+        data: Data::Real,
+        x_zero_point: 0,
+        ..spec.layers[layer]
+    };
     let [gate, up, down] = [sized(0, width, hidden), sized(1, width, hidden), sized(2, hidden, width)];
     let first = Maker::new(&gate, draw)?;
     let up = if up == gate { first.matrix(draw)? } else { Maker::new(&up, draw)?.matrix(draw)? };

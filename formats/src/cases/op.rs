@@ -27,6 +27,20 @@ pub enum Op {
     Mxfp4,
     /// Weight-only NVFP4.
     Nvfp4,
+    /// GGUF's Q4_K.
+    Q4K,
+    /// GGUF's Q5_K.
+    Q5K,
+    /// GGUF's Q6_K.
+    Q6K,
+    /// e4m3 weights with 16-bit x.
+    Fp8A16,
+    /// int8 weights with int8 x.
+    W8a8,
+    /// int4 weights with e4m3 x.
+    W4a8,
+    /// f16 or bf16 weights.
+    Plain,
 }
 
 impl Op {
@@ -40,6 +54,13 @@ impl Op {
         Self::Sparse,
         Self::Mxfp4,
         Self::Nvfp4,
+        Self::Q4K,
+        Self::Q5K,
+        Self::Q6K,
+        Self::Fp8A16,
+        Self::W8a8,
+        Self::W4a8,
+        Self::Plain,
     ];
 
     /// The name on the command line.
@@ -53,6 +74,13 @@ impl Op {
             Self::Sparse => "sparse",
             Self::Mxfp4 => "mxfp4",
             Self::Nvfp4 => "nvfp4",
+            Self::Q4K => "q4_k",
+            Self::Q5K => "q5_k",
+            Self::Q6K => "q6_k",
+            Self::Fp8A16 => "fp8-a16",
+            Self::W8a8 => "w8a8",
+            Self::W4a8 => "w4a8",
+            Self::Plain => "plain",
         }
     }
 
@@ -63,7 +91,14 @@ impl Op {
             Input::Half => Self::Int8,
             Input::Quantized(Quantizer::Int8) => Self::Ternary,
             Input::Quantized(Quantizer::E4m3) => Self::Fp8,
+            Input::Quantized(Quantizer::AffineInt8) => Self::W8a8,
         }
+    }
+
+    /// Whether x becomes e4m3, which of GPUs only Hopper runs.
+    #[doc(hidden)]
+    pub const fn needs_fp8(self) -> bool {
+        matches!(self.recipe().family, Family::Fp8 { .. } | Family::W4a8)
     }
 
     /// All that the making of a case asks of its operation, besides the weights.
@@ -75,7 +110,13 @@ impl Op {
             Self::Fp8 => (Family::Fp8 { dense: true, gemm: true }, Gates::Never),
             Self::Swiglu => (Family::Fp8 { dense: true, gemm: false }, Gates::Always),
             Self::Sparse => (Family::Fp8 { dense: false, gemm: false }, Gates::Sometimes),
-            Self::Mxfp4 | Self::Nvfp4 => (Family::Fp4, Gates::Sometimes),
+            Self::Mxfp4 | Self::Nvfp4 | Self::Q4K | Self::Q5K | Self::Q6K => {
+                (Family::OwnBlocks, Gates::Sometimes)
+            }
+            Self::Fp8A16 => (Family::Fp8A16, Gates::Sometimes),
+            Self::W8a8 => (Family::W8a8, Gates::Sometimes),
+            Self::W4a8 => (Family::W4a8, Gates::Sometimes),
+            Self::Plain => (Family::Plain, Gates::Sometimes),
         };
         Recipe { family, gates }
     }
@@ -94,7 +135,12 @@ pub(super) enum Family {
         group_size: Option<usize>,
         zero_points: bool,
     },
-    Fp4,
+    /// 16-bit x, and no choice of groups or scales.
+    OwnBlocks,
+    Fp8A16,
+    W8a8,
+    W4a8,
+    Plain,
     Ternary,
     /// Dense weights vary over block scales and an e4m3 y, and the GEMM over alpha and c.
     Fp8 {

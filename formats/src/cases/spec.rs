@@ -30,7 +30,7 @@ pub enum Grouping {
 }
 
 /// The recipe of a case. Start from [`Spec::new`] or [`Spec::varied`], and set fields. A field that does not
-/// concern the operation is ignored.
+/// concern the operation is ignored. W4A8 has the groups, zero points and act-order of weight-only operations.
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub struct Spec {
@@ -72,8 +72,12 @@ pub struct Spec {
     pub scale_type: DType,
     /// FP8 and ternary: how many weights share a scale. For ternary, `Block` means three unequal parts.
     pub weight_scales: Granularity,
-    /// FP8: how x is scaled, by the layer or beforehand. An exact case needs a static scale of a power of two.
+    /// FP8, W4A8 and W8A8: how x is scaled, by the layer or beforehand. An exact case needs a static scale of a power of two.
     pub x_scaling: ActivationScaling,
+    /// W8A8 with a static scale: the code of zero.
+    pub x_zero_point: i8,
+    /// Plain: f16 or bf16.
+    pub weight_type: DType,
     /// FP8: the accumulation mode.
     pub accumulation: Accumulation,
     /// FP8: experts.
@@ -89,7 +93,13 @@ impl Spec {
         let gated = gates == Gates::Always;
         let (group_size, zero_points) = match family {
             Family::WeightOnly { group_size, zero_points } => (group_size, zero_points),
-            Family::Fp4 | Family::Ternary | Family::Fp8 { .. } => (None, false),
+            Family::W4a8 => (Some(128), false),
+            Family::OwnBlocks
+            | Family::Fp8A16
+            | Family::W8a8
+            | Family::Plain
+            | Family::Ternary
+            | Family::Fp8 { .. } => (None, false),
         };
         Self {
             op,
@@ -112,6 +122,8 @@ impl Spec {
             scale_type: DType::Bf16,
             weight_scales: Granularity::Channel,
             x_scaling: ActivationScaling::Token,
+            x_zero_point: 0,
+            weight_type: DType::Bf16,
             accumulation: Accumulation::Promoted,
             grouping: None,
             norm: false,
@@ -127,15 +139,16 @@ impl Spec {
         spec.gated |= gates != Gates::Never && rng.random_ratio(1, 4);
         match family {
             Family::WeightOnly { .. } => spec.vary_weight_only(rng),
-            Family::Fp4 => spec.vary_fp4(rng),
+            Family::OwnBlocks => spec.vary_epilogue(rng),
+            Family::Fp8A16 => spec.vary_fp8_a16(rng),
+            Family::W8a8 => spec.vary_w8a8(rng),
+            Family::W4a8 => spec.vary_w4a8(rng),
+            Family::Plain => spec.vary_plain(rng),
             Family::Ternary => spec.vary_ternary(rng),
             Family::Fp8 { dense, gemm } => spec.vary_fp8(rng, dense, gemm),
         }
         if spec.gated {
-            spec.activation = match family {
-                Family::Ternary => Activation::ReluSquared,
-                Family::WeightOnly { .. } | Family::Fp4 | Family::Fp8 { .. } => Activation::Silu,
-            };
+            spec.activation = if op == Op::Ternary { Activation::ReluSquared } else { Activation::Silu };
         }
         spec
     }
@@ -147,11 +160,16 @@ impl Spec {
         Self { norm: true, x: if self.x == DType::F16 { self.x } else { DType::Bf16 }, ..self }
     }
 
-    /// How x is scaled, where it has scales, and the experts. Only FP8 has a choice in either.
+    /// How x is scaled, where it has scales, and the experts.
     pub(super) fn scaling_and_grouping(&self) -> (ActivationScaling, Option<Grouping>) {
         match self.op.recipe().family {
             Family::Fp8 { .. } => (self.x_scaling, self.grouping),
-            Family::WeightOnly { .. } | Family::Fp4 | Family::Ternary => (ActivationScaling::Token, None),
+            Family::W8a8 | Family::W4a8 => (self.x_scaling, None),
+            Family::WeightOnly { .. }
+            | Family::OwnBlocks
+            | Family::Fp8A16
+            | Family::Plain
+            | Family::Ternary => (ActivationScaling::Token, None),
         }
     }
 
@@ -163,9 +181,36 @@ impl Spec {
         self.activation = pick(rng, &UNGATED_ACTIVATIONS);
     }
 
-    fn vary_fp4(&mut self, rng: &mut SmallRng) {
+    fn vary_epilogue(&mut self, rng: &mut SmallRng) {
         (self.alpha, self.c) = (rng.random(), !self.gated && rng.random_ratio(1, 3));
         self.activation = pick(rng, &UNGATED_ACTIVATIONS);
+    }
+
+    fn vary_fp8_a16(&mut self, rng: &mut SmallRng) {
+        self.vary_epilogue(rng);
+        self.weight_scales = pick(rng, &[Granularity::Tensor, Granularity::Channel, Granularity::Block]);
+    }
+
+    fn vary_w8a8(&mut self, rng: &mut SmallRng) {
+        self.vary_epilogue(rng);
+        self.x_scaling = pick(rng, &[ActivationScaling::Token, ActivationScaling::Static(0.03125)]);
+        self.x_zero_point = if rng.random() { rng.random() } else { pick(rng, &[0, 0, i8::MIN, i8::MAX]) };
+    }
+
+    fn vary_w4a8(&mut self, rng: &mut SmallRng) {
+        use ActivationScaling::{Static, Tensor, Token};
+        self.vary_epilogue(rng);
+        self.x = pick(rng, &[self.x, self.x, DType::E4m3]);
+        self.x_scaling = pick(rng, &[Token, Token, Tensor, Static(0.0625)]);
+        self.group_size = pick(rng, &[None, Some(128), Some(128), Some(256)]);
+        (self.zero_points, self.act_order) = (rng.random(), rng.random_ratio(1, 4));
+        self.scale_type = pick(rng, &[DType::F16, DType::Bf16, DType::F32]);
+    }
+
+    fn vary_plain(&mut self, rng: &mut SmallRng) {
+        self.vary_epilogue(rng);
+        self.weight_type = pick(rng, &[self.x, self.x, DType::F16, DType::Bf16]);
+        self.y = pick(rng, &[self.y, self.y, DType::F32]);
     }
 
     fn vary_ternary(&mut self, rng: &mut SmallRng) {
@@ -208,9 +253,10 @@ impl fmt::Display for Spec {
         let [m, n, k] = self.shape;
         let mut words = vec![format!("{} {m}x{n}x{k} {}->{} {:?}", self.op, self.x, self.y, self.data)];
         let mut flags = Vec::new();
+        let groups = self.group_size.map_or_else(|| "w=channel".into(), |size| format!("g={size}"));
         match self.op.recipe().family {
             Family::WeightOnly { .. } => {
-                words.push(self.group_size.map_or_else(|| "w=channel".into(), |size| format!("g={size}")));
+                words.push(groups);
                 flags.extend([
                     (self.zero_points, "zero-points"),
                     (self.zeros, "zeros"),
@@ -218,7 +264,15 @@ impl fmt::Display for Spec {
                     (self.act_order, "act-order"),
                 ]);
             }
-            Family::Fp4 => {}
+            Family::OwnBlocks => {}
+            Family::Fp8A16 => words.push(format!("w={:?}", self.weight_scales)),
+            Family::W8a8 if self.x_scaling == ActivationScaling::Token => words.push("x=token".into()),
+            Family::W8a8 => words.push(format!("x={:?} zero-point={}", self.x_scaling, self.x_zero_point)),
+            Family::W4a8 => {
+                words.push(format!("{groups} x={:?}", self.x_scaling));
+                flags.extend([(self.zero_points, "zero-points"), (self.act_order, "act-order")]);
+            }
+            Family::Plain => words.push(format!("w={}", self.weight_type)),
             Family::Ternary if self.weight_scales == Granularity::Block => words.push("w=parts".into()),
             Family::Ternary => words.push(format!("w={:?}", self.weight_scales)),
             Family::Fp8 { .. } => {

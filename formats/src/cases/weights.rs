@@ -5,11 +5,13 @@ use rand::seq::SliceRandom;
 use rayon::prelude::*;
 
 use super::draw::Draw;
-use super::{Data, Op, Spec};
+use super::{Data, Op, Spec, inputs};
 use crate::quantize::Granularity;
 use crate::{
-    Codes, E4m3, FP8_BLOCK, Fp4Scales, Fp4Weights, Fp8Scales, Fp8Weights, Groups, IntWeights, MXFP4_BLOCK,
-    NVFP4_BLOCK, Result, SparseWeights, TernaryWeights, Weights, buffer, threads,
+    A8Input, A8Weights, ActivationScaling, Codes, DType, E4m3, FP8_BLOCK, Fp4Scales, Fp4Weights,
+    Fp8A16Weights, Fp8Scales, Fp8Weights, Groups, Int8Scaling, IntWeights, K_SPAN, KQuantWeights, KScales,
+    MXFP4_BLOCK, NVFP4_BLOCK, PlainWeights, Result, SparseWeights, TernaryWeights, Weights, bf16, buffer,
+    f16, threads,
 };
 
 /// The deviation of real e4m3 weights, which keeps them all under 448.
@@ -48,6 +50,13 @@ impl<'a> Maker<'a> {
             Op::Sparse => SparseWeights::from_dense(&self.fp8(draw, drop_two)?)?.into(),
             Op::Mxfp4 => self.mxfp4(draw)?.into(),
             Op::Nvfp4 => self.nvfp4(draw)?.into(),
+            Op::Q4K => self.k_quant(4, draw)?.into(),
+            Op::Q5K => self.k_quant(5, draw)?.into(),
+            Op::Q6K => self.k_quant(6, draw)?.into(),
+            Op::Fp8A16 => Fp8A16Weights::new(self.fp8(draw, |_, _| ())?).into(),
+            Op::W8a8 => self.w8a8(draw)?.into(),
+            Op::W4a8 => self.w4a8(draw)?.into(),
+            Op::Plain => self.plain(draw)?.into(),
         };
         if self.spec.bias { weights.with_bias(draw.biases(self.shape[0])?) } else { Ok(weights) }
     }
@@ -83,6 +92,65 @@ impl<'a> Maker<'a> {
             weights = weights.with_zero_points(buffer::try_collect(table[0] * table[1], points)?)?;
         }
         Ok(IntWeights { zeros, act_scale: self.act_scale.clone(), ..weights })
+    }
+
+    fn w8a8(&self, draw: &mut Draw) -> Result<A8Weights> {
+        let scales = draw.scales([self.shape[0], 1], self.centre(256.0 / 3.0))?;
+        let integers = IntWeights::new(self.codes(8, draw, |code| code)?, Groups::PerChannel, scales)?;
+        let scaling = match self.spec.x_scaling {
+            ActivationScaling::Static(scale) => {
+                Int8Scaling::Static { scale, zero_point: self.spec.x_zero_point }
+            }
+            ActivationScaling::Tensor
+            | ActivationScaling::Token
+            | ActivationScaling::Block
+            | ActivationScaling::CappedToken(_) => Int8Scaling::Token,
+        };
+        A8Weights::new(integers, A8Input::Int8(scaling))
+    }
+
+    fn w4a8(&self, draw: &mut Draw) -> Result<A8Weights> {
+        let integers = IntWeights { zeros: None, act_scale: None, ..self.int(4, draw)? };
+        A8Weights::new(integers, A8Input::E4m3(self.spec.x_scaling))
+    }
+
+    fn plain(&self, draw: &mut Draw) -> Result<PlainWeights> {
+        let sizes = draw.scales([self.shape[0], 1], self.centre(1.0))?;
+        let values = inputs::values(self.shape, draw, |row, values, _| {
+            values.iter_mut().for_each(|value| *value *= sizes[row]);
+        })?;
+        let (count, values) = (values.len(), values.into_iter());
+        if self.spec.weight_type == DType::F16 {
+            PlainWeights::new(self.shape, buffer::try_collect(count, values.map(f16::from_f32))?)
+        } else {
+            PlainWeights::new(self.shape, buffer::try_collect(count, values.map(bf16::from_f32))?)
+        }
+    }
+
+    /// Exact weights are whole numbers of d up to 256, which bf16 holds.
+    fn k_quant(&self, bits: u32, draw: &mut Draw) -> Result<KQuantWeights> {
+        let [n, k] = self.shape;
+        let (s, t) = match (draw.data, bits) {
+            (Data::Exact, 6) => (-8..=8, -8..=8),
+            (Data::Exact, _) => (0..=4, 0..=31),
+            (Data::Real, 6) => (i8::MIN..=i8::MAX, i8::MIN..=i8::MAX),
+            (Data::Real, _) => (0..=63, 0..=63),
+        };
+        let deviation = f32::from(*s.end()) * (1 << bits) as f32 / 6.0;
+        let units = draw.scales([n, k.div_ceil(K_SPAN)], self.centre(deviation))?;
+        let span = |&d: &f32| {
+            let ratio = if draw.data == Data::Exact {
+                4.0
+            } else {
+                draw.rng.random_range(0.3..0.7) * (1 << bits) as f32
+            };
+            let m = if bits == 6 { 0.0 } else { d * ratio };
+            let multiples = [&s, &s, &t, &t].map(|range| draw.rng.random_range(range.clone()));
+            KScales::new(f16::from_f32(d), f16::from_f32(m), multiples)
+        };
+        let scales = buffer::try_collect(units.len(), units.iter().map(span))?;
+        let rows = draw.rows();
+        KQuantWeights::from_rows(bits, self.shape, |row, codes| rows(row).rng.fill(codes), scales)
     }
 
     fn mxfp4(&self, draw: &mut Draw) -> Result<Fp4Weights> {

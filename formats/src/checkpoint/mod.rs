@@ -72,8 +72,8 @@ impl Checkpoint {
         Ok(Self { path: path.to_owned(), source })
     }
 
-    /// Reads FP8 layers that were made for 16-bit x as [`Weights::Fp8A16`], which only the CPU runs. Without this
-    /// they are [`Weights::Fp8`], which Hopper runs too, and which quantises x.
+    /// Reads FP8 layers that were made for 16-bit x as [`Weights::Fp8A16`]. Without this they are
+    /// [`Weights::Fp8`], which quantises x: faster for long prompts, but less exact, and only for Hopper or the CPU.
     pub fn with_16_bit_x(mut self) -> Self {
         if let Source::Folder(folder) = &mut self.source {
             folder.keeps_16_bit_x = true;

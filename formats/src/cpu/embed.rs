@@ -26,11 +26,7 @@ const VALUES_AT_ONCE: usize = 1 << 18;
 /// ```
 pub fn embed(table: &Weights, ids: Ids, mut y: MatrixMut) -> Result<()> {
     let ([n, k], dtype) = (table.shape(), y.as_matrix().dtype());
-    let rows = match ids {
-        Ids::I32(ids) => rows_named(ids, n),
-        Ids::U32(ids) => rows_named(ids, n),
-        Ids::I64(ids) => rows_named(ids, n),
-    }?;
+    let rows = ids.rows_among(n)?;
     check_matrix("y", y.as_matrix(), [rows.len(), k])?;
     if !matches!(dtype, DType::F16 | DType::Bf16 | DType::F32) {
         return Err(Error::Invalid(format!("y is {dtype}, but embeddings are f16, bf16 or f32")));
@@ -57,6 +53,18 @@ pub fn embed(table: &Weights, ids: Ids, mut y: MatrixMut) -> Result<()> {
         y.fill_rows(first..first + rows.len(), |token, column| values[token * k + column]);
     }
     Ok(())
+}
+
+impl Ids<'_> {
+    /// The rows that they name in a table of `n`.
+    #[doc(hidden)]
+    pub fn rows_among(self, n: usize) -> Result<Vec<usize>> {
+        match self {
+            Ids::I32(ids) => rows_named(ids, n),
+            Ids::U32(ids) => rows_named(ids, n),
+            Ids::I64(ids) => rows_named(ids, n),
+        }
+    }
 }
 
 fn rows_named<T: Copy + Into<i64>>(ids: &[T], n: usize) -> Result<Vec<usize>> {

@@ -61,10 +61,10 @@ impl<'a> Preparation<'a> {
         let description = operation.weights[0].describe();
         let quantizer = description.format.x.quantizer();
         let step = match quantizer {
-            None => match description.int8_x {
-                Some(scaling) => Step::ScaledInt8(scaling),
-                None => description.act_scale.map_or(Step::Ready(XScales::None), Step::Multiply),
-            },
+            None => description.act_scale.map_or(Step::Ready(XScales::None), Step::Multiply),
+            Some(Quantizer::AffineInt8) => {
+                Step::ScaledInt8(description.int8_x.expect("a format says how it scales int8 x"))
+            }
             Some(Quantizer::Int8) if operation.x.dtype() == DType::I8 => Step::Ready(operation.x_scales),
             Some(Quantizer::Int8) => Step::Int8,
             Some(Quantizer::E4m3) if operation.x.dtype() == DType::E4m3 => Step::Ready(operation.x_scales),

@@ -30,6 +30,14 @@ impl Int8Scaling {
         }
     }
 
+    /// z, where every token has the same one, and otherwise 0.
+    pub(crate) fn fixed_zero_point(self) -> i8 {
+        match self {
+            Self::Static { zero_point, .. } => zero_point,
+            Self::Token | Self::AsymmetricToken => 0,
+        }
+    }
+
     /// Turns a token into `q - z`, and returns s. A NaN stays NaN.
     pub(crate) fn round_token(self, values: &mut [f32]) -> f32 {
         let (scale, zero_point) = match self {

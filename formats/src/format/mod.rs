@@ -16,7 +16,7 @@ pub(crate) use codes::unpack;
 pub use groups::Groups;
 pub use int8_scaling::Int8Scaling;
 use lowbit_kernels::layout::Format;
-pub(crate) use packing::{Pack, RowCodes, RowScales};
+pub(crate) use packing::{Pack, RowCodes, RowScales, power_to_take_out};
 pub(crate) use reshaping::{Joining, Reshape, Window, covering, join, join_codes, join_optional};
 pub use scaling::{ActivationScaling, FP8_BLOCK};
 
@@ -27,8 +27,8 @@ pub(crate) trait WeightFormat: Decode + Reshape {
     /// [`Description::activations`], to change.
     fn activations_mut(&mut self) -> Option<&mut ActivationScaling>;
 
-    /// `None` where no kernel takes these weights.
-    fn packer(&self) -> Option<&dyn Pack>;
+    /// Or else why no kernel takes these weights.
+    fn packer(&self) -> Result<&dyn Pack, &'static str>;
 }
 
 /// What generic code may know of a matrix.

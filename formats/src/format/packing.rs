@@ -16,13 +16,20 @@ pub(crate) trait Pack: Sync {
 
     fn row_codes(&self, row: usize) -> RowCodes<'_>;
 
-    /// Changes a row's codes, which are one to a byte, before they are packed in fragment order.
+    /// Changes a row's codes, which have a byte each or more, before they are packed in fragment order.
     fn adjust_codes(&self, _row: usize, _codes: &mut [u8]) {}
 
     fn row_scales(&self, row: usize) -> RowScales<'_>;
 
-    /// For records of pairs of blocks: gives `write` each block's number and its byte, unless that is 0.
-    fn block_bytes(&self, _row: usize, _write: &mut dyn FnMut(usize, u8)) {}
+    /// For records that are not made of a [`RowScales`]: writes the part of a row, which has this place in its row tile, into
+    /// all of that tile's records. They start as zeros.
+    fn write_records(&self, _row: usize, _place: u32, _records: &mut [u8]) {}
+}
+
+/// The channel's scale that leaves a row's largest value from `top`, a power of two, up to twice that.
+pub(crate) fn power_to_take_out(largest: f32, top: f32) -> f32 {
+    let power = f32::from_bits(largest.to_bits() & f32::INFINITY.to_bits());
+    if largest == 0.0 { 1.0 } else { (power / top).max(f32::MIN_POSITIVE) }
 }
 
 /// One row as it is stored. Each byte fills from its lowest bit.
@@ -66,9 +73,7 @@ impl<'a> RowScales<'a> {
     /// Scales and addends that a kernel applies to 16-bit weights. The channel takes a power of two out of
     /// them, so that no weight overflows f16.
     pub fn groups(scales: &'a [f32], addends: &'a [f32]) -> Self {
-        let largest = absmax(scales).max(absmax(addends));
-        let power = f32::from_bits(largest.to_bits() & f32::INFINITY.to_bits());
-        let channel_scale = if largest == 0.0 { 1.0 } else { (power / TOP_POWER).max(f32::MIN_POSITIVE) };
+        let channel_scale = power_to_take_out(absmax(scales).max(absmax(addends)), TOP_POWER);
         Self { scales, addends, factor: channel_scale.recip(), ..Self::channel(channel_scale) }
     }
 }

@@ -179,7 +179,7 @@ impl WeightFormat for Fp4Weights {
         None
     }
 
-    fn packer(&self) -> Option<&dyn Pack> {
-        Some(self)
+    fn packer(&self) -> std::result::Result<&dyn Pack, &'static str> {
+        Ok(self)
     }
 }

@@ -1,6 +1,6 @@
 //! What the kernels take: each row's block scales as bytes, relative to the largest that scales anything.
 
-use lowbit_kernels::layout::{MX_TOP_EXPONENT, NV_TOP_EXPONENT};
+use lowbit_kernels::layout::{MX_TOP_EXPONENT, NV_TOP_EXPONENT, Record, TILE_ROWS};
 
 use super::{Fp4Scales, Fp4Weights, MXFP4_BLOCK, NVFP4_BLOCK};
 use crate::format::{Groups, Pack, RowCodes, RowScales};
@@ -63,21 +63,19 @@ impl Pack for Fp4Weights {
         RowScales::channel(half_top * self.channel_scale(row))
     }
 
-    fn block_bytes(&self, row: usize, write: &mut dyn FnMut(usize, u8)) {
+    fn write_records(&self, row: usize, place: u32, records: &mut [u8]) {
         let Some(top) = self.top_exponent(row) else { return };
         for block in 0..self.blocks_in_row() {
             let Some((exponent, fraction)) = self.scale_parts(row * self.blocks_in_row() + block) else {
                 continue;
             };
             let below_top = (top - exponent).clamp(0, MX_TOP_EXPONENT.into()) as u8;
-            write(
-                block,
-                match self.scales {
-                    Fp4Scales::Mx(_) => MX_TOP_EXPONENT - below_top,
-                    // e4m3's exponents span only 17.
-                    Fp4Scales::Nv { .. } => (NV_TOP_EXPONENT - below_top) << 3 | fraction,
-                },
-            );
+            let pair = block / 2 * TILE_ROWS as usize + Record::slot(place) as usize;
+            records[2 * pair + block % 2] = match self.scales {
+                Fp4Scales::Mx(_) => MX_TOP_EXPONENT - below_top,
+                // e4m3's exponents span only 17.
+                Fp4Scales::Nv { .. } => (NV_TOP_EXPONENT - below_top) << 3 | fraction,
+            };
         }
     }
 }

@@ -150,8 +150,8 @@ impl WeightFormat for Fp8Weights {
         Some(&mut self.activations)
     }
 
-    fn packer(&self) -> Option<&dyn Pack> {
-        Some(self)
+    fn packer(&self) -> std::result::Result<&dyn Pack, &'static str> {
+        Ok(self)
     }
 }
 

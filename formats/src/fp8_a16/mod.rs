@@ -1,14 +1,13 @@
 //! e4m3 weights whose x stays in 16 bits.
 
+mod pack;
+
 use lowbit_kernels::catalog::formats;
-use lowbit_kernels::layout::Format;
 
 use crate::format::{ActivationScaling, Decode, Description, Joining, Pack, Reshape, WeightFormat, Window};
 use crate::{E4m3, Fp8Scales, Fp8Weights, Result};
 
-const FP8_A16: Format = Format { name: "Fp8A16", ..formats::INT8 };
-
-/// e4m3 weights for 16-bit activations: `W[n, k] = value * scale`. Only the CPU runs them.
+/// e4m3 weights for 16-bit activations: `W[n, k] = value * scale`.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Fp8A16Weights {
     /// Without a bias. Its scaling of x is not used.
@@ -48,7 +47,7 @@ impl WeightFormat for Fp8A16Weights {
     fn describe(&self) -> Description<'_> {
         Description {
             name: "fp8-a16",
-            format: FP8_A16,
+            format: formats::FP8_A16,
             takes_f32: false,
             stacks: true,
             act_scale: None,
@@ -61,8 +60,8 @@ impl WeightFormat for Fp8A16Weights {
         None
     }
 
-    fn packer(&self) -> Option<&dyn Pack> {
-        None
+    fn packer(&self) -> std::result::Result<&dyn Pack, &'static str> {
+        Ok(self)
     }
 }
 

@@ -161,7 +161,7 @@ impl WeightFormat for IntWeights {
         None
     }
 
-    fn packer(&self) -> Option<&dyn Pack> {
-        Some(self)
+    fn packer(&self) -> std::result::Result<&dyn Pack, &'static str> {
+        Ok(self)
     }
 }

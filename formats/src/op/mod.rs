@@ -157,7 +157,7 @@ impl<'a> Operation<'a> {
         check_matrix("x", self.x, [m, weights.k()])?;
         let description = weights.describe();
         let ready = match description.format.x {
-            Input::Half => None,
+            Input::Half | Input::Quantized(Quantizer::AffineInt8) => None,
             Input::Quantized(Quantizer::Int8) => Some(DType::I8),
             Input::Quantized(Quantizer::E4m3) => Some(DType::E4m3),
         };
@@ -181,10 +181,12 @@ impl<'a> Operation<'a> {
                 Scaling::ChannelsOrBlocks => {
                     check_length("the tensor of x's scales", scales.len(), m * k.div_ceil(FP8_BLOCK))
                 }
-                Scaling::Channels | Scaling::Groups | Scaling::BlockPairs => Err(Error::Invalid(format!(
-                    "{} weights take no block scales for x; scale it by tensor or token",
-                    weights.format_name()
-                ))),
+                Scaling::Channels | Scaling::Groups | Scaling::BlockPairs | Scaling::SubBlocks(_) => {
+                    Err(Error::Invalid(format!(
+                        "{} weights take no block scales for x; scale it by tensor or token",
+                        weights.format_name()
+                    )))
+                }
             },
         }
     }

@@ -62,6 +62,12 @@ impl Plan<'_> {
         let places = |columns, piece| Places::new(columns, piece, |row, column| format.bit(row, column));
         let swizzled_columns = 8 * SWIZZLED / format.coding.bits as usize;
         match format.coding.order {
+            Order::Fragments if format.is_as_wide_as_x() => {
+                let places = places(format.step_k(), REGISTER / format.x.bytes() as usize);
+                self.each_tile(rows, steps, |tile, rows| {
+                    tile.copy_registers(rows, self.flipped_bits, &places)
+                })
+            }
             Order::Fragments => {
                 let places = places(format.step_k(), REGISTER / format.x.bytes() as usize);
                 let pack_tile = self.fragment_packer()?;
@@ -107,6 +113,7 @@ impl Plan<'_> {
             Input::Half if bits == 8 => Ok(pack_fragments::<2, 1>),
             Input::Half if bits == 4 => Ok(pack_fragments::<2, 2>),
             Input::Quantized(_) if bits == 2 => Ok(pack_fragments::<1, 2>),
+            Input::Quantized(_) if bits == 4 => Ok(pack_fragments::<1, 1>),
             x @ (Input::Half | Input::Quantized(_)) => Err(Error::Invalid(format!(
                 "there is no packer of {bits}-bit codes for {}-byte x",
                 x.bytes()
@@ -199,6 +206,18 @@ impl Tile<'_> {
         for (at, source) in rows.iter().enumerate() {
             let Some(Source { matrix, row, .. }) = *source else { continue };
             self.copy::<SWIZZLED>(matrix.row_codes(row).codes, places.row(at));
+        }
+    }
+
+    /// For codes that fill a register as they are. They are never gathered.
+    fn copy_registers(&mut self, rows: &[Option<Source>], flipped_bits: u8, places: &Places) {
+        let mut line = Vec::new();
+        for (at, source) in rows.iter().enumerate() {
+            let Some(Source { matrix, row, .. }) = *source else { continue };
+            line.clear();
+            line.extend(matrix.row_codes(row).codes.iter().map(|byte| byte ^ flipped_bits));
+            matrix.adjust_codes(row, &mut line);
+            self.copy::<REGISTER>(&line, places.row(at));
         }
     }
 

@@ -1,6 +1,6 @@
 //! Arranges K so that each group of the kernel lies within one logical group.
 
-use lowbit_kernels::layout::Record;
+use lowbit_kernels::layout::{Accumulator, Format, Record};
 
 use crate::limits::{MAX_K, check_range};
 use crate::{Groups, Result};
@@ -22,7 +22,7 @@ pub(super) struct Columns {
 }
 
 impl Columns {
-    pub fn of(k: usize, groups: &Groups, bits: usize) -> Result<Self> {
+    pub fn of(k: usize, groups: &Groups, format: Format) -> Result<Self> {
         match *groups {
             Groups::PerChannel => {
                 Ok(Self { count: k, group_shift: Record::PER_CHANNEL, groups: vec![0], gather: None })
@@ -32,7 +32,7 @@ impl Columns {
             {
                 Ok(Self::in_order(k, size, part))
             }
-            Groups::Size(_) | Groups::Indexed { .. } => Self::gathered(k, groups, bits),
+            Groups::Size(_) | Groups::Indexed { .. } => Self::gathered(k, groups, format),
         }
     }
 
@@ -42,11 +42,15 @@ impl Columns {
     }
 
     /// Sorts columns by group, and pads each group to the kernel's size that wastes least.
-    fn gathered(k: usize, logical: &Groups, bits: usize) -> Result<Self> {
+    fn gathered(k: usize, logical: &Groups, format: Format) -> Result<Self> {
+        let bits = format.coding.bits as usize;
+        // A short accumulator's sums are scaled once in a step.
+        let least = if format.accumulator == Accumulator::Short { format.step_k() as usize } else { 0 };
         let members = logical.members(k);
         let parts = |size: usize| members.iter().map(|columns| columns.len().div_ceil(size)).sum::<usize>();
         let cost = |size: usize| parts(size) * (size * bits + RECORD_BITS);
-        let size = GROUP_SIZES.into_iter().fold(GROUP_SIZES[0], |a, b| if cost(b) < cost(a) { b } else { a });
+        let sizes = GROUP_SIZES.into_iter().filter(|&size| size >= least);
+        let size = sizes.fold(GROUP_SIZES[0], |a, b| if cost(b) < cost(a) { b } else { a });
         let count = parts(size) * size;
         check_range("K, once each group is padded to a multiple of 32,", count as u64, 1, MAX_K as u64)?;
 

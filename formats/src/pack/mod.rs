@@ -9,7 +9,7 @@ use lowbit_kernels::layout::{self, Channel, Format, Record, TILE_ROWS};
 use self::columns::Columns;
 pub use self::columns::PADDING;
 use crate::format::Pack;
-use crate::{Error, Result, Weights, buffer};
+use crate::{Error, Int8Scaling, Result, Weights, buffer};
 
 const TILE: usize = TILE_ROWS as usize;
 
@@ -42,6 +42,8 @@ pub struct Packed {
     pub gather: Option<Vec<u32>>,
     /// The factor of each packed column.
     pub act_scale: Option<Vec<f32>>,
+    /// How x is scaled, where it becomes int8 by a rule other than BitNet's.
+    pub int8_x: Option<Int8Scaling>,
 }
 
 impl Packed {
@@ -58,13 +60,10 @@ pub fn format_of(weights: &Weights) -> Result<Format> {
 }
 
 fn packer(weights: &Weights) -> Result<&dyn Pack> {
-    let refusal = || {
-        Error::Invalid(match weights.format_name() {
-            "plain" => "these weights are not quantised; quantise them first".into(),
-            name => format!("no GPU kernel takes {name} weights; use the CPU device"),
-        })
-    };
-    weights.inner().packer().ok_or_else(refusal)
+    weights.inner().packer().map_err(|obstacle| {
+        let name = weights.format_name();
+        Error::Invalid(format!("only the CPU device runs these {name} weights, since {obstacle}"))
+    })
 }
 
 /// Packs one matrix, or one for each expert, with their gates if the layer is gated.
@@ -73,7 +72,14 @@ pub fn pack(up: &[Weights], gate: Option<&[Weights]>) -> Result<Packed> {
     let first = &up[0];
     let description = first.describe();
     let format = description.format;
-    let columns = Columns::of(first.k(), packer(first)?.record_groups(), format.coding.bits as usize)?;
+    if let Some(other) = up.iter().chain(gate.unwrap_or_default()).find(|other| other.format() != format) {
+        let names = [format, other.format()].map(|format| format.name.to_lowercase());
+        return Err(Error::Invalid(format!(
+            "on a GPU, up and gate must match to be fused, but they are {} and {}; run them as two layers",
+            names[0], names[1]
+        )));
+    }
+    let columns = Columns::of(first.k(), packer(first)?.record_groups(), format)?;
     let (n, k) = (first.n() as u32, columns.count as u32);
     let gated = gate.is_some();
     let row_tiles = layout::row_tiles(n, gated);
@@ -104,6 +110,7 @@ pub fn pack(up: &[Weights], gate: Option<&[Weights]>) -> Result<Packed> {
         channels,
         gather,
         act_scale,
+        int8_x: description.int8_x,
     })
 }
 

@@ -45,15 +45,17 @@ pub(super) fn pack(
         return Ok((record, Vec::new(), channels));
     }
 
-    let middle_code = 1 << (description.format.coding.bits - 1);
+    let middle_code = 1 << (description.format.coding.bits.min(8) - 1);
+    let has_entries = match description.format.scaling {
+        Scaling::Groups | Scaling::ChannelsOrBlocks => true,
+        Scaling::Channels | Scaling::BlockPairs | Scaling::SubBlocks(_) => false,
+    };
     let write_tile = |(records, rows, sources): (&mut [u8], &[Option<RowScales>], &[Option<Source>])| {
         for (at, pair) in rows.iter().zip(sources).enumerate() {
             let (Some(row), Some(source)) = pair else { continue };
             let slot = Record::slot(at as u32) as usize;
-            if description.format.scaling == Scaling::BlockPairs {
-                source.matrix.block_bytes(source.row, &mut |block, byte| {
-                    records[block / 2 * record.bytes() as usize + 2 * slot + block % 2] = byte;
-                });
+            if !has_entries {
+                source.matrix.write_records(source.row, at as u32, records);
                 continue;
             }
             for (bytes, &group) in records.chunks_mut(record.bytes() as usize).zip(&columns.groups) {
@@ -75,15 +77,20 @@ fn leader(row: usize) -> usize {
 
 fn choose_form(description: &Description, rows: &[Option<RowScales>], columns: &Columns) -> Record {
     let any_row = |test: fn(&RowScales) -> bool| rows.iter().flatten().any(test);
+    let own = |float_bytes| Record {
+        float_bytes,
+        group_shift: columns.group_shift,
+        exact_in_bf16: true,
+        ..Record::default()
+    };
     let in_f16 = match description.format.scaling {
+        Scaling::Channels if description.int8_x.is_some_and(|x| x.fixed_zero_point() != 0) => return own(4),
         Scaling::Channels => return Record::default(),
         Scaling::Groups => {
             every_float(rows, columns, |value| value == 0.0 || f16::from_f32(value).to_f32() == value)
         }
-        Scaling::BlockPairs => {
-            let group_shift = columns.group_shift;
-            return Record { float_bytes: 2, group_shift, exact_in_bf16: true, ..Record::default() };
-        }
+        Scaling::BlockPairs => return own(2),
+        Scaling::SubBlocks(kind) => return own(kind.row_bytes()),
         Scaling::ChannelsOrBlocks => {
             // Where only x has block scales, the block-scaled kernel still runs, with records of ones.
             let x_by_block = description.activations == Some(ActivationScaling::Block);

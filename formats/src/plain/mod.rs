@@ -1,6 +1,7 @@
 //! Weights that are not quantised.
 
 mod decode;
+mod pack;
 mod reshape;
 mod rows;
 
@@ -56,7 +57,7 @@ impl PlainValues {
     }
 }
 
-/// A matrix of real numbers: the input of the quantisers.
+/// A matrix of real numbers: the input of the quantisers. A GPU also runs those of 16 bits as they are.
 #[derive(Debug, Clone, PartialEq)]
 pub struct PlainWeights {
     pub(crate) shape: [usize; 2],
@@ -98,7 +99,11 @@ impl WeightFormat for PlainWeights {
     fn describe(&self) -> Description<'_> {
         Description {
             name: "plain",
-            format: formats::PLAIN,
+            format: match self.values {
+                PlainValues::F16(_) => formats::PLAIN_F16,
+                PlainValues::Bf16(_) => formats::PLAIN_BF16,
+                PlainValues::F32(_) => formats::PLAIN,
+            },
             takes_f32: true,
             stacks: false,
             act_scale: None,
@@ -111,7 +116,12 @@ impl WeightFormat for PlainWeights {
         None
     }
 
-    fn packer(&self) -> Option<&dyn Pack> {
-        None
+    fn packer(&self) -> std::result::Result<&dyn Pack, &'static str> {
+        match self.values {
+            PlainValues::F16(_) | PlainValues::Bf16(_) => Ok(self),
+            PlainValues::F32(_) => {
+                Err("they are f32 and not quantised. Round them to f16 or bf16, or quantise them")
+            }
+        }
     }
 }

@@ -41,19 +41,22 @@ pub enum Scheme {
     Mxfp4,
     /// e2m1, with an e4m3 scale for each 16 weights and one more for the tensor.
     Nvfp4,
-    /// As `Int8`, and x becomes int8 with a scale for each token. Only the CPU runs it.
+    /// As `Int8`, and x becomes int8 with a scale for each token.
     W8a8,
 }
 
 impl Scheme {
-    /// The schemes that a GPU runs. Programs try each of them on their device, so it never lists one without a kernel.
-    pub const ALL: &[Self] =
-        &[Self::Int4, Self::Int8, Self::Ternary, Self::Fp8, Self::SparseFp8, Self::Mxfp4, Self::Nvfp4];
-
-    /// Those, and then the schemes that only the CPU runs.
-    pub fn on_cpu() -> impl Iterator<Item = Self> + Clone {
-        Self::ALL.iter().copied().chain([Self::W8a8])
-    }
+    /// Every scheme. Programs try each of them on their device, so each has a GPU kernel.
+    pub const ALL: &[Self] = &[
+        Self::Int4,
+        Self::Int8,
+        Self::Ternary,
+        Self::Fp8,
+        Self::SparseFp8,
+        Self::Mxfp4,
+        Self::Nvfp4,
+        Self::W8a8,
+    ];
 
     /// The name on the command line.
     pub const fn name(self) -> &'static str {
@@ -80,7 +83,7 @@ impl FromStr for Scheme {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        crate::error::find_named("scheme", name, &Vec::from_iter(Self::on_cpu()))
+        crate::error::find_named("scheme", name, Self::ALL)
     }
 }
 

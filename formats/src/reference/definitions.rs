@@ -1,11 +1,13 @@
 //! What each format's stored fields mean.
 
+use lowbit_kernels::layout::KQuant;
+
 use super::numbers::{e2m1_value, e4m3_value};
 use super::scaled::{BLOCK, Scaled};
 use crate::{
-    A8Input, A8Weights, ActivationScaling, Codes, E4m3, Fp4Scales, Fp4Weights, Fp8A16Weights, Fp8Scales,
-    Fp8Weights, Groups, Int8Scaling, IntWeights, PlainValues, PlainWeights, SparseWeights, TernaryWeights,
-    Weights,
+    A8Input, A8Weights, ActivationScaling, Codes, DType, E4m3, Fp4Scales, Fp4Weights, Fp8A16Weights,
+    Fp8Scales, Fp8Weights, Groups, Int8Scaling, IntWeights, KQuantWeights, KScales, PlainValues,
+    PlainWeights, SparseWeights, TernaryWeights, Weights,
 };
 
 /// How a format's weights meet x.
@@ -26,7 +28,8 @@ pub(super) enum Product<'a> {
 }
 
 pub(super) trait Definition {
-    fn product(&self) -> Product<'_>;
+    /// For an x of this type.
+    fn product(&self, x: DType) -> Product<'_>;
 
     /// One output channel's weights.
     fn channel_weights(&self, row: usize) -> Scaled;
@@ -47,6 +50,7 @@ pub(super) fn definition(weights: &Weights) -> &dyn Definition {
         Weights::Fp4(weights) => weights,
         Weights::A8(weights) => weights,
         Weights::Fp8A16(weights) => weights,
+        Weights::KQuant(weights) => weights,
     }
 }
 
@@ -58,8 +62,12 @@ impl Weights {
 }
 
 impl Definition for PlainWeights {
-    fn product(&self) -> Product<'_> {
-        Product::Unrounded
+    fn product(&self, x: DType) -> Product<'_> {
+        match (&self.values, x) {
+            (PlainValues::F32(_), _) | (_, DType::F32) => Product::Unrounded,
+            (PlainValues::F16(_), DType::F16) | (PlainValues::Bf16(_), DType::Bf16) => Product::ExactWeights,
+            (PlainValues::F16(_) | PlainValues::Bf16(_), _) => Product::WeightOnly { act_scale: None },
+        }
     }
 
     fn channel_weights(&self, row: usize) -> Scaled {
@@ -74,7 +82,7 @@ impl Definition for PlainWeights {
 }
 
 impl Definition for IntWeights {
-    fn product(&self) -> Product<'_> {
+    fn product(&self, _: DType) -> Product<'_> {
         Product::WeightOnly { act_scale: self.act_scale.as_deref() }
     }
 
@@ -95,7 +103,7 @@ impl Definition for IntWeights {
 }
 
 impl Definition for TernaryWeights {
-    fn product(&self) -> Product<'_> {
+    fn product(&self, _: DType) -> Product<'_> {
         Product::Int8
     }
 
@@ -105,7 +113,7 @@ impl Definition for TernaryWeights {
 }
 
 impl Definition for Fp8Weights {
-    fn product(&self) -> Product<'_> {
+    fn product(&self, _: DType) -> Product<'_> {
         Product::E4m3(self.activations)
     }
 
@@ -120,7 +128,7 @@ impl Definition for Fp8Weights {
 }
 
 impl Definition for SparseWeights {
-    fn product(&self) -> Product<'_> {
+    fn product(&self, _: DType) -> Product<'_> {
         Product::E4m3(self.activations)
     }
 
@@ -138,7 +146,7 @@ impl Definition for SparseWeights {
 }
 
 impl Definition for Fp4Weights {
-    fn product(&self) -> Product<'_> {
+    fn product(&self, _: DType) -> Product<'_> {
         Product::ExactWeights
     }
 
@@ -156,7 +164,7 @@ impl Definition for Fp4Weights {
 }
 
 impl Definition for A8Weights {
-    fn product(&self) -> Product<'_> {
+    fn product(&self, _: DType) -> Product<'_> {
         match self.input {
             A8Input::Int8(scaling) => Product::ScaledInt8(scaling),
             A8Input::E4m3(scaling) => Product::E4m3(scaling),
@@ -165,24 +173,66 @@ impl Definition for A8Weights {
 
     fn channel_weights(&self, row: usize) -> Scaled {
         let weights = self.integers.channel_weights(row);
-        let largest = weights.largest();
-        if matches!(self.input, A8Input::Int8(_)) || largest == 0.0 {
+        if matches!(self.input, A8Input::Int8(_)) {
             return weights;
         }
-        // The bound on an e4m3 sum is for values in e4m3's range. A power of two brings these there, exactly.
-        let unit = (largest.log2().ceil() - 8.0).exp2();
-        Scaled::new(weights.values.iter().map(|value| value / unit), |_| unit)
+        // The bound on an e4m3 sum is for values in e4m3's range. A step of a code is its least subnormal, 2^-9, and
+        // a power of two brings each block's largest step there, exactly.
+        let IntWeights { groups, codes, scales, .. } = &self.integers;
+        let unit_of = |block: usize| {
+            let columns = block * BLOCK..codes.columns.min((block + 1) * BLOCK);
+            let steps =
+                columns.map(|column| scales[place_of_group(groups, codes.columns, row, column)].abs());
+            f64::from(steps.fold(f32::MIN_POSITIVE, f32::max)).log2().floor().exp2() * 512.0
+        };
+        let units = Vec::from_iter((0..codes.columns.div_ceil(BLOCK)).map(unit_of));
+        let values = weights.values.iter().enumerate().map(|(column, value)| value / units[column / BLOCK]);
+        Scaled::new(values, |block| units[block])
     }
 }
 
 impl Definition for Fp8A16Weights {
-    fn product(&self) -> Product<'_> {
-        Product::Unrounded
+    fn product(&self, _: DType) -> Product<'_> {
+        match self.matrix.scales {
+            Fp8Scales::Tensor(_) | Fp8Scales::Channel(_) => Product::ExactWeights,
+            Fp8Scales::Block(_) => Product::WeightOnly { act_scale: None },
+        }
     }
 
     fn channel_weights(&self, row: usize) -> Scaled {
         Scaled::new(self.matrix.channel_weights(row).into_real().into_iter(), |_| 1.0)
     }
+}
+
+impl Definition for KQuantWeights {
+    fn product(&self, _: DType) -> Product<'_> {
+        Product::WeightOnly { act_scale: None }
+    }
+
+    fn channel_weights(&self, row: usize) -> Scaled {
+        let mut high = self.high.iter().flat_map(|high| codes_in(high, row));
+        let weight = |(column, low): (usize, u8)| {
+            let q = f64::from(low + 16 * high.next().unwrap_or(0));
+            let KScales { d, multiples, .. } = span_of(self, row, column);
+            match self.kind {
+                KQuant::Q4 | KQuant::Q5 => {
+                    f64::from(d) * f64::from(multiples[column / 32 % 2]) * q + self.addend(row, column)
+                }
+                KQuant::Q6 => f64::from(d) * f64::from(multiples[column / 16 % 4]) * (q - 32.0),
+            }
+        };
+        Scaled::new(codes_in(&self.low, row).enumerate().map(weight), |_| 1.0)
+    }
+
+    /// Q6_K's m is zero.
+    fn addend(&self, row: usize, column: usize) -> f64 {
+        let KScales { m, multiples, .. } = span_of(self, row, column);
+        -f64::from(m) * f64::from(multiples[2 + column / 32 % 2])
+    }
+}
+
+fn span_of(weights: &KQuantWeights, row: usize, column: usize) -> KScales {
+    weights.scales[row * weights.low.columns.div_ceil(64) + column / 64]
 }
 
 fn real(value: &E4m3) -> f64 {

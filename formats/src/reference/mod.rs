@@ -152,7 +152,7 @@ impl<'a> Reference<'a> {
     fn before_activation(&self, weights: &Weights, channel: usize, tokens: &[Token]) -> (f64, Vec<Estimate>) {
         let Operation { epilogue, accumulation, x, .. } = *self.operation;
         let definition = definition(weights);
-        let (product, w) = (definition.product(), definition.channel_weights(channel));
+        let (product, w) = (definition.product(x.dtype()), definition.channel_weights(channel));
         let roundings = match product {
             Product::WeightOnly { .. } if !self.exact => {
                 sums::roundings(&w, |column| definition.addend(channel, column), x.dtype())

@@ -160,7 +160,7 @@ impl<'a> MoeReference<'a> {
         let token = |((&row, gates), ups): ((&usize, Vec<Estimate>), Vec<Estimate>)| {
             let inner =
                 gates.into_iter().zip(ups).map(|(gate, up)| gated(block.gating, gate, up).one_of(values));
-            token_for_down(row, inner.collect(), definition(&expert.down).product(), x.dtype())
+            token_for_down(row, inner.collect(), definition(&expert.down).product(x.dtype()), x.dtype())
         };
         rows.iter().zip(gates).zip(ups).map(token).collect()
     }

@@ -42,7 +42,8 @@ impl Token {
     }
 
     fn normed(operation: &Operation, norm: &RmsNorm, row: usize, shared_scale: f32) -> Parts {
-        let (product, given) = (definition(&operation.weights[0]).product(), elements_of(operation.x, row));
+        let (product, given) =
+            (definition(&operation.weights[0]).product(operation.x.dtype()), elements_of(operation.x, row));
         let Some(values) = after_norm(&given, norm) else {
             let is_nan = matches!(product, Product::Int8) && given.iter().any(|value| !value.is_finite());
             let outcome = if is_nan { Outcome::AllNan } else { Outcome::Undefined };
@@ -78,7 +79,8 @@ impl Token {
     }
 
     fn as_given(operation: &Operation, row: usize, shared_scale: f32) -> Parts {
-        let (product, dtype) = (definition(&operation.weights[0]).product(), operation.x.dtype());
+        let (product, dtype) =
+            (definition(&operation.weights[0]).product(operation.x.dtype()), operation.x.dtype());
         let given = elements_of(operation.x, row);
         let as_given = || given.iter().map(|&value| f64::from(value));
         let given_scale = |block: usize| {
@@ -148,7 +150,9 @@ fn dynamic_scale(peak: f32) -> f32 {
 
 /// The one scale of all of x, where the layer finds one.
 pub(super) fn shared_scale(operation: &Operation, norm: Option<&RmsNorm>) -> f32 {
-    let Product::E4m3(ActivationScaling::Tensor) = definition(&operation.weights[0]).product() else {
+    let Product::E4m3(ActivationScaling::Tensor) =
+        definition(&operation.weights[0]).product(operation.x.dtype())
+    else {
         return 1.0;
     };
     let peak = |row: usize| {

@@ -104,8 +104,8 @@ impl WeightFormat for SparseWeights {
         Some(&mut self.activations)
     }
 
-    fn packer(&self) -> Option<&dyn Pack> {
-        Some(self)
+    fn packer(&self) -> std::result::Result<&dyn Pack, &'static str> {
+        Ok(self)
     }
 }
 

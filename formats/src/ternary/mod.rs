@@ -87,7 +87,7 @@ impl WeightFormat for TernaryWeights {
         None
     }
 
-    fn packer(&self) -> Option<&dyn Pack> {
-        Some(self)
+    fn packer(&self) -> std::result::Result<&dyn Pack, &'static str> {
+        Ok(self)
     }
 }

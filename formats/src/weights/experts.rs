@@ -5,8 +5,8 @@ use crate::format::Joining;
 use crate::limits::{MAX_EXPERTS, check_range};
 use crate::{Error, Result};
 
-/// Experts of one shape that run in one launch: all dense FP8, or all 2:4 sparse. The CPU also takes 4-bit floats,
-/// W8A8, W4A8 and FP8 with 16-bit x.
+/// Experts of one shape that run in one launch: all dense FP8, all 2:4 sparse, or all of one kind of 4-bit floats,
+/// W8A8, W4A8 or FP8 with 16-bit x.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Experts {
     experts: Vec<Weights>,

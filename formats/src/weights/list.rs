@@ -111,4 +111,6 @@ formats! {
     A8(crate::a8::A8Weights),
     /// e4m3 with 16-bit x.
     Fp8A16(crate::fp8_a16::Fp8A16Weights),
+    /// GGUF's Q4_K, Q5_K or Q6_K, with 16-bit x.
+    KQuant(crate::k_quant::KQuantWeights),
 }

@@ -21,8 +21,8 @@ impl Weights {
         self.shape()[1]
     }
 
-    /// `plain`, `int4`, `int8`, `ternary`, `fp8`, `sparse-fp8`, `mxfp4`, `nvfp4`, `fp8-a16`, `w8a8` (int8 x) or
-    /// `w4a8` (e4m3 x). The other pairs of integer weights and 8-bit x are `w8a8-fp8` and `w4a8-int8`.
+    /// `plain`, `int4`, `int8`, `ternary`, `fp8`, `sparse-fp8`, `mxfp4`, `nvfp4`, `q4_k`, `q5_k`, `q6_k`, `fp8-a16`,
+    /// `w8a8` (int8 x) or `w4a8` (e4m3 x). The other pairs of integer weights and 8-bit x are `w8a8-fp8` and `w4a8-int8`.
     pub fn format_name(&self) -> &'static str {
         self.describe().name
     }
@@ -38,9 +38,9 @@ impl Weights {
         self.describe().activations
     }
 
-    /// Whether any GPU kernel takes this format. The CPU runs every one.
+    /// Whether any GPU kernel takes these weights. None takes f32, or the rarer forms of W8A8 and W4A8. The CPU runs them all.
     pub fn has_gpu_kernel(&self) -> bool {
-        self.inner().packer().is_some()
+        self.inner().packer().is_ok()
     }
 
     pub(crate) fn describe(&self) -> Description<'_> {

@@ -21,7 +21,7 @@ fn source(dtype: Dtype) -> Model {
 #[test]
 fn every_scheme_reads_back_whole_and_sharded() {
     let overrides = [(Scheme::Int4, Some(32)), (Scheme::Int8, Some(128)), (Scheme::Fp8, Some(128))];
-    let requests = Scheme::on_cpu().map(|scheme| (scheme, None)).chain(overrides);
+    let requests = Scheme::ALL.iter().copied().map(|scheme| (scheme, None)).chain(overrides);
     for (index, (scheme, group_size)) in requests.flat_map(|request| [request; 3]).enumerate() {
         let folder = source([Dtype::F16, Dtype::BF16, Dtype::F32][index % 3]).save();
         fs::write(folder.path().join("tokenizer.json"), "{}").unwrap();

@@ -153,8 +153,9 @@ fn mutated_models_never_panic() {
             mutate_bytes(&mut bytes, rng);
             fs::write(file, bytes).unwrap();
         }
-        let outcome =
-            catch_unwind(AssertUnwindSafe(|| exercise(folder.path(), Scheme::on_cpu().choose(rng).unwrap())));
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            exercise(folder.path(), Scheme::ALL.iter().copied().choose(rng).unwrap())
+        }));
         loaded += u64::from(outcome.unwrap_or_else(|_| panic!("case {case}, from `{variant}`, panicked")));
     }
     assert!(

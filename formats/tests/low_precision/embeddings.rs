@@ -17,7 +17,7 @@ fn every_format_gives_the_rows_that_the_reference_does() {
     let plain = table([11, K]);
     // More tokens than are decoded at once.
     let ids = Vec::from_iter((0..1000).map(|token| token * token % 11));
-    let quantized = Scheme::on_cpu().map(|scheme| quantize(&plain, scheme, None).unwrap());
+    let quantized = Scheme::ALL.iter().copied().map(|scheme| quantize(&plain, scheme, None).unwrap());
     for weights in quantized.chain([plain.clone().into()]) {
         let mut y = vec![f32::NAN; ids.len() * K];
         cpu::embed(&weights, Ids::I64(&ids), MatrixMut::new(&mut y, [ids.len(), K]).unwrap()).unwrap();

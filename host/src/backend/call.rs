@@ -3,8 +3,8 @@
 //! Each address is aligned to its element, and each stride is at least a row. Nothing wider is promised.
 //! No output has a byte in common with another operand, except that c may be y.
 
-use lowbit_formats::ActivationScaling;
 use lowbit_formats::op::{Accumulation, Epilogue};
+use lowbit_formats::{ActivationScaling, DType};
 use lowbit_kernels::layout::Quantizer;
 
 use super::choice::Choice;
@@ -81,5 +81,14 @@ pub struct QuantizeCall {
     /// How to scale e4m3; `None` for int8, which is scaled by token.
     pub scaling: Option<ActivationScaling>,
     /// Where the work is queued.
+    pub stream: RawStream,
+}
+
+/// A lookup of at least one row, whose operands have been checked.
+#[derive(Clone, Copy, Debug)]
+pub struct LookupCall {
+    pub m: usize,
+    pub ids: Option<(u64, DType)>,
+    pub y: Operand,
     pub stream: RawStream,
 }

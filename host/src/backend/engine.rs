@@ -2,7 +2,7 @@
 
 use lowbit_formats::op::RmsNorm;
 
-use super::call::{Call, Options};
+use super::call::{Call, LookupCall, Options};
 use super::choice::Choice;
 use super::task::Task;
 use crate::error::Result;
@@ -32,4 +32,8 @@ pub trait Engine: Send + Sync {
     /// # Safety
     /// As for `Linear::launch`.
     unsafe fn launch(&self, call: &Call) -> Result<()>;
+
+    /// # Safety
+    /// As for `Linear::launch_lookup`. The layer is one matrix, with no gate and no `act_scale`.
+    unsafe fn look_up(&self, call: &LookupCall) -> Result<()>;
 }

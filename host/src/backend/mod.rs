@@ -11,6 +11,7 @@ pub mod decode;
 mod engine;
 pub mod hopper;
 mod interface;
+mod lookup;
 mod machine;
 pub mod mma;
 mod moe;
@@ -30,7 +31,7 @@ mod winners;
 mod with_decode;
 
 pub use call::WORKSPACE_ALIGNMENT;
-pub(crate) use call::{Call, Options, QuantizeCall, RoutingAt};
+pub(crate) use call::{Call, LookupCall, Options, QuantizeCall, RoutingAt};
 pub use choice::Choice;
 pub use coefficients::Coefficients;
 pub(crate) use engine::Engine;

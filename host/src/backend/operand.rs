@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use lowbit_formats::{DType, FP8_BLOCK};
-use lowbit_kernels::params::{Matrix, Number, SCALE_BLOCK, Scales};
+use lowbit_kernels::params::{Matrix, Number, Reals, SCALE_BLOCK, Scales};
 
 use crate::error::{Error, Result};
 
@@ -47,6 +47,13 @@ impl Operand {
             columns,
             number,
         })
+    }
+
+    /// The same for a kernel that takes f32 too.
+    pub(super) fn reals(self, columns: u32) -> Result<Reals> {
+        let is_f32 = self.dtype == DType::F32;
+        let halves = Self { dtype: DType::F16, stride: 2 * self.stride, ..self };
+        Ok(Reals { matrix: if is_f32 { halves } else { self }.matrix(columns)?, is_f32: is_f32.into() })
     }
 
     pub(crate) fn region(self, [rows, columns]: [usize; 2]) -> Region {

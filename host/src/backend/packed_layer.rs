@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use lowbit_formats::op::{Accumulation, Activation, RmsNorm};
 use lowbit_formats::{ActivationScaling, Weights, pack};
-use lowbit_kernels::catalog::Method;
+use lowbit_kernels::catalog::{Job, Method};
 use lowbit_kernels::layout::{Accumulator, Input, Quantizer, STEP_X_BYTES, Scaling};
 use lowbit_kernels::params::{
     self, Matrix, Norm, Number, Output, Problem, Routing, SCALE_BLOCK, Scales, VECTOR,
 };
 
-use super::call::{Call, Options};
+use super::call::{Call, LookupCall, Options};
 use super::choice::Choice;
 use super::engine::Engine;
 use super::interface::{PackedOperands, Tiled};
@@ -75,15 +75,7 @@ impl<B: Tiled> PackedLayer<B> {
     /// Refuses weights for which the card has no kernel.
     pub fn check_takes(gpu: &Gpu, weights: &Weights) -> Result<()> {
         let name = weights.format_name();
-        let format = pack::format_of(weights).map_err(|_| {
-            Error::Unsupported(match weights {
-                Weights::Plain(_) => {
-                    "these weights are not quantised, and no GPU kernel takes such; quantise them, or use the CPU device"
-                        .into()
-                }
-                _ => format!("no GPU kernel takes {name} weights; use the CPU device"),
-            })
-        })?;
+        let format = pack::format_of(weights).map_err(|refusal| Error::Unsupported(refusal.to_string()))?;
         if B::takes(format) { Ok(()) } else { Err(gpu.no_kernel_for(name)) }
     }
 
@@ -100,14 +92,20 @@ impl<B: Tiled> PackedLayer<B> {
         }
     }
 
+    fn x_scaling(&self, options: &Options) -> Result<XScaling> {
+        self.weights.int8_x.map_or_else(|| XScaling::of(options.activations), XScaling::of_int8)
+    }
+
     fn method(&self, form: CallForm, options: &Options) -> Method {
         let Shape { format, record, .. } = self.weights.shape;
         match (format.scaling, format.accumulator) {
-            (Scaling::Groups, _) => {
+            (Scaling::Groups, Accumulator::Short) => Method::Summed,
+            (Scaling::Groups, Accumulator::F32 | Accumulator::I32 { .. }) => {
                 let exact_in_x = record.float_bytes == 2 && (form.x == Number::F16 || record.exact_in_bf16);
                 if exact_in_x { Method::Native } else { Method::Precise }
             }
             (Scaling::BlockPairs, _) => Method::Native,
+            (Scaling::SubBlocks(_), _) => Method::Precise,
             (Scaling::ChannelsOrBlocks, _) if form.block_scales || record.float_bytes != 0 => {
                 Method::BlockScaled
             }
@@ -137,7 +135,7 @@ impl<B: Tiled> PackedLayer<B> {
         let may_quantize = self.quantizer_for(form.x).is_some()
             && form.aligned
             && self.weights.takes_x_as_it_is()
-            && XScaling::of(options.activations)? == XScaling::BY_TOKEN
+            && self.x_scaling(options)? == XScaling::BY_TOKEN
             && B::can_quantize(&self.planner.task(request));
         let request = Request { may_quantize, ..request };
         let (task, has_order) = (self.planner.task(request), self.weights.columns.bytes() != 0);
@@ -195,7 +193,7 @@ impl<B: Tiled> PackedLayer<B> {
             Matrix { address: call.workspace, pitch: self.copy_pitch(), columns: weights.packed_k, ..from };
         let mut quantizing = None;
         if let Some(quantizer) = quantizer {
-            let scaling = XScaling::of(call.options.activations)?;
+            let scaling = self.x_scaling(&call.options)?;
             to.number = Number::quantized_by(quantizer);
             scales = scaling.at(call.workspace + u64::from(m) * to.pitch).scales(weights.packed_k);
             if scaling == XScaling::Block {
@@ -216,13 +214,15 @@ impl<B: Tiled> PackedLayer<B> {
         // The block-scaled kernels apply any scales of x in their inner loop.
         let in_loop = method.has_block_scales() && scales.address != 0;
         let ones = Scales { address: weights.ones.address(), ..Scales::default() };
+        let y = call.y.reals(weights.n)?;
         Ok(Problem {
             packed: weights.packed(),
             x,
             block_scales: if in_loop { scales } else { ones },
             m: call.m as u32,
             output: Output {
-                y: call.y.matrix(weights.n)?,
+                y: y.matrix,
+                y_is_f32: y.is_f32,
                 c: call.c.map(|c| c.matrix(weights.n)).transpose()?.unwrap_or_default(),
                 token_scales: if in_loop { Scales::default() } else { scales },
                 alpha: epilogue.alpha * self.norm.as_ref().map_or(1.0, |norm| norm.gain),
@@ -277,9 +277,10 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
         let (quantizer, normed) = (self.weights.shape.format.x.quantizer(), self.norm.is_some());
         let mut kernels = BTreeSet::from_iter(prologue::kernels(&self.gpu, quantizer, normed)?);
         if quantizer.is_some() {
-            let scaling = XScaling::of(options.activations)?;
+            let scaling = self.x_scaling(options)?;
             kernels.extend(prologue::scale_kernels(&self.gpu, scaling, normed)?.into_iter().flatten());
         }
+        kernels.insert(prologue::kernel_for(&self.gpu, Job::Lookup)?);
         if !normed {
             // For x that is quantised already, but misaligned.
             kernels.insert(prologue::kernel(&self.gpu, None, false)?);
@@ -321,6 +322,11 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
     fn choices(&self, call: &Call) -> Result<Option<(Task, Vec<Choice>)>> {
         let task = self.planner.task(self.request_of(call)?);
         Ok(Some((task, self.planner.ranked(&task).into_iter().map(Into::into).collect())))
+    }
+
+    unsafe fn look_up(&self, call: &LookupCall) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { super::lookup::launch(&self.gpu, &self.weights, call) }
     }
 
     unsafe fn launch(&self, call: &Call) -> Result<()> {

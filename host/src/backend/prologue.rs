@@ -66,7 +66,7 @@ pub fn scale_kernels(gpu: &Gpu, scaling: XScaling, normed: bool) -> Result<Optio
             let find = if normed { Job::NormedTensorScale } else { Job::TensorScale };
             Ok(Some([kernel_for(gpu, Job::TensorScale)?, kernel_for(gpu, find)?]))
         }
-        XScaling::Token { .. } | XScaling::Block | XScaling::Fixed(_) => Ok(None),
+        XScaling::Token { .. } | XScaling::Block | XScaling::Fixed { .. } => Ok(None),
     }
 }
 
@@ -118,7 +118,7 @@ impl Prologue {
         let stretches = to.columns.div_ceil(QUANTIZE_COLUMNS);
         let are_few = to.columns <= FEW_ROWS_COLUMNS && m <= queue.sm_count / stretches;
         // A ternary product is so short that on one stretch this kernel's larger blocks cost it more than they save.
-        let gains = stretches > 1 || quantizing.quantizer == Quantizer::E4m3;
+        let gains = stretches > 1 || quantizing.quantizer != Quantizer::Int8;
         let kernel = Job::FewRows(quantizing.quantizer).kernel(queue.gpu.target());
         kernel.filter(|_| is_plain && are_few && gains).zip(Some(stretches))
     }
@@ -147,7 +147,8 @@ impl Prologue {
             match scaling {
                 XScaling::Tensor => params.source = ScaleSource::Stored,
                 XScaling::Block => params.source = ScaleSource::Block,
-                XScaling::Fixed(scale) => {
+                XScaling::Fixed { scale, zero_point } => {
+                    params.zero_point = zero_point.into();
                     params.source = ScaleSource::Fixed;
                     params.fixed_scale = scale;
                 }
@@ -185,7 +186,7 @@ pub unsafe fn quantize(gpu: &Gpu, call: &QuantizeCall) -> Result<()> {
     unsafe { gpu.queue(call.stream, true, |queue| prologue.launch(queue)) }
 }
 
-/// No format gathers and quantises yet, so no layer's test reaches the two together.
+/// No format has both factors and a quantiser, so no layer's test reaches all three together.
 #[cfg(all(test, feature = "emulator"))]
 mod tests {
     use lowbit_formats::quantize::activations::{to_fp8, to_int8};

@@ -1,6 +1,6 @@
 //! A layer's packed weights on a card.
 
-use lowbit_formats::{Weights, pack};
+use lowbit_formats::{Int8Scaling, Weights, pack};
 use lowbit_kernels::layout::{Scaling, TILE_ROWS};
 use lowbit_kernels::params::{Packed, VECTOR, ZERO_COLUMN};
 
@@ -25,6 +25,8 @@ pub struct DeviceWeights {
     pub factors: Allocation,
     /// A record of ones, for whichever of the weights and x has no block scales when the other has.
     pub ones: Allocation,
+    /// How x is scaled, where the weights decide that and not the call.
+    pub int8_x: Option<Int8Scaling>,
     /// The host's copies of the prologue's two tables, from which a norm's is made.
     gather: Option<Vec<u32>>,
     act_scale: Option<Vec<f32>>,
@@ -40,6 +42,7 @@ impl DeviceWeights {
             k: up[0].k() as u32,
             columns: gpu.upload_immutable(&whole_vectors(packed.gather.as_deref(), ZERO_COLUMN))?,
             factors: gpu.upload_immutable(&whole_vectors(packed.act_scale.as_deref(), 0.0))?,
+            int8_x: packed.int8_x,
             gather: packed.gather,
             act_scale: packed.act_scale,
             ..Self::over(gpu, shape, [packed.n, packed.k], arrays)?
@@ -55,7 +58,7 @@ impl DeviceWeights {
     ) -> Result<Self> {
         let ones: &[f32] = match shape.format.scaling {
             Scaling::ChannelsOrBlocks => &[1.0; TILE_ROWS as usize],
-            Scaling::Channels | Scaling::Groups | Scaling::BlockPairs => &[],
+            Scaling::Channels | Scaling::Groups | Scaling::BlockPairs | Scaling::SubBlocks(_) => &[],
         };
         Ok(Self {
             shape,
@@ -68,6 +71,7 @@ impl DeviceWeights {
             columns: gpu.allocate(0)?,
             factors: gpu.allocate(0)?,
             ones: gpu.upload_immutable(ones)?,
+            int8_x: None,
             gather: None,
             act_scale: None,
         })

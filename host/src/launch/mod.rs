@@ -22,11 +22,13 @@
 //! ```
 
 mod checks;
+mod lookup;
 mod moe;
 mod operands;
 mod quantizer;
 
 pub(crate) use checks::{check_address, check_in_place, check_outputs_apart, check_workspace};
+pub use lookup::Lookup;
 pub use moe::MoeLaunch;
 pub use operands::{Launch, Routing};
 pub(crate) use quantizer::quantize_on;

@@ -1,14 +1,15 @@
 //! What a layer accepts. The rules are the same on every device, so what runs on one runs on the others.
 
-use lowbit_formats::DType::{Bf16, E4m3, F16, I8};
+use lowbit_formats::DType::{Bf16, E4m3, F16, F32, I8, I32, I64, U32};
+use lowbit_formats::limits::check_tokens;
 use lowbit_formats::op::RmsNorm;
 use lowbit_formats::{ActivationScaling, DType, Weights};
 use lowbit_kernels::layout::{Input, Outputs, Quantizer, Scaling};
 
-use crate::backend::{Call, Options, Region, RoutingAt, XScaling};
+use crate::backend::{Call, LookupCall, Operand, Options, Region, RoutingAt, XScaling};
 use crate::error::{Result, ensure};
 use crate::launch::{
-    Launch, Routing, ScalesAt, check_address, check_in_place, check_outputs_apart, check_workspace,
+    Launch, Lookup, Routing, ScalesAt, check_address, check_in_place, check_outputs_apart, check_workspace,
 };
 
 const HALVES: &[DType] = &[F16, Bf16];
@@ -22,9 +23,12 @@ pub struct Contract {
     format: &'static str,
     gated: bool,
     normed: bool,
+    has_act_scale: bool,
     x_types: &'static [DType],
     /// `None` where y has x's type.
     y_types: Option<&'static [DType]>,
+    /// Whether it may be f32 besides.
+    gives_f32: bool,
     takes_block_scales: bool,
 }
 
@@ -32,18 +36,18 @@ impl Contract {
     pub fn of(weights: &Weights, gated: bool, experts: Option<usize>) -> Self {
         let (format, [n, k]) = (weights.format(), weights.shape());
         let x_types: &[DType] = match format.x {
-            Input::Half => HALVES,
+            Input::Half | Input::Quantized(Quantizer::AffineInt8) => HALVES,
             Input::Quantized(Quantizer::Int8) => &[F16, Bf16, I8],
             Input::Quantized(Quantizer::E4m3) => &[F16, Bf16, E4m3],
         };
         let y_types: Option<&[DType]> = match format.y {
-            Outputs::LikeX => None,
+            Outputs::LikeX | Outputs::LikeXOrF32 => None,
             Outputs::Halves => Some(HALVES),
             Outputs::HalvesOrE4m3 => Some(&[F16, Bf16, E4m3]),
         };
         let takes_block_scales = match format.scaling {
             Scaling::ChannelsOrBlocks => true,
-            Scaling::Channels | Scaling::Groups | Scaling::BlockPairs => false,
+            Scaling::Channels | Scaling::Groups | Scaling::BlockPairs | Scaling::SubBlocks(_) => false,
         };
         Self {
             n,
@@ -52,8 +56,10 @@ impl Contract {
             format: weights.format_name(),
             gated,
             normed: false,
+            has_act_scale: matches!(weights, Weights::Int(integers) if integers.act_scale().is_some()),
             x_types,
             y_types,
+            gives_f32: format.y.include_f32(),
             takes_block_scales,
         }
     }
@@ -123,6 +129,29 @@ impl Contract {
         Ok(Some(call))
     }
 
+    /// The same for a lookup.
+    pub fn reduce_lookup(&self, &Lookup { m, ids, y, stream }: &Lookup) -> Result<Option<LookupCall>> {
+        ensure!(
+            !self.gated && self.experts.is_none(),
+            "a layer that is gated or has experts is no single table of rows"
+        );
+        ensure!(!self.has_act_scale, "these weights have an act_scale, so their rows are no embeddings");
+        y.check_type("y", &[F16, Bf16, F32], "a lookup")?;
+        check_tokens(m)?;
+        ensure!(ids.is_some() || m <= self.n, "{m} rows are asked for, but the weights have {}", self.n);
+        if m == 0 {
+            return Ok(None);
+        }
+        let y = y.checked("y", [m, self.k])?;
+        if let Some((address, dtype)) = ids {
+            let ids = Operand { address, dtype, stride: m };
+            ids.check_type("the tensor of ids", &[I32, U32, I64], "a lookup")?;
+            let ids = ids.checked("the tensor of ids", [1, m])?.region([1, m]);
+            check_outputs_apart(y.region([m, self.k]), (0, 0), &[("the tensor of ids", Some(ids))])?;
+        }
+        Ok(Some(LookupCall { m, ids, y, stream }))
+    }
+
     fn check_overlaps(&self, call: &Call, workspace_bytes: usize) -> Result<()> {
         let (x_shape, y_shape) = ([call.m, self.k], [call.m, self.n]);
         let table = call.routing.map(|routing| {
@@ -148,6 +177,7 @@ impl Contract {
         }
         match self.y_types {
             Some(y_types) => y.check_type("y", y_types, self.format)?,
+            None if self.gives_f32 => y.check_type("y", &[x.dtype, F32], self.format)?,
             None => {
                 ensure!(
                     y.dtype == x.dtype,

@@ -17,7 +17,7 @@ impl Linear {
 
     /// As [`Self::forward`], for any [`Input`] and output type. Rows that belong to no expert are zero.
     ///
-    /// int4 and int8 layers give x's type; ternary ones f16 or bf16; FP8 and sparse ones those or e4m3.
+    /// Most layers give x's type, and plain ones also f32. Ternary and W4A8 ones give f16 or bf16; FP8 and sparse ones those or e4m3.
     pub fn forward_as<'a, Y: Float>(&self, input: impl Into<Input<'a>>) -> Result<Tensor<Y>> {
         let input = input.into();
         self.check_x(input.x)?;

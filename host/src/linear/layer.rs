@@ -31,7 +31,7 @@ pub struct Linear {
 pub(super) struct Shared {
     pub gpu: Option<Gpu>,
     pub contract: Contract,
-    engine: Box<dyn Engine>,
+    pub engine: Box<dyn Engine>,
     /// The word in which experts report a bad routing table.
     status: Option<Arc<Buffer>>,
 }
@@ -58,7 +58,7 @@ impl Linear {
     /// Packs the weights and copies them to the device.
     ///
     /// # Errors
-    /// FP8 and sparse weights need Hopper or the CPU, and weights that are not quantised need the CPU.
+    /// Weights whose x becomes e4m3 need Hopper or the CPU, and [a few](Weights::has_gpu_kernel), such as f32, need the CPU.
     pub fn new(device: &Device, weights: &Weights) -> Result<Self> {
         Self::from_parts(device, from_ref(weights), None, false)
     }

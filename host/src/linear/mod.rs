@@ -4,6 +4,7 @@ mod contract;
 mod forward;
 mod input;
 mod layer;
+mod lookup;
 
 pub use input::Input;
 pub use layer::{Gated, Linear, StackOrder};

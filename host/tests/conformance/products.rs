@@ -18,6 +18,8 @@ enum Kind {
     S8,
     E4m3,
     Sparse,
+    /// With A in registers.
+    E4m3Fragment,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,7 +32,7 @@ enum Data {
 
 impl Kind {
     fn format(self) -> Option<Format> {
-        [Some(F16), Some(BF16), None, Some(E4M3), Some(E4M3)][self as usize]
+        [Some(F16), Some(BF16), None, Some(E4M3), Some(E4M3), Some(E4M3)][self as usize]
     }
 
     fn bytes(self) -> usize {
@@ -207,8 +209,14 @@ fn wgmma(note: &str, problem: &Problem, [a_swizzle, b_swizzle]: [usize; 2], add:
     input.resize(WGMMA_INPUT[3] as usize, 0);
     input.extend(&shared);
 
-    let entry =
-        ["probe_wgmma_f16", "probe_wgmma_bf16", "probe_wgmma_i8", "probe_wgmma_e4m3", "probe_wgmma_sparse"];
+    let entry = [
+        "probe_wgmma_f16",
+        "probe_wgmma_bf16",
+        "probe_wgmma_i8",
+        "probe_wgmma_e4m3",
+        "probe_wgmma_sparse",
+        "probe_wgmma_e4m3_fragment",
+    ];
     let name =
         format!("wgmma {kind:?} {note}, N = {width}, swizzles {a_swizzle} and {b_swizzle}, add = {add}");
     let mut case = Case::new(name, entry[kind as usize], 128, input, problem.wants(&places, add));
@@ -219,8 +227,8 @@ fn wgmma(note: &str, problem: &Problem, [a_swizzle, b_swizzle]: [usize; 2], add:
 }
 
 /// A quarter of the table of every e4m3 code times every other, with one product in each sum.
-fn e4m3_table(quarter: u32) -> Case {
-    let mut problem = Problem::random(Kind::E4m3, Data::Whole, [64, 256, 2]);
+fn e4m3_table(kind: Kind, quarter: u32) -> Case {
+    let mut problem = Problem::random(kind, Data::Whole, [64, 256, 2]);
     for (rows, first) in [(&mut problem.a, 64 * quarter), (&mut problem.b, 0)] {
         for (row, code) in rows.iter_mut().zip(first..) {
             row.fill(0);
@@ -242,7 +250,7 @@ pub fn cases() -> Vec<Case> {
     for kind in [Kind::F16, Kind::Bf16] {
         cases.extend([mma(kind, Data::Whole), mma(kind, Data::Real)]);
     }
-    for kind in [Kind::F16, Kind::Bf16, Kind::S8, Kind::E4m3, Kind::Sparse] {
+    for kind in [Kind::F16, Kind::Bf16, Kind::S8, Kind::E4m3, Kind::Sparse, Kind::E4m3Fragment] {
         // The sparse instruction's B is too deep for the narrowest swizzle.
         let narrowest = if kind == Kind::Sparse { 64 } else { 32 };
         let swizzles = [[128, 128], [0, 0], [32, narrowest], [64, 64], [128, 128], [64, 128]];
@@ -257,6 +265,9 @@ pub fn cases() -> Vec<Case> {
             cases.push(wgmma("real", &Problem::random(kind, Data::Real, [64, 16, 2]), [128, 128], true));
         }
     }
-    cases.extend((0..4).map(e4m3_table).chain([sparse_nan()]));
+    for kind in [Kind::E4m3, Kind::E4m3Fragment] {
+        cases.extend((0..4).map(|quarter| e4m3_table(kind, quarter)));
+    }
+    cases.push(sparse_nan());
     cases
 }

@@ -6,7 +6,7 @@ mod entries;
 pub mod formats;
 
 use crate::layout::Format;
-use crate::layout::Quantizer::{self, E4m3, Int8};
+use crate::layout::Quantizer::{self, AffineInt8, E4m3, Int8};
 pub use crate::method::Method;
 use crate::params::{Number, RouterTile, NARROW_EXPERT_TOKENS};
 use crate::target::{Card, Sm80, Sm90a, Target};
@@ -14,16 +14,21 @@ use crate::target::{Card, Sm80, Sm90a, Target};
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
 #[allow(unused_imports)]
 use crate::{
+    a8::{InParts, W4A8, W8A8},
     bitnet::BitnetParams,
     conformance::{copies, products, threads, ProbeParams},
     fp4::Fp4,
     fp8::{BlockScaled, Dense, Fast, Promoted, Swapped},
+    fp8_a16::{Rounded, Scaled, Widened},
+    k_quant::{KCodes, KWeights},
     moe::product::{DenseBytes, Expanding, Joint, SparseBytes, Widening},
-    moe::queued::{Promoting, Scaling},
+    moe::queued::{Promoting, Scaling, Summing},
     moe::{choose::choose, combine::combine, logits::logits, ready::ready, sort::sort},
     params::{
-        ChooseParams, CombineParams, LogitsParams, NormedParams, PrologueParams, ReadyParams, SortParams,
+        ChooseParams, CombineParams, LogitsParams, LookupParams, NormedParams, PrologueParams, ReadyParams,
+        SortParams,
     },
+    plain::Plain,
     prologue::rows::{self, prologue},
     prologue::{few_rows, normed_rows},
     read_limit::ReadParams,
@@ -86,7 +91,7 @@ pub struct ExpertProduct {
     pub format: Format,
     /// The x that it takes.
     pub x: Number,
-    /// Its inner loop. Only [`Method::Precise`] takes addends.
+    /// Its inner loop. Only [`Method::Precise`] takes groups' addends.
     pub method: Method,
     /// The most tokens of its tile.
     pub tokens: u32,
@@ -124,10 +129,14 @@ pub enum Job {
     Sort,
     /// As `Prologue` and `NormedPrologue`, for visits.
     Ready,
+    /// The same with W8A8's quantiser.
+    ReadyAffine,
     /// Adds up each token's weighted outputs.
     Combine,
     /// The same where each is left in slices of f32.
     CombineSlices,
+    /// Writes rows of a layer's weights as real numbers.
+    Lookup,
     /// Only reads, as a yardstick.
     ReadLimit,
     /// Tests instructions. Only tests embed its PTX.
@@ -155,9 +164,9 @@ impl Job {
 catalog! {
   products {
     "sm90-int4-f16" Hopper INT4 F16 {
-        int4_f16_summed_8: Summed 8 = Summed<F16, 4, 4>;
-        int4_f16_summed_16: Summed 16 = Summed<F16, 4, 8>;
-        int4_f16_summed_32: Summed 32 = Summed<F16, 4, 16>;
+        int4_f16_summed_8: Summed 8 = Summed<Centered<F16, 4>, 4>;
+        int4_f16_summed_16: Summed 16 = Summed<Centered<F16, 4>, 8>;
+        int4_f16_summed_32: Summed 32 = Summed<Centered<F16, 4>, 16>;
         int4_f16_summed64_16: Summed 16 by 64 = SummedShort<F16, 4, 8, 64>;
         int4_f16_summed32_16: Summed 16 by 32 = SummedShort<F16, 4, 8, 32>;
         int4_f16_native_16: Native 16 = Expanded<Native<F16, 4>>;
@@ -174,9 +183,9 @@ catalog! {
         int4_f16_precise_256: Precise 256 = Expanded<Precise<F16, 4>>;
     }
     "sm90-int4-bf16" Hopper INT4 Bf16 {
-        int4_bf16_summed_8: Summed 8 = Summed<Bf16, 4, 4>;
-        int4_bf16_summed_16: Summed 16 = Summed<Bf16, 4, 8>;
-        int4_bf16_summed_32: Summed 32 = Summed<Bf16, 4, 16>;
+        int4_bf16_summed_8: Summed 8 = Summed<Centered<Bf16, 4>, 4>;
+        int4_bf16_summed_16: Summed 16 = Summed<Centered<Bf16, 4>, 8>;
+        int4_bf16_summed_32: Summed 32 = Summed<Centered<Bf16, 4>, 16>;
         int4_bf16_summed64_16: Summed 16 by 64 = SummedShort<Bf16, 4, 8, 64>;
         int4_bf16_summed32_16: Summed 16 by 32 = SummedShort<Bf16, 4, 8, 32>;
         int4_bf16_native_16: Native 16 = Expanded<Native<Bf16, 4>>;
@@ -193,9 +202,9 @@ catalog! {
         int4_bf16_precise_256: Precise 256 = Expanded<Precise<Bf16, 4>>;
     }
     "sm90-int8-f16" Hopper INT8 F16 {
-        int8_f16_summed_8: Summed 8 = Summed<F16, 8, 4>;
-        int8_f16_summed_16: Summed 16 = Summed<F16, 8, 8>;
-        int8_f16_summed_32: Summed 32 = Summed<F16, 8, 16>;
+        int8_f16_summed_8: Summed 8 = Summed<Centered<F16, 8>, 4>;
+        int8_f16_summed_16: Summed 16 = Summed<Centered<F16, 8>, 8>;
+        int8_f16_summed_32: Summed 32 = Summed<Centered<F16, 8>, 16>;
         int8_f16_native_16: Native 16 = Expanded<Native<F16, 8>>;
         int8_f16_native_32: Native 32 = Expanded<Native<F16, 8>>;
         int8_f16_native_64: Native 64 = Expanded<Native<F16, 8>>;
@@ -209,9 +218,9 @@ catalog! {
         int8_f16_precise_256: Precise 256 = Expanded<Precise<F16, 8>>;
     }
     "sm90-int8-bf16" Hopper INT8 Bf16 {
-        int8_bf16_summed_8: Summed 8 = Summed<Bf16, 8, 4>;
-        int8_bf16_summed_16: Summed 16 = Summed<Bf16, 8, 8>;
-        int8_bf16_summed_32: Summed 32 = Summed<Bf16, 8, 16>;
+        int8_bf16_summed_8: Summed 8 = Summed<Centered<Bf16, 8>, 4>;
+        int8_bf16_summed_16: Summed 16 = Summed<Centered<Bf16, 8>, 8>;
+        int8_bf16_summed_32: Summed 32 = Summed<Centered<Bf16, 8>, 16>;
         int8_bf16_native_16: Native 16 = Expanded<Native<Bf16, 8>>;
         int8_bf16_native_32: Native 32 = Expanded<Native<Bf16, 8>>;
         int8_bf16_native_64: Native 64 = Expanded<Native<Bf16, 8>>;
@@ -260,6 +269,48 @@ catalog! {
         nvfp4_bf16_192: Native 192 = Expanded<Fp4<Bf16, 16>>;
         nvfp4_bf16_256: Native 256 = Expanded<Fp4<Bf16, 16>>;
     }
+    "sm90-k-quants" Hopper Q4_K F16 {
+        q4k_f16_16: Precise 16 = Expanded<KWeights<F16, 4>>;
+        q4k_f16_32: Precise 32 = Expanded<KWeights<F16, 4>>;
+        q4k_f16_64: Precise 64 = Expanded<KWeights<F16, 4>>;
+        q4k_f16_128: Precise 128 = Expanded<KWeights<F16, 4>>;
+        q4k_f16_256: Precise 256 = Expanded<KWeights<F16, 4>>;
+    }
+    "sm90-k-quants" Hopper Q4_K Bf16 {
+        q4k_bf16_16: Precise 16 = Expanded<KWeights<Bf16, 4>>;
+        q4k_bf16_32: Precise 32 = Expanded<KWeights<Bf16, 4>>;
+        q4k_bf16_64: Precise 64 = Expanded<KWeights<Bf16, 4>>;
+        q4k_bf16_128: Precise 128 = Expanded<KWeights<Bf16, 4>>;
+        q4k_bf16_256: Precise 256 = Expanded<KWeights<Bf16, 4>>;
+    }
+    "sm90-k-quants" Hopper Q5_K F16 {
+        q5k_f16_16: Precise 16 = Expanded<KWeights<F16, 5>>;
+        q5k_f16_32: Precise 32 = Expanded<KWeights<F16, 5>>;
+        q5k_f16_64: Precise 64 = Expanded<KWeights<F16, 5>>;
+        q5k_f16_128: Precise 128 = Expanded<KWeights<F16, 5>>;
+        q5k_f16_256: Precise 256 = Expanded<KWeights<F16, 5>>;
+    }
+    "sm90-k-quants" Hopper Q5_K Bf16 {
+        q5k_bf16_16: Precise 16 = Expanded<KWeights<Bf16, 5>>;
+        q5k_bf16_32: Precise 32 = Expanded<KWeights<Bf16, 5>>;
+        q5k_bf16_64: Precise 64 = Expanded<KWeights<Bf16, 5>>;
+        q5k_bf16_128: Precise 128 = Expanded<KWeights<Bf16, 5>>;
+        q5k_bf16_256: Precise 256 = Expanded<KWeights<Bf16, 5>>;
+    }
+    "sm90-k-quants" Hopper Q6_K F16 {
+        q6k_f16_16: Precise 16 = Expanded<KWeights<F16, 6>>;
+        q6k_f16_32: Precise 32 = Expanded<KWeights<F16, 6>>;
+        q6k_f16_64: Precise 64 = Expanded<KWeights<F16, 6>>;
+        q6k_f16_128: Precise 128 = Expanded<KWeights<F16, 6>>;
+        q6k_f16_256: Precise 256 = Expanded<KWeights<F16, 6>>;
+    }
+    "sm90-k-quants" Hopper Q6_K Bf16 {
+        q6k_bf16_16: Precise 16 = Expanded<KWeights<Bf16, 6>>;
+        q6k_bf16_32: Precise 32 = Expanded<KWeights<Bf16, 6>>;
+        q6k_bf16_64: Precise 64 = Expanded<KWeights<Bf16, 6>>;
+        q6k_bf16_128: Precise 128 = Expanded<KWeights<Bf16, 6>>;
+        q6k_bf16_256: Precise 256 = Expanded<KWeights<Bf16, 6>>;
+    }
     "sm90-ternary" Hopper TERNARY Int8 {
         ternary_8: Native 8 = Expanded<Ternary>;
         ternary_16: Native 16 = Expanded<Ternary>;
@@ -303,6 +354,81 @@ catalog! {
         sparse_promoted_192: Promoted 192 = Promoted<Sparse, 96>;
         sparse_promoted_256: Promoted 256 = Promoted<Sparse, 64>;
     }
+    "sm90-fp8-a16" Hopper FP8_A16 F16 {
+        fp8_f16_summed_8: Summed 8 = Summed<Widened<F16>, 4>;
+        fp8_f16_summed_16: Summed 16 = Summed<Widened<F16>, 8>;
+        fp8_f16_summed_32: Summed 32 = Summed<Widened<F16>, 16>;
+        fp8_f16_native_64: Native 64 = Expanded<Scaled<F16>>;
+        fp8_f16_native_96: Native 96 = Expanded<Scaled<F16>>;
+        fp8_f16_native_128: Native 128 = Expanded<Scaled<F16>>;
+        fp8_f16_native_192: Native 192 = Expanded<Scaled<F16>>;
+        fp8_f16_native_256: Native 256 = Expanded<Scaled<F16>>;
+        fp8_f16_precise_64: Precise 64 = Expanded<Rounded<F16>>;
+        fp8_f16_precise_128: Precise 128 = Expanded<Rounded<F16>>;
+        fp8_f16_precise_256: Precise 256 = Expanded<Rounded<F16>>;
+    }
+    "sm90-fp8-a16" Hopper FP8_A16 Bf16 {
+        fp8_bf16_summed_8: Summed 8 = Summed<Widened<Bf16>, 4>;
+        fp8_bf16_summed_16: Summed 16 = Summed<Widened<Bf16>, 8>;
+        fp8_bf16_summed_32: Summed 32 = Summed<Widened<Bf16>, 16>;
+        fp8_bf16_native_64: Native 64 = Expanded<Scaled<Bf16>>;
+        fp8_bf16_native_96: Native 96 = Expanded<Scaled<Bf16>>;
+        fp8_bf16_native_128: Native 128 = Expanded<Scaled<Bf16>>;
+        fp8_bf16_native_192: Native 192 = Expanded<Scaled<Bf16>>;
+        fp8_bf16_native_256: Native 256 = Expanded<Scaled<Bf16>>;
+        fp8_bf16_precise_64: Precise 64 = Expanded<Rounded<Bf16>>;
+        fp8_bf16_precise_128: Precise 128 = Expanded<Rounded<Bf16>>;
+        fp8_bf16_precise_256: Precise 256 = Expanded<Rounded<Bf16>>;
+    }
+    "sm90-a8" Hopper W8A8 Int8 {
+        w8a8_8: Native 8 = Expanded<W8A8>;
+        w8a8_16: Native 16 = Expanded<W8A8>;
+        w8a8_32: Native 32 = Expanded<W8A8>;
+        w8a8_64: Native 64 = Expanded<W8A8>;
+        w8a8_96: Native 96 = Expanded<W8A8>;
+        w8a8_128: Native 128 = Expanded<W8A8>;
+        w8a8_192: Native 192 = Expanded<W8A8>;
+        w8a8_256: Native 256 = Expanded<W8A8>;
+    }
+    "sm90-a8" Hopper W4A8 E4m3 {
+        w4a8_8: Summed 8 = InParts<4>;
+        w4a8_16: Summed 16 = InParts<8>;
+        w4a8_32: Summed 32 = InParts<16>;
+        w4a8_64: Summed 64 = InParts<32>;
+        w4a8_128: Summed 128 = InParts<32>;
+        w4a8_192: Summed 192 = InParts<48>;
+        w4a8_256: Summed 256 = InParts<64>;
+    }
+    "sm90-plain" Hopper PLAIN_F16 F16 {
+        f16_8: Native 8 = Expanded<Plain<F16, F16>>;
+        f16_16: Native 16 = Expanded<Plain<F16, F16>>;
+        f16_32: Native 32 = Expanded<Plain<F16, F16>>;
+        f16_64: Native 64 = Expanded<Plain<F16, F16>>;
+        f16_96: Native 96 = Expanded<Plain<F16, F16>>;
+        f16_128: Native 128 = Expanded<Plain<F16, F16>>;
+        f16_192: Native 192 = Expanded<Plain<F16, F16>>;
+        f16_256: Native 256 = Expanded<Plain<F16, F16>>;
+    }
+    "sm90-plain" Hopper PLAIN_F16 Bf16 {
+        f16_as_bf16_16: Native 16 = Expanded<Plain<F16, Bf16>>;
+        f16_as_bf16_64: Native 64 = Expanded<Plain<F16, Bf16>>;
+        f16_as_bf16_256: Native 256 = Expanded<Plain<F16, Bf16>>;
+    }
+    "sm90-plain" Hopper PLAIN_BF16 F16 {
+        bf16_as_f16_16: Native 16 = Expanded<Plain<Bf16, F16>>;
+        bf16_as_f16_64: Native 64 = Expanded<Plain<Bf16, F16>>;
+        bf16_as_f16_256: Native 256 = Expanded<Plain<Bf16, F16>>;
+    }
+    "sm90-plain" Hopper PLAIN_BF16 Bf16 {
+        bf16_8: Native 8 = Expanded<Plain<Bf16, Bf16>>;
+        bf16_16: Native 16 = Expanded<Plain<Bf16, Bf16>>;
+        bf16_32: Native 32 = Expanded<Plain<Bf16, Bf16>>;
+        bf16_64: Native 64 = Expanded<Plain<Bf16, Bf16>>;
+        bf16_96: Native 96 = Expanded<Plain<Bf16, Bf16>>;
+        bf16_128: Native 128 = Expanded<Plain<Bf16, Bf16>>;
+        bf16_192: Native 192 = Expanded<Plain<Bf16, Bf16>>;
+        bf16_256: Native 256 = Expanded<Plain<Bf16, Bf16>>;
+    }
     "sm80-int4" Mma INT4 F16 {
         int4_f16_native_16_sm80: Native 16 = Native<F16, 4>;
         int4_f16_native_64_sm80: Native 64 = Native<F16, 4>;
@@ -343,9 +469,53 @@ catalog! {
         nvfp4_bf16_16_sm80: Native 16 = Fp4<Bf16, 16>;
         nvfp4_bf16_64_sm80: Native 64 = Fp4<Bf16, 16>;
     }
+    "sm80-k-quants" Mma Q4_K F16 {
+        q4k_f16_64_sm80: Precise 64 = KWeights<F16, 4>;
+    }
+    "sm80-k-quants" Mma Q4_K Bf16 {
+        q4k_bf16_64_sm80: Precise 64 = KWeights<Bf16, 4>;
+    }
+    "sm80-k-quants" Mma Q5_K F16 {
+        q5k_f16_64_sm80: Precise 64 = KWeights<F16, 5>;
+    }
+    "sm80-k-quants" Mma Q5_K Bf16 {
+        q5k_bf16_64_sm80: Precise 64 = KWeights<Bf16, 5>;
+    }
+    "sm80-k-quants" Mma Q6_K F16 {
+        q6k_f16_64_sm80: Precise 64 = KWeights<F16, 6>;
+    }
+    "sm80-k-quants" Mma Q6_K Bf16 {
+        q6k_bf16_64_sm80: Precise 64 = KWeights<Bf16, 6>;
+    }
     "sm80-ternary" Mma TERNARY Int8 {
         ternary_16_sm80: Native 16 = Ternary;
         ternary_64_sm80: Native 64 = Ternary;
+    }
+    "sm80-bytes-plain" Mma FP8_A16 F16 {
+        fp8_f16_native_64_sm80: Native 64 = Scaled<F16>;
+        fp8_f16_precise_64_sm80: Precise 64 = Rounded<F16>;
+    }
+    "sm80-bytes-plain" Mma FP8_A16 Bf16 {
+        fp8_bf16_native_64_sm80: Native 64 = Scaled<Bf16>;
+        fp8_bf16_precise_64_sm80: Precise 64 = Rounded<Bf16>;
+    }
+    "sm80-bytes-plain" Mma W8A8 Int8 {
+        w8a8_16_sm80: Native 16 = W8A8;
+        w8a8_64_sm80: Native 64 = W8A8;
+    }
+    "sm80-bytes-plain" Mma PLAIN_F16 F16 {
+        f16_16_sm80: Native 16 = Plain<F16, F16>;
+        f16_64_sm80: Native 64 = Plain<F16, F16>;
+    }
+    "sm80-bytes-plain" Mma PLAIN_F16 Bf16 {
+        f16_as_bf16_16_sm80: Native 16 = Plain<F16, Bf16>;
+    }
+    "sm80-bytes-plain" Mma PLAIN_BF16 F16 {
+        bf16_as_f16_16_sm80: Native 16 = Plain<Bf16, F16>;
+    }
+    "sm80-bytes-plain" Mma PLAIN_BF16 Bf16 {
+        bf16_16_sm80: Native 16 = Plain<Bf16, Bf16>;
+        bf16_64_sm80: Native 64 = Plain<Bf16, Bf16>;
     }
     // Above eight tokens, and for the precise method, `wgmma` is faster, even with a prologue.
     "sm90-decode" Sm90Decode INT4 F16 {
@@ -377,6 +547,30 @@ catalog! {
     }
     "sm90-decode" Sm90Decode NVFP4 Bf16 {
         nvfp4_bf16_decode_8: Native 8 by 32 = Fp4<Bf16, 16>;
+    }
+    "sm90-fp8-a16" Sm90Decode FP8_A16 F16 {
+        fp8_f16_decode_8: Summed 8 by 64 = Widened<F16>;
+    }
+    "sm90-fp8-a16" Sm90Decode FP8_A16 Bf16 {
+        fp8_bf16_decode_8: Summed 8 by 64 = Widened<Bf16>;
+    }
+    "sm90-k-quants" Sm90Decode Q4_K F16 {
+        q4k_f16_decode_8: Summed 8 by 64 = KCodes<F16, 4>;
+    }
+    "sm90-k-quants" Sm90Decode Q4_K Bf16 {
+        q4k_bf16_decode_8: Summed 8 by 64 = KCodes<Bf16, 4>;
+    }
+    "sm90-k-quants" Sm90Decode Q5_K F16 {
+        q5k_f16_decode_8: Summed 8 by 64 = KCodes<F16, 5>;
+    }
+    "sm90-k-quants" Sm90Decode Q5_K Bf16 {
+        q5k_bf16_decode_8: Summed 8 by 64 = KCodes<Bf16, 5>;
+    }
+    "sm90-k-quants" Sm90Decode Q6_K F16 {
+        q6k_f16_decode_8: Summed 8 by 64 = KCodes<F16, 6>;
+    }
+    "sm90-k-quants" Sm90Decode Q6_K Bf16 {
+        q6k_bf16_decode_8: Summed 8 by 64 = KCodes<Bf16, 6>;
     }
     "sm80-decode" Sm80Decode INT4 F16 {
         int4_f16_decode128_8_sm80: Summed 8 by 128 = Centered<F16, 4>;
@@ -425,6 +619,32 @@ catalog! {
     "sm80-fp4" Sm80Decode NVFP4 Bf16 {
         nvfp4_bf16_decode_8_sm80: Native 8 by 32 = Fp4<Bf16, 16>;
         nvfp4_bf16_decode_16_sm80: Native 16 by 32 = Fp4<Bf16, 16>;
+    }
+    "sm80-bytes-plain" Sm80Decode FP8_A16 F16 {
+        fp8_f16_decode_8_sm80: Summed 8 by 64 = Widened<F16>;
+        fp8_f16_decode_16_sm80: Summed 16 by 64 = Widened<F16>;
+    }
+    "sm80-bytes-plain" Sm80Decode FP8_A16 Bf16 {
+        fp8_bf16_decode_8_sm80: Summed 8 by 64 = Widened<Bf16>;
+        fp8_bf16_decode_16_sm80: Summed 16 by 64 = Widened<Bf16>;
+    }
+    "sm80-k-quants" Sm80Decode Q4_K F16 {
+        q4k_f16_decode_16_sm80: Summed 16 by 64 = KCodes<F16, 4>;
+    }
+    "sm80-k-quants" Sm80Decode Q4_K Bf16 {
+        q4k_bf16_decode_16_sm80: Summed 16 by 64 = KCodes<Bf16, 4>;
+    }
+    "sm80-k-quants" Sm80Decode Q5_K F16 {
+        q5k_f16_decode_16_sm80: Summed 16 by 64 = KCodes<F16, 5>;
+    }
+    "sm80-k-quants" Sm80Decode Q5_K Bf16 {
+        q5k_bf16_decode_16_sm80: Summed 16 by 64 = KCodes<Bf16, 5>;
+    }
+    "sm80-k-quants" Sm80Decode Q6_K F16 {
+        q6k_f16_decode_16_sm80: Summed 16 by 64 = KCodes<F16, 6>;
+    }
+    "sm80-k-quants" Sm80Decode Q6_K Bf16 {
+        q6k_bf16_decode_16_sm80: Summed 16 by 64 = KCodes<Bf16, 6>;
     }
   }
   expert_products {
@@ -484,6 +704,54 @@ catalog! {
         sparse_experts_8: BlockScaled 8 by 128 = Joint<Sparse>;
         sparse_experts_32: BlockScaled 32 by 128 = Widening<SparseBytes>;
     }
+    "sm90-bytes-plain-experts" Sm90a FP8_A16 F16 {
+        fp8_f16_experts_8: Summed 8 by 64 = Expanding<Widened<F16>, 64>;
+        fp8_f16_experts_32: Summed 32 by 64 = Expanding<Widened<F16>, 64>;
+    }
+    "sm90-bytes-plain-experts" Sm90a FP8_A16 Bf16 {
+        fp8_bf16_experts_8: Summed 8 by 64 = Expanding<Widened<Bf16>, 64>;
+        fp8_bf16_experts_32: Summed 32 by 64 = Expanding<Widened<Bf16>, 64>;
+    }
+    "sm90-bytes-plain-experts" Sm90a W8A8 Int8 {
+        w8a8_experts_8: Native 8 by 128 = Expanding<W8A8, 128>;
+        w8a8_experts_32: Native 32 by 128 = Expanding<W8A8, 128>;
+    }
+    "sm90-bytes-plain-experts" Sm90a W4A8 E4m3 {
+        w4a8_experts_8: Summed 8 by 128 = Expanding<W4A8, 128>;
+        w4a8_experts_32: Summed 32 by 128 = Expanding<W4A8, 128>;
+    }
+    "sm90-bytes-plain-experts" Sm90a PLAIN_F16 F16 {
+        f16_experts_8: Native 8 by 64 = Expanding<Plain<F16, F16>, 64>;
+        f16_experts_32: Native 32 by 64 = Expanding<Plain<F16, F16>, 64>;
+    }
+    "sm90-bytes-plain-experts" Sm90a PLAIN_F16 Bf16 {
+        f16_as_bf16_experts_32: Native 32 by 64 = Expanding<Plain<F16, Bf16>, 64>;
+    }
+    "sm90-bytes-plain-experts" Sm90a PLAIN_BF16 F16 {
+        bf16_as_f16_experts_32: Native 32 by 64 = Expanding<Plain<Bf16, F16>, 64>;
+    }
+    "sm90-bytes-plain-experts" Sm90a PLAIN_BF16 Bf16 {
+        bf16_experts_8: Native 8 by 64 = Expanding<Plain<Bf16, Bf16>, 64>;
+        bf16_experts_32: Native 32 by 64 = Expanding<Plain<Bf16, Bf16>, 64>;
+    }
+    "sm90-k-quant-experts" Sm90a Q4_K F16 {
+        q4k_f16_experts_32: Precise 32 by 64 = Expanding<KWeights<F16, 4>, 64>;
+    }
+    "sm90-k-quant-experts" Sm90a Q4_K Bf16 {
+        q4k_bf16_experts_32: Precise 32 by 64 = Expanding<KWeights<Bf16, 4>, 64>;
+    }
+    "sm90-k-quant-experts" Sm90a Q5_K F16 {
+        q5k_f16_experts_32: Precise 32 by 64 = Expanding<KWeights<F16, 5>, 64>;
+    }
+    "sm90-k-quant-experts" Sm90a Q5_K Bf16 {
+        q5k_bf16_experts_32: Precise 32 by 64 = Expanding<KWeights<Bf16, 5>, 64>;
+    }
+    "sm90-k-quant-experts" Sm90a Q6_K F16 {
+        q6k_f16_experts_32: Precise 32 by 64 = Expanding<KWeights<F16, 6>, 64>;
+    }
+    "sm90-k-quant-experts" Sm90a Q6_K Bf16 {
+        q6k_bf16_experts_32: Precise 32 by 64 = Expanding<KWeights<Bf16, 6>, 64>;
+    }
     "sm80-experts" Sm80 INT4 F16 {
         int4_f16_experts128_32_sm80: Summed 32 by 128 = Expanding<Centered<F16, 4>, 128>;
         int4_f16_experts32_32_sm80: Summed 32 by 32 = Expanding<Centered<F16, 4>, 32>;
@@ -519,6 +787,45 @@ catalog! {
     "sm80-experts" Sm80 TERNARY Int8 {
         ternary_experts_32_sm80: Native 32 by 256 = Expanding<Ternary, 256>;
     }
+    "sm80-bytes-plain" Sm80 FP8_A16 F16 {
+        fp8_f16_experts_32_sm80: Summed 32 by 64 = Expanding<Widened<F16>, 64>;
+    }
+    "sm80-bytes-plain" Sm80 FP8_A16 Bf16 {
+        fp8_bf16_experts_32_sm80: Summed 32 by 64 = Expanding<Widened<Bf16>, 64>;
+    }
+    "sm80-bytes-plain" Sm80 W8A8 Int8 {
+        w8a8_experts_32_sm80: Native 32 by 128 = Expanding<W8A8, 128>;
+    }
+    "sm80-bytes-plain" Sm80 PLAIN_F16 F16 {
+        f16_experts_32_sm80: Native 32 by 64 = Expanding<Plain<F16, F16>, 64>;
+    }
+    "sm80-bytes-plain" Sm80 PLAIN_F16 Bf16 {
+        f16_as_bf16_experts_32_sm80: Native 32 by 64 = Expanding<Plain<F16, Bf16>, 64>;
+    }
+    "sm80-bytes-plain" Sm80 PLAIN_BF16 F16 {
+        bf16_as_f16_experts_32_sm80: Native 32 by 64 = Expanding<Plain<Bf16, F16>, 64>;
+    }
+    "sm80-bytes-plain" Sm80 PLAIN_BF16 Bf16 {
+        bf16_experts_32_sm80: Native 32 by 64 = Expanding<Plain<Bf16, Bf16>, 64>;
+    }
+    "sm80-k-quants" Sm80 Q4_K F16 {
+        q4k_f16_experts_32_sm80: Precise 32 by 64 = Expanding<KWeights<F16, 4>, 64>;
+    }
+    "sm80-k-quants" Sm80 Q4_K Bf16 {
+        q4k_bf16_experts_32_sm80: Precise 32 by 64 = Expanding<KWeights<Bf16, 4>, 64>;
+    }
+    "sm80-k-quants" Sm80 Q5_K F16 {
+        q5k_f16_experts_32_sm80: Precise 32 by 64 = Expanding<KWeights<F16, 5>, 64>;
+    }
+    "sm80-k-quants" Sm80 Q5_K Bf16 {
+        q5k_bf16_experts_32_sm80: Precise 32 by 64 = Expanding<KWeights<Bf16, 5>, 64>;
+    }
+    "sm80-k-quants" Sm80 Q6_K F16 {
+        q6k_f16_experts_32_sm80: Precise 32 by 64 = Expanding<KWeights<F16, 6>, 64>;
+    }
+    "sm80-k-quants" Sm80 Q6_K Bf16 {
+        q6k_bf16_experts_32_sm80: Precise 32 by 64 = Expanding<KWeights<Bf16, 6>, 64>;
+    }
   }
   whole_products {
     "sm90-whole" INT4 F16 {
@@ -551,6 +858,12 @@ catalog! {
     }
     "sm90-whole" FP8 E4m3 {
         fp8_whole: BlockScaled by 128 = Joint<Dense>;
+    }
+    "sm90-bytes-plain-experts" FP8_A16 F16 {
+        fp8_f16_whole: Summed by 64 = Expanding<Widened<F16>, 64>;
+    }
+    "sm90-bytes-plain-experts" FP8_A16 Bf16 {
+        fp8_bf16_whole: Summed by 64 = Expanding<Widened<Bf16>, 64>;
     }
   }
   queued_products {
@@ -591,6 +904,42 @@ catalog! {
     "sm90-queued-bytes" SPARSE_FP8 E4m3 {
         sparse_queued: BlockScaled 128 = Promoting<Sparse>;
     }
+    "sm90-queued-bytes-plain" FP8_A16 F16 {
+        fp8_f16_queued: Precise 128 = Scaling<Rounded<F16>, Widened<F16>>;
+    }
+    "sm90-queued-bytes-plain" FP8_A16 Bf16 {
+        fp8_bf16_queued: Precise 128 = Scaling<Rounded<Bf16>, Widened<Bf16>>;
+    }
+    "sm90-queued-bytes-plain" W8A8 Int8 {
+        w8a8_queued: Native 128 = Scaling<W8A8, W8A8>;
+    }
+    "sm90-queued-bytes-plain" W4A8 E4m3 {
+        w4a8_queued: Summed 64 = Summing<W4A8, false>;
+    }
+    "sm90-queued-bytes-plain" PLAIN_F16 F16 {
+        f16_queued: Native 128 = Scaling<Plain<F16, F16>, Plain<F16, F16>>;
+    }
+    "sm90-queued-bytes-plain" PLAIN_BF16 Bf16 {
+        bf16_queued: Native 128 = Scaling<Plain<Bf16, Bf16>, Plain<Bf16, Bf16>>;
+    }
+    "sm90-k-quant-experts" Q4_K F16 {
+        q4k_f16_queued: Precise 128 = Scaling<KWeights<F16, 4>, KWeights<F16, 4>>;
+    }
+    "sm90-k-quant-experts" Q4_K Bf16 {
+        q4k_bf16_queued: Precise 128 = Scaling<KWeights<Bf16, 4>, KWeights<Bf16, 4>>;
+    }
+    "sm90-k-quant-experts" Q5_K F16 {
+        q5k_f16_queued: Precise 128 = Scaling<KWeights<F16, 5>, KWeights<F16, 5>>;
+    }
+    "sm90-k-quant-experts" Q5_K Bf16 {
+        q5k_bf16_queued: Precise 128 = Scaling<KWeights<Bf16, 5>, KWeights<Bf16, 5>>;
+    }
+    "sm90-k-quant-experts" Q6_K F16 {
+        q6k_f16_queued: Precise 128 = Scaling<KWeights<F16, 6>, KWeights<F16, 6>>;
+    }
+    "sm90-k-quant-experts" Q6_K Bf16 {
+        q6k_bf16_queued: Precise 128 = Scaling<KWeights<Bf16, 6>, KWeights<Bf16, 6>>;
+    }
   }
   others {
     "sm90-prologue" Sm90a prologue_copy: Prologue(None) = prologue::<Sm90a>(PrologueParams, None);
@@ -607,6 +956,15 @@ catalog! {
     "sm90-prologue" Sm90a normed_tensor_scale [(minctasm(3))]: NormedTensorScale = normed_rows::tensor_scale::<Sm90a>(NormedParams);
     "sm80-prologue" Sm80 normed_copy_sm80 [(minctasm(3))]: NormedPrologue(None) = normed_rows::prologue::<Sm80>(NormedParams, None);
     "sm80-prologue" Sm80 normed_int8_sm80 [(minctasm(3))]: NormedPrologue(Some(Int8)) = normed_rows::prologue::<Sm80>(NormedParams, Some(Int8));
+    "sm90-a8" Sm90a prologue_affine [(minctasm(8))]: Prologue(Some(AffineInt8)) = prologue::<Sm90a>(PrologueParams, Some(AffineInt8));
+    "sm90-a8" Sm90a few_rows_affine: FewRows(AffineInt8) = few_rows::prologue::<Sm90a>(PrologueParams, AffineInt8);
+    "sm90-a8" Sm90a normed_affine [(minctasm(3))]: NormedPrologue(Some(AffineInt8)) = normed_rows::prologue::<Sm90a>(NormedParams, Some(AffineInt8));
+    "sm90-a8" Sm90a moe_ready_affine [(minctasm(4))]: ReadyAffine = ready::<Sm90a>(ReadyParams, Some(AffineInt8));
+    "sm80-bytes-plain" Sm80 prologue_affine_sm80: Prologue(Some(AffineInt8)) = prologue::<Sm80>(PrologueParams, Some(AffineInt8));
+    "sm80-bytes-plain" Sm80 normed_affine_sm80 [(minctasm(3))]: NormedPrologue(Some(AffineInt8)) = normed_rows::prologue::<Sm80>(NormedParams, Some(AffineInt8));
+    "sm80-bytes-plain" Sm80 moe_ready_affine_sm80 [(minctasm(4))]: ReadyAffine = ready::<Sm80>(ReadyParams, Some(AffineInt8));
+    "sm90-prologue" Sm90a lookup: Lookup = crate::lookup::rows::<Sm90a>(LookupParams);
+    "sm80-prologue" Sm80 lookup_sm80: Lookup = crate::lookup::rows::<Sm80>(LookupParams);
     "sm90-prologue" Sm90a read_limit: ReadLimit = crate::read_limit::read::<Sm90a>(ReadParams);
     "sm80-prologue" Sm80 read_limit_sm80: ReadLimit = crate::read_limit::read::<Sm80>(ReadParams);
     "sm90-bitnet" Sm90a bitnet: Bitnet = crate::bitnet::kernel::product::<Sm90a>(BitnetParams);
@@ -615,14 +973,14 @@ catalog! {
     "sm90-moe" Sm90a moe_logits_wide: Logits(RouterTile::WIDE) = logits::<Sm90a>(LogitsParams, RouterTile::WIDE);
     "sm90-moe" Sm90a moe_choose: Choose = choose::<Sm90a>(ChooseParams);
     "sm90-moe" Sm90a moe_sort: Sort = sort::<Sm90a>(SortParams);
-    "sm90-moe" Sm90a moe_ready [(minctasm(4))]: Ready = ready::<Sm90a>(ReadyParams);
+    "sm90-moe" Sm90a moe_ready [(minctasm(4))]: Ready = ready::<Sm90a>(ReadyParams, None);
     "sm90-moe" Sm90a moe_combine: Combine = combine::<Sm90a>(CombineParams, false);
     "sm90-moe" Sm90a moe_combine_slices: CombineSlices = combine::<Sm90a>(CombineParams, true);
     "sm80-moe" Sm80 moe_logits_narrow_sm80: Logits(RouterTile::NARROW) = logits::<Sm80>(LogitsParams, RouterTile::NARROW);
     "sm80-moe" Sm80 moe_logits_wide_sm80: Logits(RouterTile::WIDE) = logits::<Sm80>(LogitsParams, RouterTile::WIDE);
     "sm80-moe" Sm80 moe_choose_sm80: Choose = choose::<Sm80>(ChooseParams);
     "sm80-moe" Sm80 moe_sort_sm80: Sort = sort::<Sm80>(SortParams);
-    "sm80-moe" Sm80 moe_ready_sm80 [(minctasm(4))]: Ready = ready::<Sm80>(ReadyParams);
+    "sm80-moe" Sm80 moe_ready_sm80 [(minctasm(4))]: Ready = ready::<Sm80>(ReadyParams, None);
     "sm80-moe" Sm80 moe_combine_sm80: Combine = combine::<Sm80>(CombineParams, false);
     "sm90-conformance" Sm90a probe_math: Probe = threads::math(ProbeParams);
     "sm90-conformance" Sm90a probe_warp: Probe = threads::warp(ProbeParams);
@@ -639,6 +997,7 @@ catalog! {
     "sm90-conformance" Sm90a probe_wgmma_bf16: Probe = products::bf16(ProbeParams);
     "sm90-conformance" Sm90a probe_wgmma_i8: Probe = products::s8(ProbeParams);
     "sm90-conformance" Sm90a probe_wgmma_e4m3: Probe = products::e4m3(ProbeParams);
+    "sm90-conformance" Sm90a probe_wgmma_e4m3_fragment: Probe = products::e4m3_fragment(ProbeParams);
     "sm90-conformance" Sm90a probe_wgmma_sparse: Probe = products::sparse(ProbeParams);
   }
 }

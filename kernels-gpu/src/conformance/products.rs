@@ -100,4 +100,5 @@ wgmma_probe!(f16: f32, wgmma_wait_f32, |d, o| wgmma_f16(d, o.fragment, o.b, o.ad
 wgmma_probe!(bf16: f32, wgmma_wait_f32, |d, o| wgmma_bf16(d, o.fragment, o.b, o.add));
 wgmma_probe!(s8: i32, wgmma_wait_i32, |d, o| wgmma_i8(d, o.fragment, o.b, o.add));
 wgmma_probe!(e4m3: f32, wgmma_wait_f32, |d, o| wgmma_e4m3(d, o.a, o.b, o.add));
+wgmma_probe!(e4m3_fragment: f32, wgmma_wait_f32, |d, o| wgmma_e4m3_fragment(d, o.fragment, o.b, o.add));
 wgmma_probe!(sparse: f32, wgmma_wait_f32, |d, o| wgmma_sparse_e4m3(d, o.a, o.b, o.metadata, o.add));

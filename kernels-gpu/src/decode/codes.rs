@@ -117,7 +117,7 @@ impl SmallCodes {
 }
 
 impl Codes for SmallCodes {
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn copy(&mut self, params: &DecodeParams, ring: &Ring) {
         let skipped = ((self.round << params.split.k_shift) * SPAN_BYTES) as u64;
         unroll!(for served in 2 => {

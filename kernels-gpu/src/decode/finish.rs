@@ -27,7 +27,7 @@ fn inbox_barrier(params: &DecodeParams) -> Barrier {
 }
 
 /// Starts to copy the block's channels, which never change, and readies the inbox.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn prepare<C: Card, const R: usize>(params: &DecodeParams, share: Share) {
     let DecodeParams { problem, shared, .. } = params;
     let offset = 16 * arch::thread_index();
@@ -55,7 +55,7 @@ pub unsafe fn leave_sums<const R: usize>(params: &DecodeParams, share: Share, ow
 }
 
 /// Every multiplying warp calls it, once it has left its sums.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn finish<C: Card, E: Expand<Sum = f32>, const R: usize>(params: &DecodeParams, share: Share) {
     let DecodeParams { problem, shared, .. } = params;
     let lane = arch::pin(share.lane);
@@ -125,7 +125,7 @@ pub unsafe fn finish<C: Card, E: Expand<Sum = f32>, const R: usize>(params: &Dec
 }
 
 /// The epilogue of one of the block's strips, and this thread's seat in it. If it `is_wanted`, its c is on the way.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn epilogue<'a, E: Expand, const R: usize>(
     params: &'a DecodeParams,
     share: Share,
@@ -164,7 +164,7 @@ fn add<const R: usize>(sums: &mut [f32; R], eight: usize, words: [u32; 4]) {
 }
 
 /// The block's sums of a strip.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn add_turns<const R: usize>(params: &DecodeParams, strip: u32, lane: u32) -> [f32; R] {
     let turns = 1 << params.split.k_shift;
     let mut total: [f32; R] = zeros();

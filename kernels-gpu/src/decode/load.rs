@@ -3,11 +3,12 @@
 use core::ops::Range;
 
 use super::codes::{BulkCodes, Codes, SmallCodes};
-use super::records::Records;
+use super::records::{RecordCopies, Records, StripRecords};
 use super::ring::{sync_block, sync_pair, Ring};
 use super::share::Share;
 use super::tokens::{has_norm, Copied, Feed, Gathered, Place, Weighed};
 use crate::arch;
+use crate::layout::Scaling;
 use crate::params::{DecodeParams, DECODE_LOADERS};
 use crate::prologue::wait_for_previous_kernel;
 use crate::target::Card;
@@ -23,12 +24,22 @@ pub fn arrivals<C: Card, E: Expand>(params: &DecodeParams) -> u32 {
 
 #[inline(always)]
 pub unsafe fn fill_ring<C: Card, E: Expand, const RUN: u32>(params: &DecodeParams, loader: u32) {
+    match E::FORMAT.scaling {
+        Scaling::SubBlocks(_) => fill_ring_by::<C, E, StripRecords<E, RUN>>(params, loader),
+        Scaling::Channels | Scaling::Groups | Scaling::BlockPairs | Scaling::ChannelsOrBlocks => {
+            fill_ring_by::<C, E, Records<E, RUN>>(params, loader)
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn fill_ring_by<C: Card, E: Expand, S: RecordCopies>(params: &DecodeParams, loader: u32) {
     // Each half of the warp copies the records of one multiplying warp.
     let share = Share::of(&params.split, loader + arch::thread_index() % 32 / 16 * DECODE_LOADERS);
     if C::TARGET.bulk_copies {
-        fill_with::<C, E, _, RUN>(params, loader, share, BulkCodes::new(params, share, loader));
+        fill_with::<C, E, _, S>(params, loader, share, BulkCodes::new(params, share, loader));
     } else {
-        fill_with::<C, E, _, RUN>(params, loader, share, SmallCodes::new(params, loader));
+        fill_with::<C, E, _, S>(params, loader, share, SmallCodes::new(params, loader));
     }
     // No copy may outlive its thread.
     arch::commit_async_copies();
@@ -36,8 +47,8 @@ pub unsafe fn fill_ring<C: Card, E: Expand, const RUN: u32>(params: &DecodeParam
     sync_block();
 }
 
-#[inline(always)]
-unsafe fn fill_with<C: Card, E: Expand, W: Codes, const RUN: u32>(
+#[cfg_attr(target_os = "cuda", inline(always))]
+unsafe fn fill_with<C: Card, E: Expand, W: Codes, S: RecordCopies>(
     params: &DecodeParams,
     loader: u32,
     share: Share,
@@ -49,29 +60,29 @@ unsafe fn fill_with<C: Card, E: Expand, W: Codes, const RUN: u32>(
     if C::TARGET.dependent_launch {
         codes.copy(params, &Ring::new(params));
     }
-    let mut records = Records::<E, RUN>::new(params, share);
+    let mut records = S::new(params, share);
     if C::TARGET.dependent_launch {
-        ask_early::<C, E, W, RUN>(params, &mut codes, &mut records, early);
+        ask_early::<C, W, S>(params, &mut codes, &mut records, early);
     }
 
     let place = Place::new::<E>(params, share, loader);
     let unasked = early..share.block_rounds;
     if params.columns != 0 {
-        stream::<C, E, W, _, RUN>(params, codes, records, Gathered::<E>::new::<C>(place), unasked);
+        stream::<C, W, _, S>(params, codes, records, Gathered::<E>::new::<C>(place), unasked);
     } else if has_norm::<E>(params) {
-        stream::<C, E, W, _, RUN>(params, codes, records, Weighed::new::<C>(place), unasked);
+        stream::<C, W, _, S>(params, codes, records, Weighed::new::<C>(place), unasked);
     } else {
-        stream::<C, E, W, _, RUN>(params, codes, records, Copied::new(place), unasked);
+        stream::<C, W, _, S>(params, codes, records, Copied::new(place), unasked);
     }
 }
 
 /// Asks for the weights of the first `rounds`, but for the first one's codes, which keep memory busy while all the
 /// records are asked for. The wait for x includes those, so they go before the other stages.
-#[inline(always)]
-unsafe fn ask_early<C: Card, E: Expand, W: Codes, const RUN: u32>(
+#[cfg_attr(target_os = "cuda", inline(always))]
+unsafe fn ask_early<C: Card, W: Codes, S: RecordCopies>(
     params: &DecodeParams,
     codes: &mut W,
-    records: &mut Records<E, RUN>,
+    records: &mut S,
     rounds: u32,
 ) {
     let mut ring = Ring::new(params);
@@ -96,11 +107,11 @@ unsafe fn ask_early<C: Card, E: Expand, W: Codes, const RUN: u32>(
 }
 
 /// Gives every round its x, and those that are `unasked` their weights too.
-#[inline(always)]
-unsafe fn stream<C: Card, E: Expand, W: Codes, F: Feed, const RUN: u32>(
+#[cfg_attr(target_os = "cuda", inline(always))]
+unsafe fn stream<C: Card, W: Codes, F: Feed, S: RecordCopies>(
     params: &DecodeParams,
     mut codes: W,
-    mut records: Records<E, RUN>,
+    mut records: S,
     mut x: F,
     unasked: Range<u32>,
 ) {

@@ -8,11 +8,15 @@ use super::records::{first_record, strip_record};
 use super::ring::{sync_block, Ring};
 use super::share::Share;
 use crate::arch;
+use crate::layout::{KQuant, Scaling};
 use crate::method::Method;
-use crate::params::{span_columns, span_vector_shift, DecodeParams, RecordForm, PLANE_BYTES, WARP_STRIPS};
+use crate::params::{
+    span_columns, span_vector_shift, DecodeParams, Number, RecordForm, PLANE_BYTES, WARP_STRIPS,
+};
 use crate::target::Card;
 use crate::tile::expand::{load_words, Expand, Words, FRAGMENTS};
-use crate::tile::fragment::{each_cell, Seat};
+use crate::tile::fragment::{each_cell, Cell, Seat};
+use crate::tile::number::{Bf16, Half, F16};
 use crate::tile::shared::Shared;
 use crate::tile::{accumulate, rolled, unroll, zeros};
 use crate::weight_only::load_floats;
@@ -29,12 +33,12 @@ type Sums<const R: usize> = [[f32; R]; STRIPS];
 /// Whether there are registers to work on all of a warp's strips at once.
 #[inline(always)]
 pub fn goes_side_by_side<E: Expand, const R: usize>() -> bool {
-    R == 4 && E::METHOD != Method::Precise
+    R == 4 && E::METHOD != Method::Precise && !matches!(E::FORMAT.scaling, Scaling::SubBlocks(_))
 }
 
 /// Multiplies all of a warp's spans, and leaves their sums in shared memory. It has `S` strips if they go side by side,
 /// and otherwise at most so many.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn rounds<C: Card, E: Expand<Sum = f32>, const R: usize, const RUN: u32, const S: usize>(
     params: &DecodeParams,
     share: Share,
@@ -69,7 +73,9 @@ pub unsafe fn rounds<C: Card, E: Expand<Sum = f32>, const R: usize, const RUN: u
                 x: [ring.at(rows[0]), ring.at(rows[1])],
                 weights: PhantomData,
             };
-            if goes_side_by_side::<E, R>() {
+            if let Scaling::SubBlocks(kind) = E::FORMAT.scaling {
+                span.by_sub_blocks(kind, &mut sums);
+            } else if goes_side_by_side::<E, R>() {
                 span.side_by_side::<R, S>(&mut sums);
             } else {
                 span.one_by_one(&mut sums);
@@ -106,7 +112,7 @@ impl<E: Expand<Sum = f32>, const RUN: u32> Span<E, RUN> {
     const RUN_SLABS: usize = (RUN / SLAB) as usize;
 
     /// No `mma` waits for the one before it.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn side_by_side<const R: usize, const S: usize>(&self, sums: &mut Sums<R>) {
         let mut words: [Words; STRIPS] = [zeros(), zeros(), zeros(), zeros()];
         unroll!(for first in 4 => {
@@ -138,7 +144,7 @@ impl<E: Expand<Sum = f32>, const RUN: u32> Span<E, RUN> {
 
     /// There are registers for only one step of x, and one strip's unscaled sums. The branch on each
     /// strip also keeps ptxas from overlapping them all, which spills. So each loads for the next.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn one_by_one<const R: usize>(&self, sums: &mut Sums<R>) {
         unroll!(for step in 2 => {
             let first = step * STEP_SLABS;
@@ -175,6 +181,49 @@ impl<E: Expand<Sum = f32>, const RUN: u32> Span<E, RUN> {
                     unroll!(for half in 2 => { fragment::<E, R>(to, &group, &words, 2 * slab + half, &b) });
                 });
                 self.scale(&mut sums[strip], &unscaled, strip, first + STEP_SLABS - 1);
+            });
+        });
+    }
+
+    /// Multiplies each sub-block's codes unscaled. Its minimum then multiplies the sum of its x, which one more `mma`
+    /// finds for all the strips. A strip's sub-blocks go side by side, and each strip loads for the next.
+    #[cfg_attr(target_os = "cuda", inline(always))]
+    unsafe fn by_sub_blocks<const R: usize>(&self, kind: KQuant, sums: &mut Sums<R>) {
+        let fragments = kind.sub_block() as usize / 16;
+        let one = if E::X == Number::Bf16 { Bf16::ONES } else { F16::ONES };
+        unroll!(for step in 2 => {
+            let first = step * STEP_SLABS;
+            let load = |strip: usize| (self.words(strip, step), self.group(strip.min(self.strips as usize - 1), first));
+            let mut next = load(0);
+            let b = [self.slab::<R>(first), self.slab::<R>(first + 1)];
+            let mut x_sums: [[f32; R]; STEP_SLABS] = [zeros(), zeros()];
+            if kind.has_minimums() {
+                unroll!(for i in FRAGMENTS => { multiply::<E, R>(&mut x_sums[i / 2], [one, one, one, one], i, &b[i / 2]) });
+            }
+            unroll!(for strip in STRIPS => {
+                if strip != 0 && strip as u32 >= arch::pin(self.strips) {
+                    return;
+                }
+                let (words, group) = next;
+                if strip + 1 < STRIPS {
+                    next = load(strip + 1);
+                }
+                let mut unscaled: [[f32; R]; FRAGMENTS] = [zeros(), zeros(), zeros(), zeros()];
+                unroll!(for i in FRAGMENTS => { fragment::<E, R>(&mut unscaled[i / fragments], &group, &words, i, &b[i / 2]) });
+                unroll!(for sub_block in FRAGMENTS => {
+                    if sub_block * fragments >= FRAGMENTS {
+                        return;
+                    }
+                    let [scales, addends] = E::sub_block(&group, sub_block);
+                    let sums = &mut sums[strip];
+                    each_cell!(for cell in R => { accumulate(&mut sums[cell.index()], unscaled[sub_block][cell.index()], scales[cell.row]) });
+                    if kind.has_minimums() {
+                        let x_sums = &x_sums[sub_block % STEP_SLABS];
+                        each_cell!(for cell in R => {
+                            accumulate(&mut sums[cell.index()], x_sums[Cell { row: 0, ..cell }.index()], addends[cell.row]);
+                        });
+                    }
+                });
             });
         });
     }
@@ -230,6 +279,17 @@ unsafe fn fragment<E: Expand<Sum = f32>, const R: usize>(
 ) {
     let mut a: [u32; 4] = zeros();
     unroll!(for register in 4 => { a[register] = E::register(group, words, index % FRAGMENTS * 4 + register) });
+    multiply::<E, R>(sums, a, index, b);
+}
+
+/// Multiplies a fragment by each eight tokens' half of a slab.
+#[inline(always)]
+unsafe fn multiply<E: Expand<Sum = f32>, const R: usize>(
+    sums: &mut [f32; R],
+    a: [u32; 4],
+    index: usize,
+    b: &[[u32; 4]; 2],
+) {
     unroll!(for eight in R / 4 => {
         let mut d: [f32; 4] = zeros();
         unroll!(for i in 4 => { d[i] = sums[4 * eight + i] });

@@ -6,6 +6,7 @@ use core::marker::PhantomData;
 use super::ring::Ring;
 use super::share::Share;
 use crate::arch;
+use crate::layout::Scaling;
 use crate::method::Method;
 use crate::params::{
     span_columns, strip_record_bytes, takes_f32_scales, DecodeParams, RecordForm, STRIP_ROWS, TILE_STRIPS,
@@ -38,8 +39,11 @@ pub fn first_record<E: Expand, const RUN: u32>(params: &DecodeParams, share: Sha
 }
 
 /// Gives a layer with no zero points the middle code in their place, in every stage, once and for all.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn stand_in_for_zero_points<E: Expand, const RUN: u32>(params: &DecodeParams, share: Share) {
+    if matches!(E::FORMAT.scaling, Scaling::SubBlocks(_)) {
+        return;
+    }
     let packed = &params.problem.packed.record;
     let record = strip_record::<E, RUN>(packed);
     let middles = 0x0101_0101 << (E::FORMAT.coding.bits - 1);
@@ -54,6 +58,14 @@ pub unsafe fn stand_in_for_zero_points<E: Expand, const RUN: u32>(params: &Decod
             rejoin();
         },
     );
+}
+
+/// A loading thread's copies of records. Each half of a warp serves one multiplying warp, whose share it is given.
+pub trait RecordCopies {
+    fn new(params: &DecodeParams, share: Share) -> Self;
+
+    /// It asks for the rounds in order.
+    unsafe fn copy(&mut self, params: &DecodeParams, ring: &Ring, round: u32);
 }
 
 /// One lane's part of the records. Two lanes share a record where a half of the warp has enough of them.
@@ -72,10 +84,11 @@ pub struct Records<E, const RUN: u32> {
 impl<E: Expand, const RUN: u32> Records<E, RUN> {
     const RUNS: u32 = span_columns(E::FORMAT) / RUN;
     const LANES: u32 = if Self::RUNS * WARP_STRIPS <= 8 { 2 } else { 1 };
+}
 
-    /// `share` is what this lane's half of the warp serves.
+impl<E: Expand, const RUN: u32> RecordCopies for Records<E, RUN> {
     #[inline(always)]
-    pub fn new(params: &DecodeParams, share: Share) -> Self {
+    fn new(params: &DecodeParams, share: Share) -> Self {
         let packed = &params.problem.packed;
         let (record, member) = (share.lane % 16 / Self::LANES, share.lane % Self::LANES);
         let strip = share.block_strip + share.strip + record / Self::RUNS;
@@ -99,9 +112,8 @@ impl<E: Expand, const RUN: u32> Records<E, RUN> {
         }
     }
 
-    /// It asks for the rounds in order.
-    #[inline(always)]
-    pub unsafe fn copy(&mut self, params: &DecodeParams, ring: &Ring, round: u32) {
+    #[cfg_attr(target_os = "cuda", inline(always))]
+    unsafe fn copy(&mut self, params: &DecodeParams, ring: &Ring, round: u32) {
         let packed = &params.problem.packed.record;
         let ours = strip_record::<E, RUN>(packed);
         let from = self.scales + (self.column >> packed.group_shift) as u64 * packed.bytes as u64;
@@ -120,5 +132,59 @@ impl<E: Expand, const RUN: u32> Records<E, RUN> {
         copy(self.zero_points != 0, to + ours.zero_points, from + self.zero_points as u64);
         rejoin();
         self.column += span_columns(E::FORMAT) << params.split.k_shift;
+    }
+}
+
+/// One lane's part of records in which a strip's bytes lie together. A span has two of each strip.
+pub struct StripRecords<E, const RUN: u32> {
+    /// The next round's first record in the first row tile.
+    from: u64,
+    to: Shared,
+    first_strip: u32,
+    strips: u32,
+    rounds: u32,
+    weights: PhantomData<E>,
+}
+
+impl<E: Expand, const RUN: u32> StripRecords<E, RUN> {
+    const BYTES: u32 = strip_record_bytes(E::FORMAT, E::METHOD, RUN);
+    const SPAN_BYTES: u32 = 2 * TILE_STRIPS * Self::BYTES;
+}
+
+impl<E: Expand, const RUN: u32> RecordCopies for StripRecords<E, RUN> {
+    #[inline(always)]
+    fn new(params: &DecodeParams, share: Share) -> Self {
+        let span = share.block_span + share.turn;
+        StripRecords {
+            from: pin_address(params.problem.packed.records + (span * Self::SPAN_BYTES) as u64),
+            to: first_record::<E, RUN>(params, share).pinned(),
+            first_strip: arch::pin(share.block_strip + share.strip),
+            strips: arch::pin(share.strips),
+            rounds: arch::pin(share.rounds),
+            weights: PhantomData,
+        }
+    }
+
+    #[cfg_attr(target_os = "cuda", inline(always))]
+    unsafe fn copy(&mut self, params: &DecodeParams, ring: &Ring, round: u32) {
+        // Left free, every strip's addresses are kept from round to round, and those of a norm spill.
+        let (thread, first_strip) = (arch::pin(arch::thread_index()), arch::pin(self.first_strip));
+        // Eight lanes take each of the two records.
+        let (second, first_byte) = (thread / 8 % 2, thread % 8 * 16);
+        let strips = if round < self.rounds { self.strips } else { 0 };
+        unroll!(for own in { WARP_STRIPS as usize } => {
+            let strip = first_strip + own as u32;
+            let tile = (strip / TILE_STRIPS) as u64 * (params.split.spans * Self::SPAN_BYTES) as u64;
+            let from = self.from + tile + ((second * TILE_STRIPS + strip % TILE_STRIPS) * Self::BYTES + first_byte) as u64;
+            let to = ring.at(self.to) + (2 * own as u32 + second) * Self::BYTES + first_byte;
+            unroll!(for piece in 3 => {
+                let offset = 128 * piece as u32;
+                if offset < Self::BYTES && ((own as u32) < strips) & (offset + first_byte < Self::BYTES) {
+                    arch::async_copy_16((to + offset).raw(), from + offset as u64, 16);
+                }
+            });
+        });
+        rejoin();
+        self.from += (Self::SPAN_BYTES << params.split.k_shift) as u64;
     }
 }

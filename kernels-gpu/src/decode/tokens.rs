@@ -144,7 +144,7 @@ impl<'a> Place<'a> {
     }
 
     /// Stores this warp's part of the sum of squares of each of its tokens.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn leave_squares(&self, mut squares: [f32; TOKENS]) {
         let lane = arch::thread_index() % 32;
         unroll!(for bit in 5 => {
@@ -207,7 +207,7 @@ impl<'a> Copied<'a> {
 }
 
 impl Feed for Copied<'_> {
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn fill(&mut self, ring: &Ring) {
         let place = &self.place;
         let (row, row_step) = self.rows;
@@ -254,7 +254,7 @@ impl<'a> Weighed<'a> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn read(&mut self) {
         let Weighed { place, vectors, rows: (row, row_step), .. } = self;
         let from = *row + 2 * place.column as u64;
@@ -277,7 +277,7 @@ impl Feed for Weighed<'_> {
         self.read();
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn fill(&mut self, ring: &Ring) {
         let Weighed { place, vectors, factors, squares, .. } = self;
         let problem = &place.params.problem;
@@ -351,7 +351,7 @@ impl<'a, E: Expand> Gathered<'a, E> {
 }
 
 impl<E: Expand> Feed for Gathered<'_, E> {
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn start(&mut self) {
         let params = self.place.params;
         let x = &params.problem.x;
@@ -379,7 +379,7 @@ impl<E: Expand> Feed for Gathered<'_, E> {
         arch::sync_threads(MULTIPLIERS_BARRIER + 1, THREADS);
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn fill(&mut self, ring: &Ring) {
         let Gathered { place, columns, factors, squares, .. } = self;
         let params = place.params;

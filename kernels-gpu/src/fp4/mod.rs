@@ -11,7 +11,7 @@ use crate::catalog::formats::{MXFP4, NVFP4};
 use crate::layout::{e2m1_pair, Format};
 use crate::method::Method;
 use crate::params::{Number, RecordForm};
-use crate::tile::expand::{Expand, Words};
+use crate::tile::expand::{half_products, Expand, Words};
 use crate::tile::fragment::Seat;
 use crate::tile::number::{Bf16, Half, F16};
 use crate::tile::shared::Shared;
@@ -41,12 +41,9 @@ impl<T: Half, const BLOCK: u32> Fp4<T, BLOCK> {
 }
 
 impl<T: Half, const BLOCK: u32> Expand for Fp4<T, BLOCK> {
-    type Sum = f32;
+    half_products!(if BLOCK == 32 { MXFP4 } else { NVFP4 }, Native);
     /// Both blocks' bytes, for one row and then the other.
     type Group = u32;
-    const FORMAT: Format = if BLOCK == 32 { MXFP4 } else { NVFP4 };
-    const METHOD: Method = Method::Native;
-    const X: Number = T::NUMBER;
 
     #[inline(always)]
     unsafe fn group(address: Shared, _: &RecordForm, seat: Seat) -> u32 {
@@ -75,15 +72,5 @@ impl<T: Half, const BLOCK: u32> Expand for Fp4<T, BLOCK> {
         // f16's exponent starts three bits higher.
         let pair = if T::IS_BF16 { pair } else { pair.wrapping_mul(9) & 0x8e00_8e00 };
         T::fma(pair, if index % 2 == 0 { low_twice(scales) } else { high_twice(scales) }, NEGATIVE_ZEROS)
-    }
-
-    #[inline(always)]
-    unsafe fn wgmma<const R: usize>(sums: &mut [f32; R], a: [u32; 4], b: u64, add: bool) {
-        T::wgmma(sums, a, b, add);
-    }
-
-    #[inline(always)]
-    unsafe fn mma(sums: &mut [f32; 4], a: [u32; 4], b: [u32; 2]) {
-        T::mma(sums, a, b);
     }
 }

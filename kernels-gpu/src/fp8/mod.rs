@@ -122,7 +122,7 @@ impl<const P: usize> InnerLoop for BlockScaled<P> {
         BlockScaled { partial: zeros() }
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn multiply<const R: usize>(&mut self, sums: &mut [f32; R], burst: Burst, _: &RecordForm) {
         let rows = (burst.record + 8 * burst.seat.row_pair()).load_u32x2();
         unroll!(for part in R / P => {

@@ -36,7 +36,7 @@ impl InnerLoop for Swapped {
         Swapped { partial: zeros() }
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn multiply<const R: usize>(&mut self, sums: &mut [f32; R], burst: Burst, _: &RecordForm) {
         let record = burst.record - burst.member * 4 * TILE_ROWS;
         let weights = burst.codes - burst.member * FP8.step_bytes();
@@ -69,7 +69,7 @@ impl InnerLoop for Swapped {
     }
 
     /// Each round moves 64 rows by 64 tokens, chosen so that every thread gives and takes 16 sums.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn rearrange<const R: usize>(sums: &mut [f32; R], buffer: Shared, member: u32, seat: Seat) {
         // The exclusive or keeps both sides free of bank conflicts.
         let address = |row: u32, eight: u32, token: u32| {

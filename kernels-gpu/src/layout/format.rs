@@ -3,7 +3,7 @@
 //! Each field answers one question, and nothing else may stand in for it. Code that depends on a field matches
 //! every variant, so that a new variant stops the build wherever it has to be handled.
 
-use super::{STEP_X_BYTES, TILE_ROWS};
+use super::{KQuant, STEP_X_BYTES, TILE_ROWS};
 
 /// One kind of product: how its weights are coded, what x is, and where the scales apply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -58,6 +58,8 @@ pub enum Quantizer {
     Int8,
     /// e4m3: `x / scale`, rounded.
     E4m3,
+    /// W8A8's int8: `x / scale + zero point`, rounded. Only a fixed scale has a zero point.
+    AffineInt8,
 }
 
 /// The types that a format's y may have.
@@ -65,6 +67,8 @@ pub enum Quantizer {
 pub enum Outputs {
     /// The type of x.
     LikeX,
+    /// That, or f32.
+    LikeXOrF32,
     /// f16 or bf16.
     Halves,
     /// Those, or e4m3.
@@ -81,6 +85,8 @@ pub enum Scaling {
     /// A record for each two blocks of e2m1 codes, in which a row has a byte for each block. The codes' bits are
     /// [spread](super::spread_e2m1).
     BlockPairs,
+    /// A record for each step, with its sub-blocks' scales and any bits of its codes above the lowest four.
+    SubBlocks(KQuant),
     /// As `Channels`, unless the weights or x have a scale for each block. There is then a record for each step.
     ChannelsOrBlocks,
 }
@@ -105,7 +111,7 @@ impl Quantizer {
     pub const fn scales_divide(self) -> bool {
         match self {
             Quantizer::Int8 => true,
-            Quantizer::E4m3 => false,
+            Quantizer::E4m3 | Quantizer::AffineInt8 => false,
         }
     }
 }
@@ -116,7 +122,7 @@ impl Input {
     pub const fn bytes(self) -> u32 {
         match self {
             Input::Half => 2,
-            Input::Quantized(Quantizer::Int8 | Quantizer::E4m3) => 1,
+            Input::Quantized(Quantizer::Int8 | Quantizer::E4m3 | Quantizer::AffineInt8) => 1,
         }
     }
 
@@ -135,8 +141,17 @@ impl Outputs {
     #[inline(always)]
     pub const fn include_e4m3(self) -> bool {
         match self {
-            Outputs::LikeX | Outputs::Halves => false,
+            Outputs::LikeX | Outputs::LikeXOrF32 | Outputs::Halves => false,
             Outputs::HalvesOrE4m3 => true,
+        }
+    }
+
+    /// Whether y may be f32.
+    #[inline(always)]
+    pub const fn include_f32(self) -> bool {
+        match self {
+            Outputs::LikeX | Outputs::Halves | Outputs::HalvesOrE4m3 => false,
+            Outputs::LikeXOrF32 => true,
         }
     }
 }
@@ -164,8 +179,34 @@ impl Format {
         }
     }
 
+    /// Whether a thread can expand two steps between waits. Whole weights would take too much of the ring, and a short
+    /// accumulator has to be emptied after each step.
+    #[inline(always)]
+    pub const fn expands_step_pairs(self) -> bool {
+        match (self.coding.order, self.accumulator) {
+            (Order::Fragments, Accumulator::F32 | Accumulator::I32 { .. }) => !self.is_as_wide_as_x(),
+            (Order::Fragments, Accumulator::Short) | (Order::Rows | Order::SparseRows, _) => false,
+        }
+    }
+
+    /// Whether a stored weight has as many bits as an element of x, and so needs no expanding.
+    #[inline(always)]
+    pub const fn is_as_wide_as_x(self) -> bool {
+        self.coding.bits == 8 * self.x.bytes()
+    }
+
+    /// Whether x may have a zero point. Each row tile then has one record of i32, which the epilogue adds to its sums.
+    #[inline(always)]
+    pub const fn may_offset_sums(self) -> bool {
+        match self.x {
+            Input::Quantized(Quantizer::AffineInt8) => true,
+            Input::Half | Input::Quantized(Quantizer::Int8 | Quantizer::E4m3) => false,
+        }
+    }
+
     /// The lowest bit of a weight within its step, counting from the lowest bit of the first byte.
     /// For sparse weights `column` counts kept values, so it is below 64.
+    #[inline(always)]
     pub const fn bit(self, row: u32, column: u32) -> u32 {
         let byte = column * self.coding.bits / 8;
         match self.coding.order {
@@ -177,6 +218,7 @@ impl Format {
 
     /// A step is 16 registers in each of 128 threads: four A fragments, which `mma` and wgmma lay out alike.
     /// A thread loads 16 bytes at a time, and one mask picks a register's codes out of a word.
+    #[inline(always)]
     const fn fragment_bit(self, row: u32, column: u32) -> u32 {
         let byte = column * self.x.bytes();
         let thread = row / 16 * 32 + row % 8 * 4 + byte % 16 / 4;

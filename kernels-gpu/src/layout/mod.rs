@@ -13,11 +13,13 @@
 
 mod format;
 mod fp4;
+mod k_quant;
 mod record;
 mod sparse;
 
 pub use format::{Accumulator, Coding, Format, Input, Order, Outputs, Quantizer, Scaling};
 pub use fp4::{e2m1_pair, spread_e2m1, MX_TOP_EXPONENT, NV_TOP_EXPONENT};
+pub use k_quant::KQuant;
 pub use record::Record;
 pub use sparse::{sparse_metadata_bit, SPARSE_KEPT_BYTES};
 

@@ -13,11 +13,13 @@ use super::TILE_ROWS;
 ///   `Channel::scale` gives back. That power brings the row's largest scale or addend between 64 and 128, so no
 ///   weight overflows f16. Otherwise they are f32, divided likewise.
 /// - In an FP4 layer, a scale's two bytes are those of two blocks, relative to the row's largest.
-/// - FP8 layers with block scales have a record of f32 scales for each step. Other layers have none.
+/// - In a K-quant layer, a scale stands for [all that a row has](super::KQuant).
+/// - FP8 layers with block scales have a record of f32 scales for each step.
+/// - A W8A8 layer whose x has a zero point has one record of i32: each row's sum, times minus that. Other layers have none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[repr(C)]
 pub struct Record {
-    /// The bytes of a scale or an addend: 2 for f16, 4 for f32, or 0 where the layer has no records.
+    /// The bytes of a scale or an addend: 2 for f16, 4 for f32, more in a K-quant, or 0 where the layer has no records.
     pub float_bytes: u32,
     /// The base-2 logarithm of the group size, or [`Record::PER_CHANNEL`].
     pub group_shift: u32,
@@ -36,6 +38,7 @@ impl Record {
     pub const PER_CHANNEL: u32 = 31;
 
     /// A row's place among the 64 scales, addends or zero points.
+    #[inline(always)]
     pub const fn slot(row: u32) -> u32 {
         row / 16 * 16 + row % 8 * 2 + row % 16 / 8
     }

@@ -45,7 +45,7 @@ impl<'a, E: Expand, const R: usize> Loader<'a, E, R> {
         self.load_x(x, step);
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn load_weights(&self, to: Shared, step: u32) {
         let packed = &self.params.problem.packed;
         let share = &self.share;
@@ -74,7 +74,7 @@ impl<'a, E: Expand, const R: usize> Loader<'a, E, R> {
     }
 
     /// Past M and K it writes zeros, and reads nothing.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn load_x(&self, to: XTile, step: u32) {
         let x = &self.params.problem.x;
         let share = &self.share;

@@ -1,4 +1,4 @@
-//! The integer products on `mma` and `cp.async`, for cards that have no wgmma or TMA.
+//! The products on `mma` and `cp.async`, for cards that have no wgmma or TMA.
 //!
 //! It reads the same packed weights as the Hopper product, and shares its expansion and its epilogue.
 //! A warp multiplies two strips of 16 rows by the whole token tile.
@@ -8,7 +8,7 @@ mod load;
 use self::load::Loader;
 use crate::arch;
 use crate::layout::{Format, STEP_X_BYTES, TILE_ROWS};
-use crate::params::{mma_code_bytes, MmaParams, Problem, MMA_STAGES, MMA_WARPS, MMA_WARP_ROWS};
+use crate::params::{mma_code_bytes, mma_stages, MmaParams, Problem, MMA_WARPS, MMA_WARP_ROWS};
 use crate::tile::epilogue::{Epilogue, Place};
 use crate::tile::expand::{load_words, Expand, Groups, FRAGMENTS};
 use crate::tile::fragment::Seat;
@@ -66,19 +66,24 @@ pub unsafe fn gemm<E: Expand, const R: usize>(params: &MmaParams) {
     let loader = Loader::<E, R>::new(params, share);
     let mut sums: [[E::Sum; R]; STRIPS] = [zeros(), zeros()];
 
+    let stages = mma_stages(E::FORMAT);
     let steps = params.problem.packed.steps;
     let rounds = ((steps - 1) >> params.k_shift) + 1;
     let step_of = |round: u32| (round << params.k_shift) + share.turn;
-    for round in 0..rounds + MMA_STAGES - 1 {
-        arch::wait_for_async_copies::<{ MMA_STAGES - 2 }>();
+    for round in 0..rounds + stages - 1 {
+        if stages == 3 {
+            arch::wait_for_async_copies::<1>()
+        } else {
+            arch::wait_for_async_copies::<0>()
+        }
         arch::sync_threads(0, THREADS);
         if step_of(round) < steps {
-            loader.load(round % MMA_STAGES, step_of(round));
+            loader.load(round % stages, step_of(round));
         }
         arch::commit_async_copies();
-        let ready = round.wrapping_sub(MMA_STAGES - 1);
+        let ready = round.wrapping_sub(stages - 1);
         if ready < rounds && step_of(ready) < steps && share.has_rows {
-            multiply::<E, R>(&mut sums, params, share, loader.stage(ready % MMA_STAGES));
+            multiply::<E, R>(&mut sums, params, share, loader.stage(ready % stages));
         }
     }
     unroll!(for strip in STRIPS => {
@@ -90,7 +95,7 @@ pub unsafe fn gemm<E: Expand, const R: usize>(params: &MmaParams) {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn multiply<E: Expand, const R: usize>(
     sums: &mut [[E::Sum; R]; STRIPS],
     params: &MmaParams,
@@ -128,7 +133,7 @@ unsafe fn multiply<E: Expand, const R: usize>(
 }
 
 /// Leaves the whole sums with the warp that has the first turn.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn add_turns<S: Sum, const R: usize>(sums: &mut [[S; R]; STRIPS], k_shift: u32, share: Share) {
     if k_shift == 0 {
         return;
@@ -152,7 +157,7 @@ unsafe fn add_turns<S: Sum, const R: usize>(sums: &mut [[S; R]; STRIPS], k_shift
     }
 }
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn finish<S: Sum, const R: usize>(
     sums: &mut [[S; R]; STRIPS],
     problem: &Problem,

@@ -30,7 +30,7 @@ impl Words {
     }
 
     /// Calls `work` with every `step`-th index from `first`, and its word. A thread asks for several at once.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn scan(self, (mut first, end, step): (u32, u32, u32), mut work: impl FnMut(u32, u32)) {
         while first < end {
             arch::keep_rolled();
@@ -110,7 +110,7 @@ pub unsafe fn choose<C: Card>(all: &ChooseParams) {
 }
 
 /// Leaves each expert's logit and key in the tables, and stores any weight of the shared expert.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn finish_logits(params: &ChooseParams, tables: &Tables) {
     let (logits, token) = (&params.logits, arch::block_index());
     let root = if params.norm.factors != 0 { inverse_rms(params) } else { 1.0 };
@@ -153,7 +153,7 @@ unsafe fn inverse_rms(params: &ChooseParams) -> f32 {
 }
 
 /// Puts out the experts of all but the groups whose two best ranks have the greatest sums.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn keep_best_groups(params: &ChooseParams, tables: &Tables) {
     let size = divide(params.experts, params.groups).0;
     for_each_index(
@@ -195,7 +195,7 @@ unsafe fn keep_best_groups(params: &ChooseParams, tables: &Tables) {
 }
 
 /// The index of the greatest key, which it puts out. The lowest index wins a tie.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn take_best(keys: Words, count: u32) -> u32 {
     let (mut own_key, mut own_index) = (OUT, 0);
     keys.deal(
@@ -217,7 +217,7 @@ unsafe fn take_best(keys: Words, count: u32) -> u32 {
     best
 }
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn weigh(params: &ChooseParams, tables: &Tables, largest_logit: f32) {
     let score = |expert: u32| {
         let logit = f32::from_bits(tables.logits.at(expert).load_u32());

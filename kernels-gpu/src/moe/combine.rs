@@ -79,7 +79,7 @@ pub unsafe fn combine<C: Card>(all: &CombineParams, is_sliced: bool) {
 }
 
 /// Gives the first turn the others' sums too.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn add_turns(sums: &mut Floats, share: Share, vectors: u32) {
     let place = |turn: u32, half: usize| {
         Shared::at(16 * (half as u32 * SLICE_COMBINE_THREADS + turn * vectors + arch::thread_index()))
@@ -96,7 +96,7 @@ unsafe fn add_turns(sums: &mut Floats, share: Share, vectors: u32) {
 }
 
 /// One of a thread's rows, and its weight. If it adds nothing, the row is [`BAD_ID`] or [`NOWHERE`].
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn look_up(params: &CombineParams, share: Share, index: u32) -> (u32, f32) {
     let (visits, token) = (&params.visits, share.token);
     let (place, slice) = divide(index * share.turns + share.turn, share.slices);
@@ -124,7 +124,7 @@ unsafe fn look_up(params: &CombineParams, share: Share, index: u32) -> (u32, f32
 }
 
 /// Adds those that [`DEPTH`] lanes from `first_lane` have looked up.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn add_outputs(
     params: &CombineParams,
     is_sliced: bool,
@@ -176,7 +176,7 @@ unsafe fn load(from: &Reals, row: u32, column: u32) -> Floats {
     values
 }
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn store(to: &Reals, row: u32, column: u32, values: Floats) {
     let matrix = &to.matrix;
     let mut pairs: [u32; 4] = zeros();

@@ -65,7 +65,7 @@ pub unsafe fn logits<C: Card>(all: &LogitsParams, tile: RouterTile) {
 }
 
 /// `column` is the lane's first. Past the end, x is zero.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn add_turn<C: Card>(
     params: &LogitsParams,
     share: Share,
@@ -127,7 +127,7 @@ unsafe fn add_turn<C: Card>(
 }
 
 /// Two vectors of bf16 whose sum is this one of x, times any gains, to 16 bits.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn terms(params: &LogitsParams, vector: [u32; 4], column: u32) -> [[u32; 4]; 2] {
     let mut values = norm::widened(params.x.number, vector);
     if params.gains != 0 {
@@ -152,7 +152,7 @@ unsafe fn multiply(sums: &mut [f32; 4], [upper, lower]: [[u32; 4]; 2], x: [u32; 
 }
 
 /// Adds the warps' sums in a fixed order, and stores them.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn add_warps(params: &LogitsParams, share: Share, sums: &Table<f32>, warp: u32) {
     let Share { tile, seat, .. } = share;
     let place = |fragment: u32, warp: u32| Shared::at(16 * ((fragment * WARPS + warp) * 32 + seat.lane));

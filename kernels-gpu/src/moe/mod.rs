@@ -36,7 +36,7 @@ fn take_turn<C: Card>() {
 }
 
 /// The totals of a block of `threads`, through two words for each warp at the start of shared memory.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn across_block(own: Totals, threads: u32) -> Totals {
     let thread = arch::thread_index();
     let warps = own.across_warp(thread % 32);

@@ -21,8 +21,9 @@ struct Job<'a> {
     row: u32,
 }
 
+/// Rows become the type of the result, and int8 by BitNet's rule. Built for `only` one quantiser, it takes no other.
 #[cfg_attr(target_os = "cuda", inline(always))]
-pub unsafe fn ready<C: Card>(all: &ReadyParams) {
+pub unsafe fn ready<C: Card>(all: &ReadyParams, only: Option<Quantizer>) {
     // A copy tells the compiler that no instruction changes these.
     let params = &{ *all };
     take_turn::<C>();
@@ -31,6 +32,7 @@ pub unsafe fn ready<C: Card>(all: &ReadyParams) {
         arch::keep_rolled();
         if let Some(job) = Job::new(params, index) {
             match params.to.number {
+                _ if only.is_some() => job.write(only),
                 Number::F16 | Number::Bf16 => job.write(None),
                 Number::Int8 => job.write(Some(Quantizer::Int8)),
                 Number::E4m3 if C::TARGET.rounds_to_e4m3 => job.write(Some(Quantizer::E4m3)),
@@ -53,7 +55,7 @@ impl<'a> Job<'a> {
         Some(Job { params, source_row, member, row })
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn write(&self, quantizer: Option<Quantizer>) {
         let ReadyParams { to, norm, scaling, .. } = self.params;
         let has_norm = norm.factors != 0;
@@ -105,7 +107,7 @@ impl<'a> Job<'a> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn write_codes(&self, quantizer: Quantizer, column: u32, mut values: Floats, row_scale: f32) {
         let ReadyParams { to, scales, scaling, .. } = self.params;
         let by_block = *scaling == ScaleSource::Block;
@@ -122,7 +124,7 @@ impl<'a> Job<'a> {
             values[i] = if quantizer.scales_divide() { values[i] * scale } else { divisor.quotient(values[i]) };
         });
         let mut pairs: [u32; 4] = zeros();
-        unroll!(for i in 4 => { pairs[i] = quantize::pair(quantizer, values[2 * i], values[2 * i + 1]) });
+        unroll!(for i in 4 => { pairs[i] = quantize::Rounding::symmetric(quantizer).pair(values[2 * i], values[2 * i + 1]) });
         let codes = quantize::join_pairs(pairs);
         let stores_scale = if by_block { column % SCALE_BLOCK == 0 } else { column == 0 };
         if column < to.columns {
@@ -150,7 +152,7 @@ impl<'a> Job<'a> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn read(&self, column: u32) -> (Floats, Floats) {
         let ReadyParams { from, to, norm, columns, factors, .. } = self.params;
         let table_bytes = 4 * ((to.columns + VECTOR - 1) / VECTOR * VECTOR) as u64;

@@ -65,7 +65,7 @@ unsafe fn for_each_slot(slots: &Range<u32>, mut work: impl FnMut(u32)) {
 }
 
 /// Counts the visits of all the other blocks. This one's portion starts at `first`.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn count(visits: &Visits, first: u32, threads: u32) {
     let others = visits.count() - threads.min(visits.count() - first);
     let mut start = arch::shuffle(arch::thread_index() / 32, 0) * 32 * DEPTH as u32;
@@ -87,7 +87,7 @@ unsafe fn count(visits: &Visits, first: u32, threads: u32) {
 }
 
 /// Gives each slot its rows and its tiles. Only the first block writes the tables.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn lay_out(sorted: &Sorted, own_slots: &Range<u32>, threads: u32) {
     let mut own = [0, 0];
     for_each_slot(
@@ -127,7 +127,7 @@ unsafe fn lay_out(sorted: &Sorted, own_slots: &Range<u32>, threads: u32) {
 }
 
 /// Each word's sum over the block's earlier threads.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn sums_before(own: [u32; 2], threads: u32) -> [u32; 2] {
     let (warp, lane) = (arch::thread_index() / 32, arch::thread_index() % 32);
     let mut sums = own;

@@ -28,7 +28,7 @@ impl Visits {
     }
 
     /// An expert's id, [`NOWHERE`] for -1 and for the shared expert, or [`BAD_ID`].
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     pub(super) unsafe fn id(&self, visit: u32) -> u32 {
         // Neither load waits behind a branch. An id of four bytes is its own upper word.
         let address = self.ids + ((visit.saturating_sub(self.shared) as u64) << self.id_shift);

@@ -1,7 +1,7 @@
 //! The parameters and constants of the decode product, which multiplies up to 16 tokens at the speed of memory.
 
 use super::{Problem, VECTOR};
-use crate::layout::{Format, TILE_ROWS};
+use crate::layout::{Format, Scaling, TILE_ROWS};
 use crate::method::Method;
 
 /// The multiplying warps of a block.
@@ -65,9 +65,12 @@ pub const fn takes_f32_scales(format: Format, method: Method, run: u32) -> bool 
     matches!(method, Method::Precise) || run == span_columns(format)
 }
 
-/// The room for one strip's part of a record: its scales, then any addends, then its zero points.
+/// The room for one strip's part of a record: its scales, then any addends, then its zero points. A K-quant's is as it is packed.
 #[inline(always)]
 pub const fn strip_record_bytes(format: Format, method: Method, run: u32) -> u32 {
+    if let Scaling::SubBlocks(kind) = format.scaling {
+        return kind.strip_bytes();
+    }
     let floats = STRIP_ROWS * if takes_f32_scales(format, method, run) { 4 } else { 2 };
     floats * if matches!(method, Method::Precise) { 2 } else { 1 } + STRIP_ROWS
 }

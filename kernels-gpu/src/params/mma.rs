@@ -9,8 +9,11 @@ pub const MMA_WARPS: u32 = 8;
 /// The rows that one warp multiplies.
 pub const MMA_WARP_ROWS: u32 = 32;
 
-/// The stages of the ring.
-pub const MMA_STAGES: u32 = 3;
+/// The stages of the ring. Three of whole weights would not fit the smallest cards.
+#[inline(always)]
+pub const fn mma_stages(format: Format) -> u32 {
+    3 - format.is_as_wide_as_x() as u32
+}
 
 /// The parameters of the `mma` products. The grid has a block for each tile, with tokens varying fastest.
 ///
@@ -47,7 +50,8 @@ pub const fn mma_stage_bytes(format: Format, record_bytes: u32, tokens: u32, k_s
 
 /// A block's shared memory. The ring's space is used again to add up the turns' sums.
 pub const fn mma_shared_bytes(format: Format, record: &Record, tokens: u32, k_shift: u32) -> u32 {
-    let ring = MMA_STAGES * mma_stage_bytes(format, mma_record_bytes(format, record), tokens, k_shift);
+    let ring =
+        mma_stages(format) * mma_stage_bytes(format, mma_record_bytes(format, record), tokens, k_shift);
     let sums = if k_shift == 0 { 0 } else { MMA_WARPS * MMA_WARP_ROWS * tokens * 4 };
     if ring > sums {
         ring

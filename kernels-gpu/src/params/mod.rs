@@ -2,6 +2,7 @@
 
 mod decode;
 mod hopper;
+mod lookup;
 mod mma;
 mod moe;
 mod output;
@@ -11,6 +12,7 @@ mod tile;
 
 pub use decode::*;
 pub use hopper::*;
+pub use lookup::*;
 pub use mma::*;
 pub use moe::*;
 pub use output::*;
@@ -49,7 +51,7 @@ impl Number {
     #[inline(always)]
     pub const fn quantized_by(quantizer: Quantizer) -> Number {
         match quantizer {
-            Quantizer::Int8 => Number::Int8,
+            Quantizer::Int8 | Quantizer::AffineInt8 => Number::Int8,
             Quantizer::E4m3 => Number::E4m3,
         }
     }

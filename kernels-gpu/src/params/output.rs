@@ -39,4 +39,6 @@ pub struct Output {
     pub activation: Activation,
     /// 1 where rows alternate between up and gate, else 0.
     pub gated: u32,
+    /// 1 where y is f32, whatever type it names. Only some formats look at it.
+    pub y_is_f32: u32,
 }

@@ -72,6 +72,8 @@ pub struct PrologueParams {
     pub fixed_scale: f32,
     /// The most that a token's largest magnitude counts as.
     pub cap: f32,
+    /// The code of zero, for the quantiser that has one.
+    pub zero_point: f32,
 }
 
 /// The prologue of a layer with a norm. Blocks of [`QUANTIZE_THREADS`] take whole rows in turn, and each must have one.

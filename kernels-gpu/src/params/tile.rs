@@ -1,6 +1,6 @@
 //! What follows from the width of a Hopper product's token tile.
 
-use crate::layout::{Format, Order, Quantizer};
+use crate::layout::{Format, Quantizer};
 use crate::method::Method;
 
 /// Sums are exchanged, and outputs stored, in chunks of this many tokens.
@@ -74,10 +74,7 @@ pub const fn resident_quantizer(format: Format, method: Method, tokens: u32) -> 
 /// sums leave room for both.
 #[inline(always)]
 pub const fn burst_steps(format: Format, tokens: u32) -> u32 {
-    match format.coding.order {
-        Order::Fragments if tokens <= 128 => 2,
-        Order::Fragments | Order::Rows | Order::SparseRows => 1,
-    }
+    1 + (format.expands_step_pairs() && tokens <= 128) as u32
 }
 
 /// The warps, besides x's, that copy block scales. From 128 tokens there are too many for x's warp to keep up.

@@ -1,7 +1,7 @@
 //! Quantises a few plain rows by token. A product waits for this, and its early loads of weights make every other load
 //! slow. So a block asks for its whole row at once, and several blocks share out the arithmetic.
 
-use super::quantize::{self, largest_magnitude, widen_magnitude};
+use super::quantize::{self, largest_magnitude, widen_magnitude, Rounding};
 use super::rows::block_max;
 use super::{allow_next_kernel, wait_for_previous_kernel};
 use crate::arch;
@@ -46,7 +46,7 @@ pub unsafe fn prologue<C: Card>(params: &PrologueParams, quantizer: Quantizer) {
     unroll!(for sweep in OWN_SWEEPS => {
         let column = column(stretch * QUANTIZE_COLUMNS, sweep);
         if column < to.columns {
-            arch::store_global_u32x2(to.at(row, column), quantize::codes(quantizer, from.number, own[sweep], scale));
+            arch::store_global_u32x2(to.at(row, column), quantize::codes(Rounding::symmetric(quantizer), from.number, own[sweep], scale));
         }
     });
 }

@@ -3,9 +3,8 @@
 //! One pass over a row finds both its sum of squares and its largest `|x * factor|`. The norm then multiplies the whole
 //! row by one number, so a quantiser's scale follows from the two.
 
-use super::quantize;
+use super::quantize::{self, Rounding};
 use crate::arch;
-use crate::layout::Quantizer;
 use crate::params::{Norm, Number, VECTOR};
 use crate::tile::number::{Bf16, Half, F16};
 use crate::tile::{unroll, zeros};
@@ -118,10 +117,10 @@ pub fn inverse_rms(norm: &Norm, squares: f32) -> f32 {
 
 /// The codes of normalised values. These are not exact to begin with, so a reciprocal serves for the division.
 #[inline(always)]
-pub fn codes(quantizer: Quantizer, values: Floats, scale: f32) -> [u32; 2] {
-    let factor = if quantizer.scales_divide() { scale } else { arch::reciprocal_approx(scale) };
+pub fn codes(rounding: Rounding, values: Floats, scale: f32) -> [u32; 2] {
+    let factor = if rounding.quantizer.scales_divide() { scale } else { arch::reciprocal_approx(scale) };
     let values = times(values, factor);
     let mut pairs: [u32; 4] = zeros();
-    unroll!(for i in 4 => { pairs[i] = quantize::pair(quantizer, values[2 * i], values[2 * i + 1]) });
+    unroll!(for i in 4 => { pairs[i] = rounding.pair(values[2 * i], values[2 * i + 1]) });
     quantize::join_pairs(pairs)
 }

@@ -68,7 +68,7 @@ pub unsafe fn tensor_scale<C: Card>(params: &NormedParams) {
     );
 }
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn write_halves(row: &Row, totals: Totals) {
     let to = &row.params.rows.to;
     let inverse_rms = norm::inverse_rms(&row.params.norm, totals.squares);
@@ -88,7 +88,7 @@ unsafe fn write_halves(row: &Row, totals: Totals) {
     );
 }
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn write_codes(row: &Row, totals: Totals, quantizer: Quantizer) {
     let params = &row.params.rows;
     let inverse_rms = norm::inverse_rms(&row.params.norm, totals.squares);
@@ -111,7 +111,7 @@ unsafe fn write_codes(row: &Row, totals: Totals, quantizer: Quantizer) {
 }
 
 /// `scale` gives the scale of the normalised vector at a column.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn write_scaled(
     row: &Row,
     inverse_rms: f32,
@@ -123,7 +123,8 @@ unsafe fn write_scaled(
         #[inline(always)]
         |column, x, factors| {
             let values = norm::times(norm::weighted(x, factors), inverse_rms);
-            let codes = norm::codes(quantizer, values, scale(column, &values));
+            let rounding = quantize::Rounding { quantizer, zero_point: row.params.rows.zero_point };
+            let codes = norm::codes(rounding, values, scale(column, &values));
             if column < to.columns {
                 arch::store_global_u32x2(to.address + row.index as u64 * to.pitch + column as u64, codes);
             }
@@ -172,7 +173,7 @@ impl<'a> Row<'a> {
     }
 
     /// Calls `visit` with each of the block's rows and its totals, which have a largest value if that is wanted.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn for_each<C: Card>(&mut self, wants_largest: bool, mut visit: impl FnMut(&Self, Totals)) {
         let params = &self.params.rows;
         // Rows take the two halves in turn, so that one barrier a row is enough.
@@ -193,7 +194,7 @@ impl<'a> Row<'a> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn own_totals(&self, wants_largest: bool) -> Totals {
         let params = &self.params.rows;
         let mut totals = Totals::NONE;
@@ -223,7 +224,7 @@ impl<'a> Row<'a> {
 
     /// Calls `visit` with each of this thread's vectors, after its first column and before its factors. Whole warps
     /// stay together, so a column may be past the end. It then gets the last vector again.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn for_each_vector(&self, mut visit: impl FnMut(u32, Floats, &Floats)) {
         let columns = self.params.rows.to.columns;
         if self.is_held {
@@ -260,7 +261,7 @@ fn within(column: u32, columns: u32) -> u32 {
 }
 
 /// The whole block's totals. Every thread adds up all the warps', which is quicker than a second round of shuffles.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn across_block(own: Totals, scratch: Shared) -> Totals {
     let thread = arch::thread_index();
     let warps = own.across_warp(thread % 32);

@@ -13,6 +13,44 @@ pub fn scale(quantizer: Quantizer, largest: f32) -> f32 {
     match quantizer {
         Quantizer::Int8 => 127.0 / at_least(1e-5),
         Quantizer::E4m3 => at_least(1e-4) / 448.0,
+        Quantizer::AffineInt8 => at_least(127.5 * f32::MIN_POSITIVE) / 127.5,
+    }
+}
+
+/// What a token's sums are multiplied by.
+#[inline(always)]
+pub fn sum_factor(quantizer: Quantizer, scale: f32) -> f32 {
+    if quantizer.scales_divide() {
+        arch::reciprocal_approx(scale)
+    } else {
+        scale
+    }
+}
+
+/// A quantiser, and the code of zero where it has a choice of that.
+#[derive(Clone, Copy)]
+pub struct Rounding {
+    pub quantizer: Quantizer,
+    pub zero_point: f32,
+}
+
+impl Rounding {
+    #[inline(always)]
+    pub fn symmetric(quantizer: Quantizer) -> Self {
+        Self { quantizer, zero_point: 0.0 }
+    }
+
+    /// The codes of two values that are scaled already, in the low 16 bits.
+    #[inline(always)]
+    pub fn pair(self, low: f32, high: f32) -> u32 {
+        let bytes = |low: f32, high: f32| {
+            arch::permute_bytes(arch::round_to_i8(low) as u32, arch::round_to_i8(high) as u32, 0x40)
+        };
+        match self.quantizer {
+            Quantizer::Int8 => bytes(low, high),
+            Quantizer::AffineInt8 => bytes(low + self.zero_point, high + self.zero_point),
+            Quantizer::E4m3 => arch::pack_e4m3x2(low, high),
+        }
     }
 }
 
@@ -52,31 +90,21 @@ impl Divisor {
 
 /// The eight codes of a vector.
 #[inline(always)]
-pub fn codes(quantizer: Quantizer, number: Number, vector: [u32; 4], scale: f32) -> [u32; 2] {
+pub fn codes(rounding: Rounding, number: Number, vector: [u32; 4], scale: f32) -> [u32; 2] {
     let divisor = Divisor::new(scale);
     let mut pairs: [u32; 4] = zeros();
     unroll!(for i in 4 => {
         let [low, high] = unpack(number, vector[i]);
-        pairs[i] = match quantizer {
-            Quantizer::Int8 => pair(quantizer, low * scale, high * scale),
-            Quantizer::E4m3 => pair(quantizer, divisor.quotient(low), divisor.quotient(high)),
+        pairs[i] = if rounding.quantizer.scales_divide() {
+            rounding.pair(low * scale, high * scale)
+        } else {
+            rounding.pair(divisor.quotient(low), divisor.quotient(high))
         };
     });
     join_pairs(pairs)
 }
 
-/// The codes of two values that are scaled already, in the low 16 bits.
-#[inline(always)]
-pub fn pair(quantizer: Quantizer, low: f32, high: f32) -> u32 {
-    match quantizer {
-        Quantizer::Int8 => {
-            arch::permute_bytes(arch::round_to_i8(low) as u32, arch::round_to_i8(high) as u32, 0x40)
-        }
-        Quantizer::E4m3 => arch::pack_e4m3x2(low, high),
-    }
-}
-
-/// Four such pairs, side by side.
+/// Four pairs of codes, side by side.
 #[inline(always)]
 pub fn join_pairs(pairs: [u32; 4]) -> [u32; 2] {
     [arch::permute_bytes(pairs[0], pairs[1], 0x5410), arch::permute_bytes(pairs[2], pairs[3], 0x5410)]

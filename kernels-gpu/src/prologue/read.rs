@@ -35,7 +35,7 @@ pub struct Stretch<'a> {
 
 impl<'a> Stretch<'a> {
     /// Reads only what never changes. A block that `copies` has one vector for each thread.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     pub unsafe fn new(params: &'a PrologueParams, copies: bool) -> Self {
         let (first_row, index) = divide(arch::block_index(), params.stretches);
         let start = index * params.stretch_columns;
@@ -71,7 +71,7 @@ impl<'a> Stretch<'a> {
 
     /// Calls `visit` with each of this thread's vectors and its first column. Whole warps stay together, so a column
     /// may be past the end. A quantiser then gets the last vector again, which changes no largest magnitude.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     pub unsafe fn for_each_vector(&self, row: u32, mut visit: impl FnMut(u32, [u32; 4])) {
         let params = self.params;
         let own = VECTOR * arch::thread_index();
@@ -210,7 +210,7 @@ unsafe fn element(address: u64, size_shift: u32) -> u32 {
 }
 
 /// The vector of 16-bit neighbours at `column`.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn load(from: &Matrix, row: u32, column: u32) -> [u32; 4] {
     let address = from.address + row as u64 * from.pitch + 2 * column as u64;
     if address % 16 == 0 && column + VECTOR <= from.columns {

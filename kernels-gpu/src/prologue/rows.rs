@@ -1,6 +1,6 @@
 //! The row kernel, and the one that finds a whole tensor's scale before it.
 
-use super::quantize::{self, largest_magnitude, widen_magnitude};
+use super::quantize::{self, largest_magnitude, widen_magnitude, Rounding};
 use super::read::Stretch;
 use super::{allow_next_kernel, wait_for_previous_kernel};
 use crate::arch;
@@ -23,7 +23,7 @@ pub unsafe fn prologue<C: Card>(params: &PrologueParams, quantizer: Option<Quant
     );
 }
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn ready_rows<C: Card>(params: &PrologueParams, stretch: &Stretch, quantizer: Option<Quantizer>) {
     let mut row = stretch.first_row;
     while row < params.m {
@@ -53,7 +53,8 @@ unsafe fn ready_rows<C: Card>(params: &PrologueParams, stretch: &Stretch, quanti
                         row_scale
                     };
                     if column < params.to.columns {
-                        let codes = quantize::codes(quantizer, params.from.number, vector, scale);
+                        let rounding = Rounding { quantizer, zero_point: params.zero_point };
+                        let codes = quantize::codes(rounding, params.from.number, vector, scale);
                         store_bytes(&params.to, row, column, codes, stretch.is_plain);
                     }
                 }
@@ -76,7 +77,7 @@ unsafe fn row_largest(params: &PrologueParams, stretch: &Stretch, row: u32) -> f
 }
 
 /// The scale of a whole row, which is also stored if it is new. `largest` finds the row's largest magnitude.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn row_scale(
     params: &PrologueParams,
     row: u32,
@@ -102,7 +103,7 @@ pub unsafe fn row_scale(
 /// Finds and stores the scale of a vector's block. Each half of a warp holds one block.
 ///
 /// `largest` is a word that orders as the vector's largest magnitude does, and `widen` gives such a word's value.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn block_scale(
     params: &PrologueParams,
     row: u32,
@@ -187,7 +188,7 @@ pub unsafe fn tensor_scale<C: Card>(params: &PrologueParams) {
     );
 }
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn raise_scale<C: Card>(params: &PrologueParams, stretch: &Stretch) {
     let mut largest = 0f32;
     let mut row = stretch.first_row;

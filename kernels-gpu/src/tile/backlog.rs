@@ -41,7 +41,7 @@ impl<const R: usize> Backlog<R> {
     }
 
     /// Stores the next two chunks. The whole warpgroup calls it.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     pub unsafe fn store_next(&mut self, staging: Staging) {
         if self.due & 3 != 0 {
             // Each buffer has its own warp, which sends it and knows when it is free again.
@@ -159,7 +159,7 @@ impl Staging<'_> {
     }
 
     /// Copies this warp's buffer to y. TMA stops at y's edges, but not at the end of an expert's rows.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn send(&self, row_tile: u32, place: Place) {
         let problem = &self.params.problem;
         let buffer = self.buffer(self.seat.warp);
@@ -176,7 +176,7 @@ impl Staging<'_> {
     }
 
     /// Copies a buffer with this warp's own stores, which take 16 bytes each if y is aligned.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn copy(&self, buffer: Shared, first_column: u32, place: Place) {
         let y = &self.params.problem.output.y;
         let row_shift = self.row_shift();

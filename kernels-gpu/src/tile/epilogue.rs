@@ -5,9 +5,9 @@
 
 use super::fragment::{each_cell, Cell, Seat};
 use super::number::{unpack, Bf16, Half, Sum, F16};
-use super::{unroll, zeros};
+use super::{rejoin, unroll, zeros};
 use crate::arch;
-use crate::layout::{Channel, Format, GATE_RUN, TILE_ROWS};
+use crate::layout::{Channel, Format, Outputs, GATE_RUN, TILE_ROWS};
 use crate::params::{Activation, Number, Output, Problem, CHUNK_TOKENS};
 
 /// A thread's outputs in y's type, for each eight tokens and each of its rows: two tokens side by side.
@@ -31,11 +31,15 @@ pub struct Epilogue<'a, const R: usize> {
     pub output: &'a Output,
     pub row_tile: u32,
     pub place: Place,
-    /// What the format says: whether y may be e4m3, and whether token scales divide the sums.
-    may_be_e4m3: bool,
+    /// What the format says: the types that y may have, and whether token scales divide the sums.
+    outputs: Outputs,
     scales_divide: bool,
     /// The bits of each row's `Channel`.
     rows: [[u32; 2]; 2],
+    /// What x's zero point adds to each row's sums, in a format that may have one.
+    offsets: Option<[u32; 2]>,
+    /// A bit for each chunk whose sums are whole.
+    chunks: u32,
     /// For each chunk, the scale of the token whose number there is this lane's.
     token_scales: [f32; 8],
     /// Whether tokens differ in scale. If not, the first of `token_scales` serves them all.
@@ -46,7 +50,7 @@ pub struct Epilogue<'a, const R: usize> {
 
 impl<'a, const R: usize> Epilogue<'a, R> {
     /// Reads only what never changes.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     pub unsafe fn new(
         problem: &'a Problem,
         format: Format,
@@ -60,7 +64,15 @@ impl<'a, const R: usize> Epilogue<'a, R> {
         let size = core::mem::size_of::<Channel>() as u64;
         let first = packed.channels + row * size;
         let rows = [arch::load_global_u32x2(first), arch::load_global_u32x2(first + 8 * size)];
-        Self::of_rows(problem, format, row_tile, place, rows)
+        let mut epilogue = Self::of_rows(problem, format, row_tile, place, rows);
+        if format.may_offset_sums() {
+            let record =
+                packed.records + (expert * packed.row_tiles + row_tile) as u64 * packed.record.bytes as u64;
+            let has_record = packed.groups != 0;
+            let own = record + 8 * seat.row_pair() as u64;
+            epilogue.offsets = Some(if has_record { arch::load_global_u32x2(own) } else { zeros() });
+        }
+        epilogue
     }
 
     /// The same, from the bits of the `Channel` of each of the thread's rows.
@@ -78,9 +90,11 @@ impl<'a, const R: usize> Epilogue<'a, R> {
             output: &problem.output,
             row_tile,
             place,
-            may_be_e4m3: format.y.include_e4m3(),
+            outputs: format.y,
             scales_divide: matches!(format.x.quantizer(), Some(quantizer) if quantizer.scales_divide()),
             rows,
+            offsets: None,
+            chunks: u32::MAX,
             token_scales,
             scales_differ: false,
             early_c: None,
@@ -118,7 +132,24 @@ impl<'a, const R: usize> Epilogue<'a, R> {
 
     #[inline(always)]
     pub fn writes_e4m3(&self) -> bool {
-        self.may_be_e4m3 && self.output.y.number == Number::E4m3
+        self.outputs.include_e4m3() && self.output.y.number == Number::E4m3
+    }
+
+    /// Whether [`Self::finish`] stores the outputs itself, since they would not fit [`Pairs`].
+    #[inline(always)]
+    pub fn writes_f32(&self) -> bool {
+        self.outputs.include_f32() && self.output.y_is_f32 != 0
+    }
+
+    /// Takes a bit for each chunk whose sums are whole, and gives those that [`Self::finish`] will leave to be stored.
+    #[inline(always)]
+    pub fn own(&mut self, chunks: u32) -> u32 {
+        self.chunks = chunks;
+        if self.writes_f32() {
+            0
+        } else {
+            chunks
+        }
     }
 
     /// The column of y for the thread's first row.
@@ -130,7 +161,10 @@ impl<'a, const R: usize> Epilogue<'a, R> {
     #[inline(always)]
     pub unsafe fn finish<S: Sum>(&self, sums: &[S; R], seat: Seat) -> Pairs {
         let mut values: [f32; R] = zeros();
-        each_cell!(for cell in R => { values[cell.index()] = sums[cell.index()].to_f32() });
+        each_cell!(for cell in R => {
+            let sum = sums[cell.index()];
+            values[cell.index()] = self.offsets.map_or(sum, |offsets| sum.plus_word(offsets[cell.row])).to_f32();
+        });
         self.finish_values(values, seat)
     }
 
@@ -176,12 +210,12 @@ impl<'a, const R: usize> Epilogue<'a, R> {
         }
         if output.gated != 0 {
             each_cell!(for up in R, row 0 => { values[up.index()] *= values[Cell { row: GATE, ..up }.index()] });
-            self.pack::<1>(&values, &mut pairs);
+            self.pack::<1>(&values, &mut pairs, seat);
         } else {
             if activated {
                 activate::<R, 0>(output.activation, curved, &mut values);
             }
-            self.pack::<2>(&values, &mut pairs);
+            self.pack::<2>(&values, &mut pairs, seat);
         }
         pairs
     }
@@ -216,7 +250,7 @@ impl<'a, const R: usize> Epilogue<'a, R> {
         arch::load_global_u16(corner + token as u64 * c.pitch)
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn add_c(&self, values: &mut [f32; R], beta: f32, seat: Seat) {
         // A branch for each chunk also keeps the compilers from holding every address and element at once.
         unroll!(for chunk in R / 16 => {
@@ -239,8 +273,8 @@ impl<'a, const R: usize> Epilogue<'a, R> {
     }
 
     /// Rounds the thread's first `ROWS` rows to y's type.
-    #[inline(always)]
-    fn pack<const ROWS: usize>(&self, values: &[f32; R], pairs: &mut Pairs) {
+    #[cfg_attr(target_os = "cuda", inline(always))]
+    unsafe fn pack<const ROWS: usize>(&self, values: &[f32; R], pairs: &mut Pairs, seat: Seat) {
         macro_rules! with {
             ($pack:path) => {
                 unroll!(for eight in R / 4 => {
@@ -251,13 +285,35 @@ impl<'a, const R: usize> Epilogue<'a, R> {
                 })
             };
         }
-        if self.output.y.number == Number::Bf16 {
+        if self.writes_f32() {
+            self.store_f32::<ROWS>(values, seat);
+        } else if self.output.y.number == Number::Bf16 {
             with!(Bf16::pack);
         } else if self.writes_e4m3() {
             with!(arch::pack_e4m3x2);
         } else {
             with!(F16::pack);
         }
+    }
+
+    /// Eight lanes hold a token's neighbouring channels, so each store fills whole sectors of an aligned y.
+    #[cfg_attr(target_os = "cuda", inline(always))]
+    unsafe fn store_f32<const ROWS: usize>(&self, values: &[f32; R], seat: Seat) {
+        let (y, channel) = (&self.output.y, self.channel(seat));
+        let mut address = y.at(self.place.token + seat.token(), 0) + 4 * channel as u64;
+        let tokens = self.place.tokens as i32 - seat.token() as i32;
+        unroll!(for eight in R / 4 => {
+            unroll!(for token in 2 => {
+                let is_ours = (((8 * eight + token) as i32) < tokens) & (self.chunks >> (eight / 4) & 1 != 0);
+                unroll!(for row in ROWS => {
+                    if is_ours & (channel + 8 * (row as u32) < y.columns) {
+                        arch::store_global_u32(address + 32 * row as u64, values[Cell { eight, row, token }.index()].to_bits());
+                    }
+                });
+                address += if token == 0 { y.pitch } else { 7 * y.pitch };
+            });
+        });
+        rejoin();
     }
 }
 

@@ -12,8 +12,8 @@ use crate::layout::Format;
 use crate::method::Method;
 use crate::params::{burst_steps, Number, RecordForm, TileClass};
 
-/// One thread's codes for one step. Codes that take half of x's bits fill it, and smaller ones its first half.
-pub type Words = [u32; 8];
+/// One thread's codes for one step. Those that are as wide as x fill it, and smaller ones its start.
+pub type Words = [u32; 16];
 
 /// A step is four fragments, each 32 bytes of x deep.
 pub const FRAGMENTS: usize = 4;
@@ -52,6 +52,12 @@ pub trait Expand {
     /// Register `index`, of 16, in a step. Odd registers are the thread's second row.
     fn register(group: &Self::Group, words: &Words, index: usize) -> u32;
 
+    /// Where a record has sub-blocks and the registers are left unscaled: both rows' scales for one, and then their addends.
+    #[inline(always)]
+    fn sub_block(_group: &Self::Group, _index: usize) -> [[f32; 2]; 2] {
+        [[1.0; 2], [0.0; 2]]
+    }
+
     unsafe fn wgmma<const R: usize>(sums: &mut [Self::Sum; R], a: [u32; 4], b: u64, add: bool);
 
     unsafe fn mma(sums: &mut [Self::Sum; 4], a: [u32; 4], b: [u32; 2]);
@@ -63,6 +69,27 @@ pub trait Expand {
     }
 }
 
+/// The items that every `Expand` for an x of the 16-bit type `T` has alike.
+macro_rules! half_products {
+    ($format:expr, $method:ident) => {
+        type Sum = f32;
+        const FORMAT: Format = $format;
+        const METHOD: Method = Method::$method;
+        const X: Number = T::NUMBER;
+
+        #[inline(always)]
+        unsafe fn wgmma<const R: usize>(sums: &mut [f32; R], a: [u32; 4], b: u64, add: bool) {
+            T::wgmma(sums, a, b, add);
+        }
+
+        #[inline(always)]
+        unsafe fn mma(sums: &mut [f32; 4], a: [u32; 4], b: [u32; 2]) {
+            T::mma(sums, a, b);
+        }
+    };
+}
+pub(crate) use half_products;
+
 /// The 16-byte loads that a thread's codes for one step take.
 #[inline(always)]
 pub const fn word_loads(format: Format) -> u32 {
@@ -72,9 +99,20 @@ pub const fn word_loads(format: Format) -> u32 {
 /// Loads a thread's codes for one step from shared memory, where `threads` threads' codes lie side by side.
 #[inline(always)]
 pub unsafe fn load_words(format: Format, address: Shared, threads: u32) -> Words {
-    let [a, b, c, d] = address.load_u32x4();
-    let [e, f, g, h] = if word_loads(format) == 2 { (address + threads * 16).load_u32x4() } else { zeros() };
-    [a, b, c, d, e, f, g, h]
+    load_vectors(address, word_loads(format), threads * 16)
+}
+
+/// Loads the first `count` vectors of a thread's codes, which are `pitch` bytes apart.
+#[inline(always)]
+pub unsafe fn load_vectors(address: Shared, count: u32, pitch: u32) -> Words {
+    let mut words: Words = zeros();
+    unroll!(for load in 4 => {
+        if (load as u32) < count {
+            let vector = (address + load as u32 * pitch).load_u32x4();
+            unroll!(for i in 4 => { words[4 * load + i] = vector[i] });
+        }
+    });
+    words
 }
 
 /// Walks through the records of two steps or one, which start where a group does.
@@ -90,7 +128,7 @@ impl<E: Expand> Groups<E> {
     }
 
     /// The fragment with this index, counting from the first step. Take them in order.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     pub unsafe fn fragment(
         &mut self,
         words: &Words,
@@ -128,7 +166,7 @@ pub unsafe fn multiply<E: Expand, const R: usize>(
 }
 
 /// The same for one step or two.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn multiply_steps<E: Expand, const R: usize>(
     sums: &mut [E::Sum; R],
     burst: Burst,

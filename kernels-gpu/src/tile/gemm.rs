@@ -53,7 +53,7 @@ pub unsafe fn gemm<L: InnerLoop, const R: usize, const KEPT: u32, const CLAIMED:
     }
 }
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn multiply<L: InnerLoop, const R: usize>(
     params: &GemmParams,
     y_map: &[u64; 16],
@@ -78,7 +78,7 @@ unsafe fn multiply<L: InnerLoop, const R: usize>(
 }
 
 /// Tiles of one chunk, whose outputs go straight to y.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn narrow_tiles<L: InnerLoop, const R: usize>(
     us: &Warpgroup<L, R>,
     mut ring: Ring,
@@ -109,7 +109,7 @@ unsafe fn narrow_tiles<L: InnerLoop, const R: usize>(
 }
 
 /// Tiles of two chunks, whose outputs go through shared memory at once.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn medium_tiles<L: InnerLoop, const R: usize>(
     us: &Warpgroup<L, R>,
     mut ring: Ring,
@@ -128,7 +128,8 @@ unsafe fn medium_tiles<L: InnerLoop, const R: usize>(
         if owned == 0 {
             return;
         }
-        Backlog::new(&epilogue, epilogue.finish(&sums, seat), owned).store_all_but(0, us.staging());
+        let due = epilogue.own(owned);
+        Backlog::new(&epilogue, epilogue.finish(&sums, seat), due).store_all_but(0, us.staging());
         if us.has_one_tile() {
             return;
         }
@@ -141,7 +142,7 @@ unsafe fn medium_tiles<L: InnerLoop, const R: usize>(
 /// ```text
 /// | lead stages, each followed by a store of the last tile | look ahead | the other stages | epilogue |
 /// ```
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn wide_tiles<L: InnerLoop, const R: usize>(
     us: &Warpgroup<L, R>,
     mut ring: Ring,
@@ -183,7 +184,8 @@ unsafe fn wide_tiles<L: InnerLoop, const R: usize>(
         if owned == 0 {
             return;
         }
-        backlog = Backlog::new(&epilogue, epilogue.finish(&sums, seat), owned);
+        let due = epilogue.own(owned);
+        backlog = Backlog::new(&epilogue, epilogue.finish(&sums, seat), due);
         let goes_on = matches!(ahead, Some(next) if us.has_rows(&next));
         backlog.store_all_but(if defers_stores && goes_on { lead_stages } else { 0 }, us.staging());
     }

@@ -12,7 +12,7 @@ use crate::layout::STEP_X_BYTES;
 use crate::params::{can_share_x, scale_warps, Budget, GemmParams, SCALE_BLOCK, SCALE_STEPS};
 
 /// Fills the ring with codes and records.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn weights<L: InnerLoop, const R: usize>(params: &GemmParams) {
     let GemmParams { problem, split, shared, .. } = params;
     let tokens = 2 * R as u32;
@@ -77,7 +77,7 @@ pub fn arrivals<L: InnerLoop, const R: usize>(x_is_resident: bool) -> u32 {
 }
 
 /// Fills the ring with x, and with its block scales. `role` is 0 in x's warp, and counts the scale warps.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn activations<L: InnerLoop, const R: usize>(
     params: &GemmParams,
     maps: &[[u64; 16]; 2],
@@ -144,7 +144,7 @@ pub unsafe fn activations<L: InnerLoop, const R: usize>(
 }
 
 /// Copies this warp's part of the token scales for the first [`SCALE_STEPS`] of `steps`, eight tokens at a time.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn block_scales<L: InnerLoop, const R: usize>(
     params: &GemmParams,
     ring: &Ring,

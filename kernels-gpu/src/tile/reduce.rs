@@ -50,7 +50,7 @@ impl<'a, const R: usize> Exchange<'a, R> {
     }
 
     /// Completes the pieces that this warp owns, and gives a bit for each of their chunks. The tile has `tokens`.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     pub unsafe fn reduce<S: Sum>(&self, sums: &mut [S; R], tokens: u32) -> u32 {
         let split = &self.params.split;
         if split.slots() == 1 {
@@ -98,7 +98,7 @@ impl<'a, const R: usize> Exchange<'a, R> {
         });
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn send<S: Sum>(&self, sums: &[S; R], chunk: usize, rank: u32, to: Shared) {
         // Wide tiles have no turns, and so no owners in the same block.
         let local = !Self::CLASS.is_wide() && rank == self.slot >> self.params.split.k_shift;

@@ -11,7 +11,7 @@ use crate::arch;
 use crate::layout::{Quantizer, STEP_X_BYTES};
 use crate::params::{resident_quantizer, GemmParams, Matrix, RESIDENT_TOKENS, VECTOR};
 use crate::prologue::norm::{self, Floats, Totals};
-use crate::prologue::quantize::{self, largest_magnitude, widen_magnitude};
+use crate::prologue::quantize::{self, largest_magnitude, widen_magnitude, Rounding};
 
 /// Whether the block quantises x into shared memory itself.
 #[inline(always)]
@@ -55,7 +55,7 @@ struct Team {
 
 impl Team {
     /// Also clears the panel: rows past M, and columns past K, stay zero.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn new(params: &GemmParams, warp: u32, lane: u32) -> Team {
         let warps = 4 * params.split.warpgroups();
         let panel = XTile::new(Shared::at(params.shared.resident));
@@ -164,7 +164,12 @@ unsafe fn fill(params: &GemmParams, team: &Team, quantizer: Quantizer) -> f32 {
             token,
             #[inline(always)]
             |column| {
-                quantize::codes(quantizer, x.number, arch::load_global_u32x4(x.at(token, column)), scale)
+                quantize::codes(
+                    Rounding::symmetric(quantizer),
+                    x.number,
+                    arch::load_global_u32x4(x.at(token, column)),
+                    scale,
+                )
             },
         );
         token += team.count;
@@ -208,7 +213,7 @@ unsafe fn fill_normed(params: &GemmParams, team: &Team, quantizer: Quantizer) ->
                 let vector = arch::load_global_u32x4(x.at(token, column));
                 let values =
                     norm::weighted(norm::widened(x.number, vector), &norm::factors(&problem.norm, column));
-                norm::codes(quantizer, norm::times(values, inverse_rms), scale)
+                norm::codes(Rounding::symmetric(quantizer), norm::times(values, inverse_rms), scale)
             },
         );
         token += team.count;
@@ -219,7 +224,7 @@ unsafe fn fill_normed(params: &GemmParams, team: &Team, quantizer: Quantizer) ->
 }
 
 /// Waits for the previous kernel, and leaves each warp's [`Totals`] for each of its tokens in `parts`.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn find_parts(params: &GemmParams, team: &Team, parts: Shared) {
     let problem = &params.problem;
     let x = &problem.x;

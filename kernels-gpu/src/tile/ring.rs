@@ -42,7 +42,7 @@ impl<'a> Ring<'a> {
     }
 
     /// Sets up the barriers, of which `fills` arrivals fill a stage. The multiplying warps call it.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     pub unsafe fn set_up(params: &GemmParams, warp: u32, fills: u32) {
         let warps = 4 * params.split.warpgroups();
         let lanes = params.split.arriving_lanes;

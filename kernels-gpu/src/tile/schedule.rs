@@ -77,7 +77,7 @@ unsafe fn scan(mut value: u32, join: impl Fn(u32, u32) -> u32) -> u32 {
 }
 
 /// The rows of each lane's expert, forced after the previous expert's and inside x, whatever the table holds.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn expert_rows(routing: &Routing, m: u32, expert: u32, previous_end: u32) -> Range<u32> {
     let entry = routing.table + 4 * expert as u64;
     let clamped = |value: u32, low: u32, high: u32| (value as i32).max(low as i32).min(high as i32) as u32;
@@ -112,7 +112,7 @@ impl<'a> Schedule<'a> {
     }
 
     /// Each lane reads one more expert. Moves to the one that has the next tile, or else to the last of them.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn skip_experts(&mut self) {
         let GemmParams { problem, routing, split, .. } = self.params;
         let (lane, last_lane) =
@@ -131,7 +131,7 @@ impl<'a> Schedule<'a> {
         self.experts += last_reached(lane) + 1;
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     pub unsafe fn next_tile(&mut self) -> Option<Tile> {
         let GemmParams { problem, routing, split, .. } = self.params;
         let cluster_rows = split.row_tiles << split.share_shift;

@@ -9,6 +9,9 @@ use crate::arch;
 /// Stores element by element, which is quickest for a few tokens.
 #[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn directly<const R: usize>(epilogue: &Epilogue<R>, pairs: &Pairs, seat: Seat) {
+    if epilogue.writes_f32() {
+        return;
+    }
     let Epilogue { output, place, .. } = *epilogue;
     let y = &output.y;
     let channel = epilogue.channel(seat);

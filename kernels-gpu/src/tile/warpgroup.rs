@@ -92,7 +92,7 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
 
     /// Adds its share of some steps of one tile to its sums, and calls `between` after each stage.
     /// There is at least one step.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     pub unsafe fn multiply(
         &self,
         ring: &mut Ring,

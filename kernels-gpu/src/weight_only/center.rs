@@ -34,7 +34,7 @@ pub const fn units<T: Half, const BITS: u32>() -> [f32; 2] {
 pub struct ZeroPoints([u32; 2]);
 
 impl ZeroPoints {
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     pub unsafe fn load<T: Half, const BITS: u32>(address: Shared, record: &RecordForm, seat: Seat) -> Self {
         let mut bytes = 0x0101 << (BITS - 1);
         if record.zero_points != 0 {

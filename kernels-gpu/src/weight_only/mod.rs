@@ -19,7 +19,7 @@ use crate::catalog::formats::{INT4, INT8};
 use crate::layout::Format;
 use crate::method::Method;
 use crate::params::{Number, RecordForm};
-use crate::tile::expand::{self, Expand, Words};
+use crate::tile::expand::{self, half_products, Expand, Words};
 use crate::tile::fragment::{each_cell, Seat};
 use crate::tile::inner_loop::{Burst, InnerLoop};
 use crate::tile::number::{Half, F16};
@@ -51,31 +51,11 @@ fn in_units<T: Half, const BITS: u32>([first, second]: [f32; 2]) -> [f32; 2] {
     [first * units::<T, BITS>()[0], second * units::<T, BITS>()[1]]
 }
 
-/// What every way shares: the sums' type and the instructions.
-macro_rules! half_products {
-    ($method:ident) => {
-        type Sum = f32;
-        const FORMAT: Format = format(BITS);
-        const METHOD: Method = Method::$method;
-        const X: Number = T::NUMBER;
-
-        #[inline(always)]
-        unsafe fn wgmma<const R: usize>(sums: &mut [f32; R], a: [u32; 4], b: u64, add: bool) {
-            T::wgmma(sums, a, b, add);
-        }
-
-        #[inline(always)]
-        unsafe fn mma(sums: &mut [f32; 4], a: [u32; 4], b: [u32; 2]) {
-            T::mma(sums, a, b);
-        }
-    };
-}
-
 /// Codes less their zero point, with no scale.
 pub struct Centered<T, const BITS: u32>(PhantomData<T>);
 
 impl<T: Half, const BITS: u32> Expand for Centered<T, BITS> {
-    half_products!(Summed);
+    half_products!(format(BITS), Summed);
     type Group = ZeroPoints;
     const SHORT_GROUPS: bool = false;
     const UNITS: [f32; 2] = units::<T, BITS>();
@@ -91,21 +71,21 @@ impl<T: Half, const BITS: u32> Expand for Centered<T, BITS> {
     }
 }
 
-/// Multiplies a group of 128 unscaled, then scales its `P` sums in f32.
-pub struct Summed<T, const BITS: u32, const P: usize> {
+/// Multiplies a group of 128 as `C` leaves it, unscaled, then scales its `P` sums in f32.
+pub struct Summed<C, const P: usize> {
     partial: [f32; P],
-    x: PhantomData<T>,
+    codes: PhantomData<C>,
 }
 
-impl<T: Half, const BITS: u32, const P: usize> InnerLoop for Summed<T, BITS, P> {
+impl<C: Expand<Sum = f32>, const P: usize> InnerLoop for Summed<C, P> {
     type Sum = f32;
-    const FORMAT: Format = format(BITS);
-    const METHOD: Method = Method::Summed;
-    const X: Number = T::NUMBER;
+    const FORMAT: Format = C::FORMAT;
+    const METHOD: Method = C::METHOD;
+    const X: Number = C::X;
 
     #[inline(always)]
     fn new() -> Self {
-        Summed { partial: zeros(), x: PhantomData }
+        Summed { partial: zeros(), codes: PhantomData }
     }
 
     #[inline(always)]
@@ -113,14 +93,14 @@ impl<T: Half, const BITS: u32, const P: usize> InnerLoop for Summed<T, BITS, P> 
         let load_scales = || load_floats(burst.record, record.float_bytes, burst.seat);
         // The widest tile has no registers to hold them meanwhile.
         let early_scales = if P < 16 { Some(load_scales()) } else { None };
-        expand::multiply::<Centered<T, BITS>, P>(&mut self.partial, burst, record, false);
+        expand::multiply::<C, P>(&mut self.partial, burst, record, false);
         let scales = early_scales.unwrap_or_else(load_scales);
         each_cell!(for cell in P => { accumulate(&mut sums[cell.index()], self.partial[cell.index()], scales[cell.row]) });
     }
 
     #[inline(always)]
     fn settle(sum: f32, row: usize) -> f32 {
-        sum * units::<T, BITS>()[row]
+        sum * C::UNITS[row]
     }
 }
 
@@ -136,10 +116,10 @@ pub struct Group<V> {
 pub struct Native<T, const BITS: u32>(PhantomData<T>);
 
 impl<T: Half, const BITS: u32> Expand for Native<T, BITS> {
-    half_products!(Native);
+    half_products!(format(BITS), Native);
     type Group = Group<u32>;
 
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn group(address: Shared, record: &RecordForm, seat: Seat) -> Group<u32> {
         let doubled = |array: Shared, are_scales: bool| {
             let mut pair = (array + 4 * seat.row_pair()).load_u32();
@@ -171,7 +151,7 @@ impl<T: Half, const BITS: u32> Expand for Native<T, BITS> {
 pub struct Precise<T, const BITS: u32>(PhantomData<T>);
 
 impl<T: Half, const BITS: u32> Expand for Precise<T, BITS> {
-    half_products!(Precise);
+    half_products!(format(BITS), Precise);
     type Group = Group<f32>;
 
     #[inline(always)]

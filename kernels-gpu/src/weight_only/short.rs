@@ -47,7 +47,7 @@ impl<T: Half, const BITS: u32, const P: usize, const RUN: u32> InnerLoop for Sum
         SummedShort { partial: [zeros(), zeros()], x: PhantomData }
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn multiply<const R: usize>(&mut self, sums: &mut [f32; R], burst: Burst, record: &RecordForm) {
         let run_fragments = FRAGMENTS * RUN as usize / Self::FORMAT.step_k() as usize;
         let fills_both = run_fragments < FRAGMENTS;

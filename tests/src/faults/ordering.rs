@@ -9,7 +9,7 @@ use lowbit::{ActivationScaling, DType, Device, E4m3, RawStream, bf16};
 use lowbit_formats::cases::{Case, Data, Grouping, Op, Spec, Tensor};
 use lowbit_formats::op::Matrix;
 
-use crate::support::{ALIGNED, Memory, Rig, Trial, is_fp8, is_weight_only, pairs};
+use crate::support::{ALIGNED, Memory, Rig, Trial, pairs, takes_ready_x};
 
 tests!([emulator, emulator_sm80, cuda, cuda_sm80] together: [
     a_chain_of_layers_reuses_its_buffers,
@@ -100,7 +100,7 @@ fn bf16_tensor(shape: [usize; 2], bytes: &[u8]) -> Result<Tensor> {
 fn x_and_its_scales_come_from_the_kernel_before(rig: &Rig) {
     use ActivationScaling::{Block, Tensor, Token};
     let mut forms = pairs(&rig.ops(), &[Token, Block, Tensor]);
-    forms.retain(|&(op, scaling)| op == Op::Fp8 || !is_weight_only(op) && scaling == Token);
+    forms.retain(|&(op, scaling)| op == Op::Fp8 || takes_ready_x(op) && scaling == Token);
     let ([n, k], calls) = rig.effort(([72, 272], 2), ([1096, 2064], 16));
     rig.each(&pairs(&forms, &[3, 37]), |device, &((op, scaling), m)| {
         let mut spec = Spec::new(op, [m, n, k], Data::Exact, 8);
@@ -113,7 +113,7 @@ fn x_and_its_scales_come_from_the_kernel_before(rig: &Rig) {
         let staged = (0..calls).map(|call| trials[call % 2].stage(ALIGNED)).collect::<Result<Vec<_>>>()?;
 
         let (codes, scales) = (Memory::new(device, m * k)?, Memory::new(device, 4 * m * k.div_ceil(128))?);
-        let codes = codes.operand(if is_fp8(op) { DType::E4m3 } else { DType::I8 }, k);
+        let codes = codes.operand(if op.needs_fp8() { DType::E4m3 } else { DType::I8 }, k);
         let x_scales = match scaling {
             Token => ScalesAt::Token(scales.address()),
             Block => ScalesAt::Block(scales.address()),

@@ -7,6 +7,8 @@ use lowbit_formats::op::Matrix;
 use lowbit_formats::quantize::Granularity;
 use lowbit_formats::{Codes, Fp4Scales, Fp4Weights, Fp8Scales, Fp8Weights, SparseWeights, TernaryWeights};
 
+use lowbit_formats::{A8Weights, Fp8A16Weights, K_SPAN, KQuantWeights, KScales, PlainWeights, bf16, f16};
+
 use crate::support::{ALIGNED, IntParts, Rig, Trial, edit_ints, edit_x, is_fp8, pairs};
 
 tests!(everywhere together: [
@@ -25,7 +27,12 @@ fn forms(rig: &Rig, data: Data) -> Vec<Spec> {
         forms.push(spec);
         match op {
             Op::Int4 | Op::Int8 => (spec.group_size, spec.act_scale) = (Some(32), true),
-            Op::Mxfp4 | Op::Nvfp4 => (spec.x, spec.y) = (DType::F16, DType::F16),
+            Op::Mxfp4 | Op::Nvfp4 | Op::Q4K | Op::Q5K | Op::Q6K | Op::Plain => {
+                (spec.x, spec.y) = (DType::F16, DType::F16)
+            }
+            Op::Fp8A16 => spec.weight_scales = Granularity::Block,
+            Op::W8a8 => (spec.x_scaling, spec.x_zero_point) = (ActivationScaling::Static(0.125), -90),
+            Op::W4a8 => (spec.zero_points, spec.act_order) = (true, true),
             Op::Ternary => spec.x = DType::I8,
             Op::Sparse => spec.x_scaling = ActivationScaling::Tensor,
             _ => (spec.weight_scales, spec.x_scaling) = (Granularity::Block, ActivationScaling::Block),
@@ -53,8 +60,34 @@ fn rescale(case: &mut Case, factor: impl Fn(usize) -> f32) -> Result<()> {
         };
         Ok(Fp8Weights::new([n, k], values, scales)?.with_activations(old.activations())?)
     };
+    let scale_ints =
+        |row: usize, parts: IntParts| parts.scales.iter_mut().for_each(|scale| *scale *= factor(row));
     case.weights[0] = match &case.weights[0] {
         Weights::Fp8(old) => dense(old)?.into(),
+        Weights::Fp8A16(old) => Fp8A16Weights::new(dense(&old.clone().into_fp8())?).into(),
+        Weights::A8(old) => {
+            let input = old.input();
+            case.weights[0] = old.clone().into_weight_only().into();
+            edit_ints(case, scale_ints)?;
+            let Weights::Int(integers) = case.weights[0].clone() else { bail!("the format has changed") };
+            A8Weights::new(integers, input)?.into()
+        }
+        Weights::Plain(old) => {
+            let values = (0..old.shape()[0])
+                .flat_map(|row| case.weights[0].dequantize_row(row))
+                .map(|value| value as f32);
+            let values = scaled(&Vec::from_iter(values), old.shape()[0]).into_iter().map(bf16::from_f32);
+            PlainWeights::new(old.shape(), Vec::from_iter(values))?.into()
+        }
+        Weights::KQuant(old) => {
+            let [n, k] = old.shape();
+            let times = |unit: f16, at: usize| f16::from_f32(unit.to_f32() * factor(at / k.div_ceil(K_SPAN)));
+            let spans = old.scales().iter().enumerate();
+            let scales =
+                spans.map(|(at, span)| KScales::new(times(span.d, at), times(span.m, at), span.multiples));
+            let codes = Vec::from_iter((0..n * k).map(|at| old.code(at / k, at % k)));
+            KQuantWeights::new(old.bits(), [n, k], &codes, scales.collect())?.into()
+        }
         Weights::Sparse(old) => SparseWeights::from_dense(&dense(&old.to_dense())?)?.into(),
         Weights::Ternary(old) => {
             TernaryWeights::per_channel(old.codes().clone(), scaled(old.scales(), old.shape()[0]))?.into()
@@ -77,11 +110,7 @@ fn rescale(case: &mut Case, factor: impl Fn(usize) -> f32) -> Result<()> {
             };
             Fp4Weights::new(Codes::from_bytes(4, [n, k], codes)?, scales)?.into()
         }
-        _ => {
-            return edit_ints(case, |row, parts| {
-                parts.scales.iter_mut().for_each(|scale| *scale *= factor(row))
-            });
-        }
+        _ => return edit_ints(case, scale_ints),
     };
     Ok(())
 }

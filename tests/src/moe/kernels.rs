@@ -6,8 +6,8 @@ use lowbit::{ActivationScaling, DType, Device};
 use lowbit_formats::cases::{MoeFamily, Op, Traffic};
 use lowbit_kernels::catalog::EXPERT_PRODUCTS;
 
-use super::trial::{Trial, block_for, divisions, routed};
-use crate::support::{ALIGNED, MISALIGNED, Rig, is_fp8, own_shard, pairs};
+use super::trial::{Trial, block_for, check_description, divisions, routed};
+use crate::support::{ALIGNED, MISALIGNED, Rig, own_shard, pairs};
 
 tests!([emulator, emulator_sm80, cuda, cuda_sm80] together: [
     every_product_in_every_division,
@@ -36,8 +36,7 @@ fn trial_of<'a>(device: &'a Device, name: &str, shape: [usize; 3]) -> Result<(Tr
     let path = if kernel.tokens == 8 { ExpertPath::Narrow } else { ExpertPath::Wide };
     let trial = Trial::of(device, &spec)?;
     let described = trial.forced(path, None).describe(shape[0], spec.top_k)?;
-    // A description is for bf16.
-    ensure!(described.contains(&format!("{} ", name.replace("_f16", "_bf16"))), "it runs as {described}");
+    check_description(&described, kernel, EXPERT_PRODUCTS)?;
     Ok((trial, path))
 }
 
@@ -74,7 +73,7 @@ fn every_way_to_ready_a_row(rig: &Rig) {
     use ActivationScaling::{Block, CappedToken, Static, Token};
     let mut forms = vec![(Op::Int4, Token, false), (Op::Int4, Token, true), (Op::Ternary, Token, false)];
     forms.extend([Token, Block, Static(0.0625), CappedToken(1.75)].map(|scaling| (Op::Fp8, scaling, false)));
-    forms.retain(|&(op, ..)| rig.target().has_fp8() || !is_fp8(op));
+    forms.retain(|&(op, ..)| rig.target().has_fp8() || !op.needs_fp8());
     rig.each(&pairs(&forms, &[false, true]), |device, &((op, scaling, own_tables), norm)| {
         // The rows are longer than a block takes at a time, and end within a vector.
         let mut spec = routed(op, [3, 2101, 24], [4, 2]);

@@ -6,7 +6,7 @@ use lowbit::{DType, Device};
 use lowbit_formats::cases::{MoeCase, MoeFamily, MoeSpec, Op, Tensor, Traffic};
 use lowbit_kernels::catalog::{Method, QUEUED_PRODUCTS};
 
-use super::trial::{Trial, block_for, routed};
+use super::trial::{Trial, block_for, check_description, routed};
 use crate::support::{ALIGNED, Rig, own_shard, pairs};
 
 tests!([emulator, cuda] together: [
@@ -40,6 +40,7 @@ fn check_product(device: &Device, name: &str, group: usize, [hidden, width]: [us
     let (m, top_k) = (LOADS.iter().sum::<usize>().div_ceil(7), 7);
     let mut spec = block_for(kernel, [m.max(128), hidden, width], [LOADS.len(), top_k])?;
     for layer in &mut spec.layers {
+        let group = if layer.op == Op::W4a8 { 4 * group } else { group };
         // Without addends, tiles of a few tokens have loops of their own.
         (layer.group_size, layer.zeros) = (Some(group), layer.zeros && group < 128);
         layer.scale_type = if kernel.method == Method::Precise { DType::F32 } else { DType::Bf16 };
@@ -47,8 +48,7 @@ fn check_product(device: &Device, name: &str, group: usize, [hidden, width]: [us
     let trial = Trial::new(device, with_loads(&spec, &LOADS)?)?;
     let block = trial.forced(ExpertPath::Queued, None);
     let described = block.describe(spec.shape[0], top_k)?;
-    // A description is for bf16.
-    ensure!(described.contains(&format!("{} ", name.replace("_f16", "_bf16"))), "it runs as {described}");
+    check_description(&described, kernel, QUEUED_PRODUCTS)?;
     trial.check(&block, ALIGNED)
 }
 

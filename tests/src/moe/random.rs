@@ -7,7 +7,7 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use super::trial::{PATHS, Trial, divisions};
 use crate::support::strategies::{placement, size};
-use crate::support::{Rig, base_seed, is_fp8};
+use crate::support::{Rig, base_seed};
 
 tests!(everywhere together: [random_blocks_match_the_reference]);
 
@@ -22,7 +22,7 @@ fn spec(op: Op, has_fp8: bool, [m, hidden, width, experts]: [usize; 4]) -> impl 
     let specs = (shape, counts, any::<u64>().no_shrink())
         .prop_map(move |(shape, counts, seed)| MoeSpec::varied(op, shape, counts, seed));
     specs.prop_filter("this card has no FP8", move |spec| {
-        has_fp8 || !spec.layers.iter().any(|layer| is_fp8(layer.op))
+        has_fp8 || !spec.layers.iter().any(|layer| layer.op.needs_fp8())
     })
 }
 

@@ -1,16 +1,16 @@
 //! A block's case on a device, with what it must give.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use lowbit::backend::{Division, ExpertPath, ExpertWay};
 use lowbit::harness::{Placement, check_moe, moe_for, run_moe};
 use lowbit::{ActivationScaling, DType, Device, Moe};
 use lowbit_formats::cases::{MoeCase, MoeSpec, Op, Traffic};
 use lowbit_formats::quantize::Granularity;
 use lowbit_formats::reference::Expected;
-use lowbit_kernels::catalog::{ExpertProduct, Method, formats};
+use lowbit_kernels::catalog::{ExpertProduct, Method};
 use lowbit_kernels::params::Number;
 
-use crate::support::{ALIGNED, base_seed};
+use crate::support::{ALIGNED, base_seed, maker_of};
 
 pub const PATHS: [ExpertPath; 5] =
     [ExpertPath::Whole, ExpertPath::Direct, ExpertPath::Narrow, ExpertPath::Wide, ExpertPath::Queued];
@@ -37,30 +37,27 @@ pub fn block_for(
     shape: [usize; 3],
     experts_and_top_k: [usize; 2],
 ) -> Result<MoeSpec> {
-    let ops = [
-        (formats::INT4, Op::Int4),
-        (formats::INT8, Op::Int8),
-        (formats::MXFP4, Op::Mxfp4),
-        (formats::NVFP4, Op::Nvfp4),
-        (formats::TERNARY, Op::Ternary),
-        (formats::FP8, Op::Fp8),
-        (formats::SPARSE_FP8, Op::Sparse),
-    ];
-    let (_, op) = ops
-        .into_iter()
-        .find(|(format, _)| *format == kernel.format)
-        .context("no operation has this format")?;
+    let (op, weight_type) = maker_of(kernel.format)?;
     let mut spec = routed(op, shape, experts_and_top_k);
     spec.x = if kernel.x == Number::F16 { DType::F16 } else { DType::Bf16 };
     spec.y = spec.x;
     for layer in &mut spec.layers {
         (layer.bias, layer.zero_points, layer.zeros) = (true, true, kernel.method == Method::Precise);
-        layer.group_size = Some(kernel.run as usize);
-        if op == Op::Fp8 {
+        layer.group_size = Some(if op == Op::W4a8 { 128 } else { kernel.run as usize });
+        layer.weight_type = weight_type;
+        if matches!(op, Op::Fp8 | Op::Fp8A16) {
             (layer.weight_scales, layer.x_scaling) = (Granularity::Block, ActivationScaling::Block);
         }
     }
     Ok(spec)
+}
+
+/// A description is for bf16 x, so for a kernel that takes f16 it names the twin, if the list has one.
+pub fn check_description(described: &str, kernel: &ExpertProduct, list: &[ExpertProduct]) -> Result<()> {
+    let x = if kernel.x == Number::F16 { Number::Bf16 } else { kernel.x };
+    let twin = list.iter().find(|other| **other == ExpertProduct { name: other.name, x, ..*kernel });
+    ensure!(twin.is_none_or(|twin| described.contains(&format!("{} ", twin.name))), "it runs as {described}");
+    Ok(())
 }
 
 pub struct Trial<'a> {

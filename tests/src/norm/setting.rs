@@ -5,7 +5,7 @@ use lowbit::{DType, Error};
 use lowbit_formats::cases::{Case, Data, Op, Spec};
 use lowbit_formats::op::RmsNorm;
 
-use crate::support::{ALIGNED, Rig, Trial, base_seed, is_weight_only};
+use crate::support::{ALIGNED, Rig, Trial, base_seed, takes_ready_x};
 
 tests!(everywhere together: [
     the_last_norm_applies_and_only_to_its_own_layer,
@@ -66,7 +66,7 @@ fn bad_weights_and_epsilons_are_refused(rig: &Rig) {
 }
 
 fn quantised_x_is_refused(rig: &Rig) {
-    let ops = Vec::from_iter(rig.ops().into_iter().filter(|&op| !is_weight_only(op)));
+    let ops = Vec::from_iter(rig.ops().into_iter().filter(|&op| takes_ready_x(op)));
     rig.each(&ops, |device, &op| {
         let mut spec = spec(op);
         spec.x = if op == Op::Ternary { DType::I8 } else { DType::E4m3 };

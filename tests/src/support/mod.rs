@@ -4,12 +4,16 @@
 mod rig;
 mod edit;
 mod memory;
+mod read_back;
 pub mod strategies;
 mod trial;
 
 pub use edit::{IntParts, edit_ints, edit_rows, edit_x, set_x, values_of};
-use lowbit_formats::cases::Op;
+use lowbit::DType;
+use lowbit_formats::cases::{Case, Data, Op, Spec};
+use lowbit_kernels::layout::Format;
 pub use memory::Memory;
+pub use read_back::read_back;
 pub use rig::{Rig, Target};
 pub use trial::{Trial, cover};
 
@@ -51,8 +55,25 @@ pub fn is_fp8(op: Op) -> bool {
     matches!(op, Op::Fp8 | Op::Swiglu | Op::Sparse)
 }
 
+/// Whether x stays in 16 bits.
 pub fn is_weight_only(op: Op) -> bool {
-    matches!(op, Op::Int4 | Op::Int8 | Op::Mxfp4 | Op::Nvfp4)
+    !op.needs_fp8() && !matches!(op, Op::Ternary | Op::W8a8)
+}
+
+/// Whether the caller may quantise x.
+pub fn takes_ready_x(op: Op) -> bool {
+    op.needs_fp8() || op == Op::Ternary
+}
+
+/// The operation that makes weights of this format, and the type of any plain ones.
+pub fn maker_of(format: Format) -> anyhow::Result<(Op, DType)> {
+    let makes_it = |&(op, weight_type): &(Op, DType)| {
+        let mut spec = Spec::new(op, [1, 8, 8], Data::Exact, 0);
+        spec.weight_type = weight_type;
+        Case::generate(&spec).is_ok_and(|case| case.weights[0].format() == format)
+    };
+    let makers = pairs(Op::ALL, &[DType::Bf16, DType::F16]);
+    makers.into_iter().find(makes_it).ok_or_else(|| anyhow::anyhow!("no operation makes {format:?}"))
 }
 
 /// Every pair of one item from each list.

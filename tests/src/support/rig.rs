@@ -104,7 +104,7 @@ impl Rig {
 
     /// The operations that this device has.
     pub fn ops(&self) -> Vec<Op> {
-        Op::ALL.iter().copied().filter(|&op| self.target.has_fp8() || !super::is_fp8(op)).collect()
+        Op::ALL.iter().copied().filter(|&op| self.target.has_fp8() || !op.needs_fp8()).collect()
     }
 
     /// How much work to do without a GPU, and with one. `LOWBIT_TEST_THOROUGH` gives every device the latter.

@@ -199,7 +199,9 @@ impl Recipe {
                 let signed = try_collect(codes.len(), codes.iter().map(|code| code.wrapping_sub(128)))?;
                 vec![signed.into(), stored(a8.integers().scales())?]
             }
-            Weights::Fp8A16(_) => unreachable!("no scheme gives FP8 with 16-bit x"),
+            Weights::Fp8A16(_) | Weights::KQuant(_) => {
+                unreachable!("no scheme gives {}", weights.format_name())
+            }
             Weights::Plain(plain) => vec![plain.values().as_bytes().into()],
         })
     }

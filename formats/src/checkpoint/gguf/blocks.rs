@@ -1,4 +1,4 @@
-//! Unpacks one block of each quantised type into whole numbers, scales and addends.
+//! Unpacks one block of each type that runs as int4 or int8 into whole numbers, scales and addends.
 //!
 //! A scale or addend is an f16 times an integer of at most 8 bits, which f32 holds exactly, so no weight changes.
 
@@ -31,7 +31,7 @@ impl Block {
         self.scales[..COUNT].copy_from_slice(&multiples.map(|multiple| unit * f32::from(multiple)));
     }
 
-    /// The K types subtract theirs.
+    /// Q2_K subtracts them.
     #[inline(always)]
     fn set_minimums<const COUNT: usize>(&mut self, unit: f32, multiples: [u8; COUNT]) {
         self.addends[..COUNT].copy_from_slice(&multiples.map(|multiple| -unit * f32::from(multiple)));
@@ -57,7 +57,7 @@ pub(super) fn fields<const COUNT: usize>(bytes: &[u8], bits: usize, run: usize) 
 
 /// Puts `high` above the `bits` bits of `low`.
 #[inline(always)]
-fn joined<const COUNT: usize>(low: [u8; COUNT], bits: u32, high: [u8; COUNT]) -> [u8; COUNT] {
+pub(super) fn joined<const COUNT: usize>(low: [u8; COUNT], bits: u32, high: [u8; COUNT]) -> [u8; COUNT] {
     std::array::from_fn(|at| low[at] | high[at] << bits)
 }
 
@@ -100,31 +100,6 @@ pub(super) fn q3_k(bytes: &[u8], block: &mut Block) {
     let codes = joined::<256>(fields(&bytes[32..], 2, 32), 2, fields(bytes, 1, 32));
     block.scales[0] = -half_at(bytes, 108);
     block.q = std::array::from_fn(|at| (multiples[at / 16] as i8 - 32) * (4 - codes[at] as i8));
-}
-
-pub(super) fn q4_k(bytes: &[u8], block: &mut Block) {
-    six_bit_multiples(bytes, block);
-    block.set_q(fields::<256>(&bytes[16..], 4, 32), |q| q as i8);
-}
-
-pub(super) fn q5_k(bytes: &[u8], block: &mut Block) {
-    six_bit_multiples(bytes, block);
-    block.set_q(joined::<256>(fields(&bytes[48..], 4, 32), 4, fields(&bytes[16..], 1, 32)), |q| q as i8);
-}
-
-/// The first four of each kind have a byte to themselves, whose top two bits belong to the last four.
-fn six_bit_multiples(bytes: &[u8], block: &mut Block) {
-    let nibbles = fields::<8>(&bytes[12..], 4, 4);
-    let multiples = |own: &[u8], nibbles: &[u8]| -> [u8; 8] {
-        std::array::from_fn(|at| if at < 4 { own[at] & 63 } else { nibbles[at - 4] | own[at - 4] >> 6 << 4 })
-    };
-    block.set_scales(half_at(bytes, 0), multiples(&bytes[4..], &nibbles).map(|multiple| multiple as i8));
-    block.set_minimums(half_at(bytes, 2), multiples(&bytes[8..], &nibbles[4..]));
-}
-
-pub(super) fn q6_k(bytes: &[u8], block: &mut Block) {
-    block.set_scales::<16>(half_at(bytes, 208), std::array::from_fn(|group| bytes[192 + group] as i8));
-    block.set_q(joined::<256>(fields(bytes, 4, 64), 4, fields(&bytes[128..], 2, 32)), |q| q as i8 - 32);
 }
 
 pub(super) fn iq4_nl(bytes: &[u8], block: &mut Block) {

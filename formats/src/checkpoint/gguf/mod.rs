@@ -3,6 +3,7 @@
 mod blocks;
 mod cursor;
 mod header;
+mod k_blocks;
 mod keys;
 mod moe;
 mod names;
@@ -213,7 +214,7 @@ impl<'a> Tensor<'a> {
         let Entry { name, shape, shape_in_bytes, .. } = self.entry;
         let (dtype, shape) = match self.kind()?.coding {
             Coding::Plain(dtype) => (dtype, shape),
-            Coding::Blocks(_) | Coding::Mxfp4 => (Dtype::U8, shape_in_bytes),
+            Coding::Blocks(_) | Coding::KQuant(_) | Coding::Mxfp4 => (Dtype::U8, shape_in_bytes),
         };
         Ok(StoredTensor { file: &self.file.path, name, dtype, shape, bytes: self.file.bytes_of(self.entry) })
     }

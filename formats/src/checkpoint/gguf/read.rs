@@ -7,13 +7,13 @@ use safetensors::Dtype;
 
 use super::blocks::{Block, fields};
 use super::types::{Coding, Integers, Type};
-use super::{Gguf, Layer};
+use super::{Gguf, Layer, k_blocks};
 use crate::checkpoint::error::Result;
 use crate::limits::check_shape;
 use crate::number::e8m0_to_f32;
 use crate::{
-    Codes, Error, Fp4Scales, Fp4Weights, Groups, IntWeights, MXFP4_BLOCK, PlainValues, PlainWeights, Weights,
-    buffer,
+    Codes, Error, Fp4Scales, Fp4Weights, Groups, IntWeights, K_SPAN, KQuantWeights, MXFP4_BLOCK, PlainValues,
+    PlainWeights, Weights, buffer,
 };
 
 /// A layer's rows in the file.
@@ -35,6 +35,7 @@ pub(super) fn layer(model: &Gguf, layer: &Layer) -> Result<Weights> {
         Coding::Plain(Dtype::BF16) => rows.plain::<bf16>(),
         Coding::Plain(_) => rows.plain::<f32>(),
         Coding::Blocks(integers) => rows.integers(kind, integers).map(Weights::from),
+        Coding::KQuant(bits) => rows.k_quant(kind, bits).map(Weights::from),
         Coding::Mxfp4 => rows.mxfp4(kind).map(Weights::from),
     };
     weights
@@ -112,6 +113,21 @@ impl StoredRows<'_> {
             return Err(self.bad_scale(at / (k / MXFP4_BLOCK), at % (k / MXFP4_BLOCK)));
         }
         Fp4Weights::new(codes, Fp4Scales::Mx(exponents))
+    }
+
+    fn k_quant(&self, kind: &Type, bits: u32) -> crate::Result<KQuantWeights> {
+        let ([n, k], blocks) = (self.shape, |row: usize| self.row(row).chunks_exact(kind.block_bytes));
+        let spans = (0..n).flat_map(blocks).flat_map(|block| k_blocks::scales(bits, block));
+        let scales = buffer::try_collect(n * k / K_SPAN, spans)?;
+        if let Some(at) = scales.iter().position(|span| !(span.d.is_finite() && span.m.is_finite())) {
+            return Err(self.bad_scale(at * K_SPAN / k, at * K_SPAN % k / k_blocks::WEIGHTS));
+        }
+        let fill = |row: usize, codes: &mut [u8]| {
+            for (codes, block) in codes.as_chunks_mut().0.iter_mut().zip(blocks(row)) {
+                *codes = k_blocks::codes(bits, block);
+            }
+        };
+        KQuantWeights::from_rows(bits, self.shape, fill, scales)
     }
 
     fn integers(&self, kind: &Type, integers: Integers) -> crate::Result<IntWeights> {

@@ -17,6 +17,8 @@ pub(super) struct Type {
 pub(super) enum Coding {
     Plain(Dtype),
     Blocks(Integers),
+    /// With this many bits.
+    KQuant(u32),
     Mxfp4,
 }
 
@@ -72,9 +74,9 @@ static TYPES: [Type; 17] = [
     quantised(8, "Q8_0", [32, 34], int(8, 32, blocks::q8_0)),
     quantised(10, "Q2_K", [256, 84], int(4, 16, blocks::q2_k).with_addends()),
     quantised(11, "Q3_K", [256, 110], int(8, 256, blocks::q3_k)),
-    quantised(12, "Q4_K", [256, 144], int(4, 32, blocks::q4_k).unsigned().with_addends()),
-    quantised(13, "Q5_K", [256, 176], int(8, 32, blocks::q5_k).with_addends()),
-    quantised(14, "Q6_K", [256, 210], int(8, 16, blocks::q6_k)),
+    Type { id: 12, name: "Q4_K", block_weights: 256, block_bytes: 144, coding: Coding::KQuant(4) },
+    Type { id: 13, name: "Q5_K", block_weights: 256, block_bytes: 176, coding: Coding::KQuant(5) },
+    Type { id: 14, name: "Q6_K", block_weights: 256, block_bytes: 210, coding: Coding::KQuant(6) },
     quantised(20, "IQ4_NL", [32, 18], int(8, 32, blocks::iq4_nl)),
     quantised(23, "IQ4_XS", [256, 136], int(8, 32, blocks::iq4_xs)),
     quantised(35, "TQ2_0", [256, 66], int(4, 256, blocks::tq2_0)),

@@ -6,7 +6,7 @@ use lowbit_formats::Weights;
 use lowbit_formats::op::RmsNorm;
 
 use super::product::{self, Cpu, Operands};
-use crate::backend::call::{Call, Options};
+use crate::backend::call::{Call, LookupCall, Options};
 use crate::backend::choice::Choice;
 use crate::backend::engine::Engine;
 use crate::backend::interface::Backend;
@@ -51,6 +51,11 @@ impl Engine for CpuLayer {
 
     fn choices(&self, _: &Call) -> Result<Option<(Task, Vec<Choice>)>> {
         Ok(None)
+    }
+
+    unsafe fn look_up(&self, call: &LookupCall) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { super::lookup::look_up(&self.up[0], call) }
     }
 
     unsafe fn launch(&self, call: &Call) -> Result<()> {

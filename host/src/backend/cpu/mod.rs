@@ -1,6 +1,7 @@
 //! The back end for the CPU, where a call's addresses are pointers.
 
 mod layer;
+mod lookup;
 mod memory;
 mod moe;
 mod product;

@@ -98,7 +98,7 @@ impl Backend for Cpu {
             None => to_fp8(x, scaling)?,
         };
         let x_scales = match XScaling::of(Some(scaling))? {
-            XScaling::Tensor | XScaling::Fixed(_) => XScales::Tensor(scales[0]),
+            XScaling::Tensor | XScaling::Fixed { .. } => XScales::Tensor(scales[0]),
             XScaling::Token { .. } => XScales::Token(&scales),
             XScaling::Block => XScales::Block(&scales),
         };

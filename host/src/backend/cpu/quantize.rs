@@ -7,7 +7,7 @@ use lowbit_kernels::layout::Quantizer;
 use super::memory::borrow;
 use crate::backend::call::QuantizeCall;
 use crate::buffer::host_slice_mut;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// # Safety
 /// As for `launch::quantize`.
@@ -20,6 +20,7 @@ pub unsafe fn quantize(call: &QuantizeCall) -> Result<()> {
             let (codes, scales) = to_fp8(x, call.scaling.unwrap_or(ActivationScaling::Token))?;
             (bytemuck::cast_vec(codes), scales)
         }
+        Quantizer::AffineInt8 => return Err(Error::Unsupported("only a W8A8 layer quantises its x".into())),
         Quantizer::Int8 => {
             let (codes, scales) = try_to_int8(x)?;
             (bytemuck::cast_vec(codes), scales)

@@ -52,7 +52,7 @@ pub(super) fn kernel(Task { machine, shape, request }: &Task, normalizes: bool) 
     let x = if normalizes { Number::Bf16 } else { request.x };
     let takes_records = |&Product { format, method, run, .. }: &Product| {
         run.ilog2() <= shape.record.group_shift
-            && (shape.record.float_bytes == 2 || takes_f32_scales(format, method, run))
+            && (shape.record.float_bytes != 4 || takes_f32_scales(format, method, run))
             && (!shape.record.has_addends || method == Method::Precise)
     };
     let serves = |product: &&Product| {

@@ -20,7 +20,7 @@ coefficients! {
         tensor_cycles,
         /// The same with 2:4 sparsity.
         sparse_tensor_cycles,
-        /// Expanding codes to bytes.
+        /// Expanding codes to bytes, or only loading weights that need no expanding.
         expand_bytes_cycles,
         /// Expanding codes to 16 bits, and scaling each group's sum.
         summed_cycles,
@@ -62,7 +62,7 @@ coefficients! {
         slot_us,
         /// Starting a later round of blocks.
         round_us,
-        /// The same beside another block of dense bytes, which alone can take the SM's share of memory meanwhile.
+        /// The same beside another block of whole, dense weights, which alone can take the SM's share of memory meanwhile.
         hidden_round_us,
         /// Sending one row tile's sums of one token to other blocks.
         slice_token_us,
@@ -159,8 +159,10 @@ impl Hopper {
         };
         let arithmetic = match (product.method, product.format.x) {
             (Method::Native, Input::Quantized(_)) => self.expand_bytes_cycles,
+            (Method::Native, Input::Half) if product.format.is_as_wide_as_x() => self.expand_bytes_cycles,
             (Method::Native, Input::Half) => self.native_cycles,
-            (Method::Summed, _) => {
+            (Method::Summed, Input::Quantized(_)) => self.native_cycles + tokens * self.promoted_cycles,
+            (Method::Summed, Input::Half) => {
                 let groups = product.format.step_k().checked_div(product.run).unwrap_or(0);
                 self.summed_cycles + self.short_group_cycles * f64::from(groups)
             }
@@ -192,7 +194,9 @@ impl Hopper {
 
     fn reduction_us(&self, plan: &Plan, waves: &Waves) -> f64 {
         let (split, tokens) = (&plan.split, f64::from(plan.choice.product.tokens));
-        let is_hidden = waves.together > 1 && plan.choice.product.format.coding.order == Order::Rows;
+        let format = plan.choice.product.format;
+        let is_hidden =
+            waves.together > 1 && format.is_as_wide_as_x() && format.coding.order != Order::SparseRows;
         let round_us = if is_hidden { self.hidden_round_us } else { self.round_us };
         when(split.slots() > 1, self.slot_us * f64::from(split.slots()) + round_us * (waves.rounds - 1.0))
             + when(split.k_blocks > 1, self.slice_token_us * tokens * f64::from(split.row_tiles))

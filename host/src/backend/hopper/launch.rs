@@ -28,7 +28,8 @@ pub unsafe fn launch(
         params.x_maps[1] = x_map(split.tail_rows)?;
     }
     let y = &problem.output.y;
-    if plan.shared.staging_buffers != 0 && is_aligned(y, m) && has_whole_vectors(y) {
+    let is_staged = plan.shared.staging_buffers != 0 && problem.output.y_is_f32 == 0;
+    if is_staged && is_aligned(y, m) && has_whole_vectors(y) {
         let row_bytes = (TILE_ROWS >> problem.output.gated) << y.number.size_shift();
         params.y_map = tensor_map(queue.gpu, y, m, row_bytes, CHUNK_TOKENS)?;
         params.gemm.shared.has_y_map = 1;

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use lowbit_kernels::catalog::{EXPERT_PRODUCTS, ExpertProduct, Method};
-use lowbit_kernels::layout::STEP_X_BYTES;
+use lowbit_kernels::layout::{STEP_X_BYTES, Scaling};
 use lowbit_kernels::params::{
     EXPERT_LOADERS, EXPERT_STAGES, EXPERT_SUMS_BYTES, EXPERT_WARPS, ExpertLayout, Number, RingLayout,
     TILE_CHANNEL_BYTES, TILE_STRIPS, expert_span_steps, resident_expert_warps,
@@ -87,7 +87,8 @@ pub fn kernel_among(
     let (record, x) = (shape.record, shape.format.x.quantizer().map_or(x, Number::quantized_by));
     let suits = |kernel: &&ExpertProduct| {
         let takes_groups = record.float_bytes == 0 || kernel.run.ilog2() <= record.group_shift;
-        let suits_addends = (kernel.method == Method::Precise) == record.has_addends;
+        let suits_addends = shape.format.scaling != Scaling::Groups
+            || (kernel.method == Method::Precise) == record.has_addends;
         let operands = (kernel.target, kernel.format, kernel.x);
         operands == (target, shape.format, x) && kernel.tokens >= tokens && takes_groups && suits_addends
     };
@@ -234,7 +235,7 @@ impl fmt::Display for ProductPlan {
 #[cfg(test)]
 mod tests {
     use lowbit_kernels::catalog::Skeleton;
-    use lowbit_kernels::layout::{Record, Scaling, row_tiles};
+    use lowbit_kernels::layout::{Record, row_tiles};
 
     use super::super::path::{Offers, Traffic};
     use super::*;
@@ -259,9 +260,13 @@ mod tests {
     fn tasks(machine: Machine, kernel: &ExpertProduct, block: [u32; 4], m: u32) -> [ProductTask; 2] {
         let (format, [hidden, width, experts, top_k]) = (kernel.format, block);
         let record = Record {
-            float_bytes: if format.scaling == Scaling::Channels { 0 } else { 4 },
+            float_bytes: match format.scaling {
+                Scaling::Channels => 0,
+                Scaling::SubBlocks(kind) => kind.row_bytes(),
+                Scaling::Groups | Scaling::BlockPairs | Scaling::ChannelsOrBlocks => 4,
+            },
             group_shift: kernel.run.ilog2(),
-            has_addends: kernel.method == Method::Precise,
+            has_addends: kernel.method == Method::Precise && format.scaling == Scaling::Groups,
             has_zero_points: format.scaling == Scaling::Groups,
             ..Record::default()
         };

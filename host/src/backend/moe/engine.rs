@@ -25,14 +25,8 @@ use crate::backend::prologue::{self, kernel_for};
 use crate::error::Result;
 use crate::gpu::Queue;
 
-const JOBS: [Job; 6] = [
-    Job::Logits(RouterTile::NARROW),
-    Job::Logits(RouterTile::WIDE),
-    Job::Choose,
-    Job::Sort,
-    Job::Ready,
-    Job::Combine,
-];
+const JOBS: [Job; 5] =
+    [Job::Logits(RouterTile::NARROW), Job::Logits(RouterTile::WIDE), Job::Choose, Job::Sort, Job::Combine];
 
 pub struct GpuMoe {
     block: Arc<DeviceBlock>,
@@ -74,6 +68,7 @@ impl MoeEngine for GpuMoe {
         let mut names = JOBS.iter().map(|&job| kernel_for(gpu, job)).collect::<Result<BTreeSet<_>>>()?;
         for stack in block.experts.stacks() {
             let shape = stack.weights.shape;
+            names.insert(kernel_for(gpu, stack.ready_job())?);
             names.extend(prologue::kernels(gpu, shape.format.x.quantizer(), self.norm.is_some())?);
             for x in [Number::F16, Number::Bf16] {
                 let on_mma = [NARROW_EXPERT_TOKENS, WIDE_EXPERT_TOKENS]

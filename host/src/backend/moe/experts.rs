@@ -120,9 +120,10 @@ impl<B: Tiled<Choice: Into<Choice>>> Loader<'_, B> {
     fn pack_expert(&self, expert: &Expert) -> Result<Vec<PackedMatrix>> {
         let all @ [gate, up, down] = [expert.gate(), expert.up(), expert.down()];
         all.iter().try_for_each(|weights| PackedLayer::<B>::check_takes(self.planners.gpu(), weights))?;
-        match up.check_gate(gate) {
-            Ok(()) => Ok(vec![PackedMatrix::new(up, Some(gate))?, PackedMatrix::new(down, None)?]),
-            Err(_) => all.iter().map(|weights| PackedMatrix::new(weights, None)).collect(),
+        if up.check_gate(gate).is_ok() && up.format() == gate.format() {
+            Ok(vec![PackedMatrix::new(up, Some(gate))?, PackedMatrix::new(down, None)?])
+        } else {
+            all.iter().map(|weights| PackedMatrix::new(weights, None)).collect()
         }
     }
 

@@ -1,6 +1,5 @@
 //! Gets each product's x ready.
 
-use lowbit_kernels::catalog::Job;
 use lowbit_kernels::params::{
     Matrix, Norm, Number, READY_SHARED_BYTES, READY_THREADS, ReadyParams, ScaleSource, Scales, VECTOR,
 };
@@ -120,6 +119,6 @@ unsafe fn for_each_visit(
     };
     let blocks = pass.visits.count().min(READY_THREADS_PER_SM / threads * pass.queue.sm_count);
     // SAFETY: the caller's promise.
-    unsafe { pass.launch(Job::Ready, [blocks, threads, READY_SHARED_BYTES], &params) }?;
+    unsafe { pass.launch(stack.ready_job(), [blocks, threads, READY_SHARED_BYTES], &params) }?;
     Ok(Rows { matrix: to, scales: params.scales, is_by_token: false, alpha })
 }

@@ -1,10 +1,9 @@
 //! The launches of one pass over some of a call's tokens.
 
-use lowbit_formats::DType;
 use lowbit_kernels::catalog::Job;
 use lowbit_kernels::params::{
-    COMBINE_THREADS, CombineParams, Ending, ExpertParams, MOST_SORT_THREADS, Reals,
-    SLICE_COMBINE_SHARED_BYTES, SLICE_COMBINE_THREADS, SortParams, VECTOR, WholeParams, sort_shared_bytes,
+    COMBINE_THREADS, CombineParams, Ending, ExpertParams, MOST_SORT_THREADS, SLICE_COMBINE_SHARED_BYTES,
+    SLICE_COMBINE_THREADS, SortParams, VECTOR, WholeParams, sort_shared_bytes,
 };
 
 use super::context::Context;
@@ -127,14 +126,7 @@ fn product_params(
 
 unsafe fn combine(pass: &Context) -> Result<()> {
     let (call, router) = (pass.call, pass.workspace.router);
-    let reals = |operand: Operand| -> Result<Reals> {
-        let is_f32 = operand.dtype == DType::F32;
-        let halves = Operand { dtype: DType::F16, stride: 2 * operand.stride, ..operand };
-        Ok(Reals {
-            matrix: if is_f32 { halves } else { operand }.matrix(pass.block.hidden)?,
-            is_f32: is_f32.into(),
-        })
-    };
+    let reals = |operand: Operand| operand.reals(pass.block.hidden);
     let slices = pass.traffic.slices;
     let (job, threads, shared_bytes) = match pass.traffic.is_sliced() {
         true => (Job::CombineSlices, SLICE_COMBINE_THREADS, SLICE_COMBINE_SHARED_BYTES),

@@ -1,13 +1,14 @@
 //! One product's weights for some experts, one after another on a card.
 
 use lowbit_formats::{Weights, pack};
+use lowbit_kernels::catalog::Job;
 use lowbit_kernels::layout::{Quantizer, Record};
 use lowbit_kernels::params::{Packed, RecordForm, ScaleSource, ZERO_COLUMN};
 
 use crate::backend::scaling::XScaling;
 use crate::backend::task::Shape;
 use crate::backend::weights::{DeviceWeights, whole_vectors};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::gpu::{Allocation, Gpu};
 
 /// All that experts must have in common to share a stack.
@@ -32,18 +33,21 @@ pub struct PackedMatrix {
 
 impl PackedMatrix {
     pub fn new(up: &Weights, gate: Option<&Weights>) -> Result<Self> {
-        let (scaling, limit) = match XScaling::of(up.activations())? {
-            XScaling::Token { cap } => (ScaleSource::Token, cap),
-            // An `Expert` has turned that into one for each token.
-            XScaling::Tensor => (ScaleSource::Token, f32::INFINITY),
-            XScaling::Block => (ScaleSource::Block, f32::INFINITY),
-            XScaling::Fixed(scale) => (ScaleSource::Fixed, scale),
-        };
-        Ok(Self {
-            packed: pack::pack(std::slice::from_ref(up), gate.map(std::slice::from_ref))?,
-            scaling,
-            limit,
-        })
+        let packed = pack::pack(std::slice::from_ref(up), gate.map(std::slice::from_ref))?;
+        let (scaling, limit) =
+            match packed.int8_x.map_or_else(|| XScaling::of(up.activations()), XScaling::of_int8)? {
+                XScaling::Token { cap } => (ScaleSource::Token, cap),
+                // An `Expert` has turned that into one for each token.
+                XScaling::Tensor => (ScaleSource::Token, f32::INFINITY),
+                XScaling::Block => (ScaleSource::Block, f32::INFINITY),
+                XScaling::Fixed { scale, zero_point: 0 } => (ScaleSource::Fixed, scale),
+                XScaling::Fixed { .. } => {
+                    return Err(Error::Unsupported(
+                        "only the CPU device runs w8a8 experts whose x has a zero point".into(),
+                    ));
+                }
+            };
+        Ok(Self { packed, scaling, limit })
     }
 
     pub fn form(&self) -> Form {
@@ -117,7 +121,7 @@ impl Filling {
         let common_scaling = match self.form.scaling {
             ScaleSource::Token | ScaleSource::Stored => XScaling::Token { cap: limit },
             ScaleSource::Block => XScaling::Block,
-            ScaleSource::Fixed => XScaling::Fixed(limit),
+            ScaleSource::Fixed => XScaling::Fixed { scale: limit, zero_point: 0 },
         };
         let is_common = !has_tables && self.limits.iter().all(|&other| other == limit);
         Ok(Stack {
@@ -149,6 +153,14 @@ pub struct Stack {
 impl Stack {
     pub fn bytes(&self) -> usize {
         self.weights.bytes() + self.columns.bytes() + self.factors.bytes() + self.limits.bytes()
+    }
+
+    /// The kernel that gives each visit its row.
+    pub fn ready_job(&self) -> Job {
+        match self.weights.shape.format.x.quantizer() {
+            None | Some(Quantizer::Int8 | Quantizer::E4m3) => Job::Ready,
+            Some(Quantizer::AffineInt8) => Job::ReadyAffine,
+        }
     }
 
     /// Whether its product can read 16-bit rows as they are.

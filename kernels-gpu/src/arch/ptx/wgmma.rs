@@ -77,6 +77,12 @@ macro_rules! with_a_in_registers {
 with_a_in_registers!(wgmma_f16, f32, "k16.f32.f16.f16", "{{{a0}, {a1}, {a2}, {a3}}}, {b}, p, 1, 1, 0");
 with_a_in_registers!(wgmma_bf16, f32, "k16.f32.bf16.bf16", "{{{a0}, {a1}, {a2}, {a3}}}, {b}, p, 1, 1, 0");
 with_a_in_registers!(wgmma_i8, i32, "k32.s32.s8.s8", "{{{a0}, {a1}, {a2}, {a3}}}, {b}, p");
+with_a_in_registers!(
+    wgmma_e4m3_fragment,
+    f32,
+    "k32.f32.e4m3.e4m3",
+    "{{{a0}, {a1}, {a2}, {a3}}}, {b}, p, 1, 1"
+);
 
 /// An e4m3 product over 32 of K, with both operands in shared memory.
 ///

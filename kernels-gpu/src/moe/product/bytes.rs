@@ -82,7 +82,7 @@ impl<W: ByteRows> SpanProduct for Widening<W> {
 }
 
 impl<W: ByteRows> OwnSpan for Widening<W> {
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn side_by_side<const EIGHTS: usize, const S: usize>(
         sums: &mut Sums,
         span: &Span,
@@ -118,7 +118,7 @@ fn widened(word: u32) -> [u32; 2] {
 }
 
 impl<W: ByteRows> Widening<W> {
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn add_piece<const EIGHTS: usize, const S: usize>(
         parts: &mut [[[f32; 4]; EIGHTS]; S],
         span: &Span,

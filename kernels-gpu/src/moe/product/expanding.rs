@@ -1,4 +1,4 @@
-//! The inner loop for codes that expand in registers: int4, int8, FP4 and ternary.
+//! The inner loop for weights that are stored as fragments.
 
 use core::marker::PhantomData;
 
@@ -7,7 +7,7 @@ use super::span::{OwnSpan, Share, Span, SpanProduct, Sums, STRIPS};
 use crate::layout::{Format, STEP_X_BYTES};
 use crate::method::Method;
 use crate::params::{expert_span_steps, ExpertParams, Number};
-use crate::tile::expand::{word_loads, Expand, Words};
+use crate::tile::expand::{load_vectors, word_loads, Expand, Words};
 use crate::tile::fragment::each_cell;
 use crate::tile::number::Sum;
 use crate::tile::shared::Shared;
@@ -42,7 +42,7 @@ impl<E: Expand, const RUN: u32> SpanProduct for Expanding<E, RUN> {
 }
 
 impl<E: Expand, const RUN: u32> OwnSpan for Expanding<E, RUN> {
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn side_by_side<const EIGHTS: usize, const S: usize>(
         sums: &mut Sums,
         span: &Span,
@@ -64,7 +64,9 @@ impl<E: Expand, const RUN: u32> OwnSpan for Expanding<E, RUN> {
 impl<E: Expand, const RUN: u32> Expanding<E, RUN> {
     const SLABS: usize = expert_span_steps(E::FORMAT) as usize * STEP_SLABS;
     const RUN_SLABS: usize = (RUN * E::FORMAT.x.bytes() / SLAB_BYTES) as usize;
-    const VECTOR_SLABS: usize = STEP_SLABS / word_loads(E::FORMAT) as usize;
+    /// The slabs that one vector of codes serves, and the vectors that one slab needs. One of the two is 1.
+    const VECTOR_SLABS: usize = (STEP_SLABS - 1) / word_loads(E::FORMAT) as usize + 1;
+    const SLAB_VECTORS: u32 = (word_loads(E::FORMAT) - 1) / STEP_SLABS as u32 + 1;
 
     /// The slabs for which a thread loads its codes at once. Beside the sums of four eights, more than one would spill.
     #[inline(always)]
@@ -76,7 +78,7 @@ impl<E: Expand, const RUN: u32> Expanding<E, RUN> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn add_run<const EIGHTS: usize, const S: usize>(
         sums: &mut Sums,
         span: &Span,
@@ -119,7 +121,7 @@ impl<E: Expand, const RUN: u32> Expanding<E, RUN> {
         });
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn add_piece<const EIGHTS: usize, const S: usize>(
         parts: &mut [[[E::Sum; 4]; EIGHTS]; S],
         groups: &[E::Group; STRIPS],
@@ -133,6 +135,15 @@ impl<E: Expand, const RUN: u32> Expanding<E, RUN> {
             let own_codes = stage + span.codes + 16 * span.seat(first_strip + strip).thread();
             words[strip] = Self::words(own_codes, first_slab, Self::piece_slabs(EIGHTS));
         });
+        let is_half = Self::piece_slabs(EIGHTS) < STEP_SLABS;
+        let own = |strip: usize| {
+            if is_half && strip < S {
+                E::from_half(groups[strip], first_slab % 2)
+            } else {
+                groups[strip]
+            }
+        };
+        let groups = [own(0), own(1), own(2), own(3)];
         unroll!(for slab in 2 => {
             if slab >= Self::piece_slabs(EIGHTS) {
                 return;
@@ -145,9 +156,7 @@ impl<E: Expand, const RUN: u32> Expanding<E, RUN> {
             unroll!(for half in 2 => {
                 unroll!(for strip in S => {
                     let mut a: [u32; 4] = zeros();
-                    let is_half = Self::piece_slabs(EIGHTS) < STEP_SLABS;
-                    let group = if is_half { E::from_half(groups[strip], first_slab % 2) } else { groups[strip] };
-                    unroll!(for i in 4 => { a[i] = E::register(&group, &words[strip], 8 * slab + 4 * half + i) });
+                    unroll!(for i in 4 => { a[i] = E::register(&groups[strip], &words[strip], 8 * slab + 4 * half + i) });
                     unroll!(for eight in EIGHTS => {
                         E::mma(&mut parts[strip][eight], a, [b[eight][2 * half], b[eight][2 * half + 1]]);
                     });
@@ -159,13 +168,12 @@ impl<E: Expand, const RUN: u32> Expanding<E, RUN> {
     /// A thread's codes for some slabs from this one.
     #[inline(always)]
     unsafe fn words(own_codes: Shared, slab: u32, slabs: usize) -> Words {
-        let vector = own_codes + slab / Self::VECTOR_SLABS as u32 * VECTOR_PITCH;
+        let vector = own_codes + slab / Self::VECTOR_SLABS as u32 * Self::SLAB_VECTORS * VECTOR_PITCH;
         if slabs == Self::VECTOR_SLABS {
-            let [a, b, c, d] = vector.load_u32x4();
-            [a, b, c, d, 0, 0, 0, 0]
-        } else {
-            let [a, b] = (vector + slab % 2 * 8).load_u32x2();
-            [a, b, 0, 0, 0, 0, 0, 0]
+            return load_vectors(vector, Self::SLAB_VECTORS, VECTOR_PITCH);
         }
+        let mut words: Words = zeros();
+        [words[0], words[1]] = (vector + slab % 2 * 8).load_u32x2();
+        words
     }
 }

@@ -9,13 +9,14 @@ use crate::moe::load_f32;
 use crate::params::{
     Ending, ExpertParams, EXPERT_SUMS_BYTES, PIECE_BYTES, STRIP_ROWS, TILE_CHANNEL_BYTES, TILE_STRIPS,
 };
+use crate::prologue::quantize::sum_factor;
 use crate::tile::fragment::{each_cell, Seat};
 use crate::tile::number::pack;
 use crate::tile::shared::Shared;
 use crate::tile::{rejoin, rolled, unroll, zeros, MULTIPLIERS_BARRIER};
 
 /// `stage` is the item's last. The warps of a row tile take its strips in turn, eight tokens at a time.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn finish<P: SpanProduct, const EIGHTS: usize>(
     params: &ExpertParams,
     share: Share,
@@ -72,8 +73,8 @@ pub unsafe fn finish<P: SpanProduct, const EIGHTS: usize>(
     );
 }
 
-/// Scales that divide apply here, after the whole exact sum. The inner loop applies any others.
-#[inline(always)]
+/// x's scales apply here, after the whole sum, unless the inner loop has applied them.
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn token_factors<P: SpanProduct>(
     params: &ExpertParams,
     share: Share,
@@ -81,15 +82,16 @@ unsafe fn token_factors<P: SpanProduct>(
     stage: Shared,
     eight: u32,
 ) -> [f32; 2] {
-    if !matches!(P::FORMAT.x.quantizer(), Some(quantizer) if quantizer.scales_divide()) {
-        return [1.0, 1.0];
-    }
+    let quantizer = match P::FORMAT.x.quantizer() {
+        Some(quantizer) if !P::METHOD.has_block_scales() => quantizer,
+        Some(_) | None => return [1.0, 1.0],
+    };
     let [first, second] = Span::new(params, P::FORMAT, share, item).x_scales(stage, eight);
-    [arch::reciprocal_approx(first), arch::reciprocal_approx(second)]
+    [sum_factor(quantizer, first), sum_factor(quantizer, second)]
 }
 
 /// Stores the values of two tokens from `token`, in two rows of the strip that starts at the packed row `first_row`.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn store(params: &ExpertParams, item: Item, first_row: u32, token: u32, row: u32, values: [f32; 4]) {
     let ExpertParams { y, ending, .. } = params;
     let is_gated = *ending == Ending::Gated;

@@ -57,7 +57,7 @@ pub struct Work {
 }
 
 /// Calls `load` with each item that has tokens. Each tile is read while the item before it is loaded.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn for_each(params: &ExpertParams, mut load: impl FnMut(Work)) {
     let ExpertParams { visits, sorted, slots, .. } = params;
     let is_sorted = visits.rows != 0;

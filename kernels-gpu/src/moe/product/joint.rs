@@ -36,7 +36,7 @@ impl<S: Step> SpanProduct for Joint<S> {
     const X: Number = Number::E4m3;
     const IS_JOINT: bool = true;
 
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn add_round<const EIGHTS: usize>(
         params: &ExpertParams,
         (share, item): (Share, Item),
@@ -95,7 +95,7 @@ impl<S: Step> SpanProduct for Joint<S> {
 }
 
 /// Puts the warp's span of x as wgmma takes it. 16-bit x is quantised on the way, which saves a launch before the product.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn leave_x(params: &ExpertParams, share: Share, item: Item, stage: Shared) {
     let (shared, number, to) = (&params.shared, params.x.number, own_x(params, share.warp));
     let column = share.lane % 16 * VECTOR;
@@ -113,7 +113,10 @@ unsafe fn leave_x(params: &ExpertParams, share: Share, item: Item, stage: Shared
             } else {
                 let vector = from.load_u32x4();
                 let scale = quantize::half_warps_scale(number, vector);
-                (quantize::codes(Quantizer::E4m3, number, vector, scale), scale.to_bits())
+                (
+                    quantize::codes(quantize::Rounding::symmetric(Quantizer::E4m3), number, vector, scale),
+                    scale.to_bits(),
+                )
             };
             XTile::new(to).byte(token, column).store_u32x2(codes);
             if column == 0 {

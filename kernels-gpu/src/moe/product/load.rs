@@ -35,7 +35,7 @@ fn wait_for_ids<C: Card>(params: &ExpertParams) {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn weights<C: Card>(params: &ExpertParams, format: Format) {
     let mut ring = Ring::new(&params.shared.ring);
     wait_for_ids::<C>(params);
@@ -65,7 +65,7 @@ pub unsafe fn weights<C: Card>(params: &ExpertParams, format: Format) {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn activations<C: Card>(params: &ExpertParams, format: Format) {
     let mut ring = Ring::new(&params.shared.ring);
     wait_for_ids::<C>(params);
@@ -151,7 +151,7 @@ impl Piece {
     }
 
     /// Also makes each lane's arrivals.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     pub unsafe fn start<C: Card>(self, params: &ExpertParams, ring: &Ring, is_streaming: bool) {
         if C::TARGET.bulk_copies {
             ring.full().arrive_expecting(self.bytes);
@@ -190,7 +190,7 @@ impl Piece {
 }
 
 /// Copies the round's x, with zeros past K, and any scales of it.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn copy_x(params: &ExpertParams, format: Format, ring: &Ring, rows: Rows, round: u32) {
     let ExpertParams { x, shared, k_shift, .. } = params;
     let span_bytes = (expert_span_steps(format) * format.step_k()) << x.number.size_shift();
@@ -223,7 +223,7 @@ pub unsafe fn copy_x(params: &ExpertParams, format: Format, ring: &Ring, rows: R
 }
 
 /// Deals `2^shift` parts of each token out to the lanes. `copy` gets the token, its row of x, and the part.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn for_each_part(rows: Rows, shift: u32, copy: impl Fn(u32, u32, u32)) {
     let parts = rows.count << shift;
     rolled(

@@ -47,7 +47,7 @@ pub unsafe fn product<C: Card, P: SpanProduct, const TOKENS: u32>(all: &ExpertPa
     arch::sync_threads(0, threads);
 }
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn multiply_items<C: Card, P: SpanProduct, const TOKENS: u32>(params: &ExpertParams, share: Share) {
     let mut ring = Ring::new(&params.shared.ring);
     loop {
@@ -71,7 +71,7 @@ unsafe fn multiply_items<C: Card, P: SpanProduct, const TOKENS: u32>(params: &Ex
 
 /// Goes from an item's first stage, which is full, to its last, which it keeps. Each width has its own epilogue, since
 /// sums that reach one by several paths spill.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn compute<C: Card, P: SpanProduct, const EIGHTS: usize>(
     params: &ExpertParams,
     share: Share,

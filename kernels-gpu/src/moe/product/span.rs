@@ -55,7 +55,7 @@ pub trait OwnSpan: SpanProduct {
     );
 
     /// Enough strips go side by side that no `mma` waits for the one before it. More would spill.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn add_own_span<const EIGHTS: usize>(
         params: &ExpertParams,
         (share, item): (Share, Item),

@@ -134,7 +134,7 @@ unsafe fn load_weights<P: SpanProduct>(params: &WholeParams, part: &Part, member
     );
 }
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn load_rounds<P: SpanProduct>(
     product: &ExpertParams,
     work: Work,
@@ -154,7 +154,7 @@ unsafe fn load_rounds<P: SpanProduct>(
     );
 }
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn load_x<P: SpanProduct>(params: &WholeParams, part: &Part) {
     let first = &params.gate_up;
     let mut ring = Ring::new(&first.shared.ring);
@@ -188,7 +188,7 @@ unsafe fn load_x<P: SpanProduct>(params: &WholeParams, part: &Part) {
     arch::wait_for_async_copies::<0>();
 }
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn multiply<P: SpanProduct>(params: &WholeParams, part: &Part, warp: u32) {
     let (first, mut ring) = (&params.gate_up, Ring::new(&params.gate_up.shared.ring));
     let (share, item) = (Share::of(first, warp), part.slice_item());
@@ -224,7 +224,7 @@ unsafe fn multiply<P: SpanProduct>(params: &WholeParams, part: &Part, warp: u32)
 }
 
 /// Keeps the last round's stage. `x` says how far a round's x is past the start of its stage.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn add_rounds<P: SpanProduct>(
     product: &ExpertParams,
     work: (Share, Item),
@@ -249,7 +249,7 @@ unsafe fn add_rounds<P: SpanProduct>(
 }
 
 /// Gives every block of the cluster this warp's sums, and waits for theirs. Of each four lanes the first has the token.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn share_sums(params: &WholeParams, rank: u32, share: Share, sums: &Sums) {
     let warps = params.gate_up.warps();
     if arch::thread_index() == 0 {
@@ -280,7 +280,7 @@ unsafe fn share_sums(params: &WholeParams, rank: u32, share: Share, sums: &Sums)
 }
 
 /// A thread adds the parts of one channel's up and gate in a fixed order, and joins them.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn leave_inner<P: SpanProduct>(params: &WholeParams, item: Item, stage: Shared) {
     let (first, channel) = (&params.gate_up, arch::thread_index());
     let (tile, strip, row) =
@@ -317,7 +317,7 @@ unsafe fn leave_inner<P: SpanProduct>(params: &WholeParams, item: Item, stage: S
 }
 
 /// The value of the sum of `row + 8 * half`, among the item's rows.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn scaled<P: SpanProduct>(
     product: &ExpertParams,
     stage: Shared,
@@ -335,7 +335,7 @@ unsafe fn scaled<P: SpanProduct>(
     )
 }
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn store<P: SpanProduct>(
     params: &WholeParams,
     part: &Part,

@@ -8,7 +8,7 @@ use crate::moe::tiles::Tile;
 use crate::params::{Phase, QueuedParams, MOST_QUEUED_TOKENS, TOKEN_UNIT};
 use crate::tile::{divide, rejoin, unroll, zeros};
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn jobs(params: &QueuedParams, format: Format) {
     let mut mailbox = Mailbox::new(params);
     let tiles = params.sorted.tiles_of(params.slots);
@@ -34,7 +34,7 @@ pub unsafe fn jobs(params: &QueuedParams, format: Format) {
 }
 
 /// Works a job out from its number within its phase, and leaves its rows of x in the mailbox.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn find(
     params: &QueuedParams,
     format: Format,

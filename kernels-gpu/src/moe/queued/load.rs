@@ -21,7 +21,7 @@ const ROW_WORDS: usize = MOST_QUEUED_TOKENS as usize / 32;
 /// Those that fill a stage: one for the bulk copies, and one for each loading thread's other copies.
 pub const ARRIVALS: u32 = 1 + 32 + X_THREADS;
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn weights(params: &QueuedParams, format: Format) {
     let (mut ring, mut mailbox) = (Ring::new(&params.shared.ring), Mailbox::new(params));
     loop {
@@ -51,7 +51,7 @@ pub unsafe fn weights(params: &QueuedParams, format: Format) {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn copy_weights(
     params: &QueuedParams,
     format: Format,
@@ -109,7 +109,7 @@ unsafe fn copy_weights(
 }
 
 /// They are too small to be worth a bulk copy each. Eight lanes take each row tile's.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn copy_records(
     params: &QueuedParams,
     packed: &Packed,
@@ -137,7 +137,7 @@ unsafe fn copy_records(
     );
 }
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn activations(params: &QueuedParams, format: Format) {
     let (mut ring, mut mailbox) = (Ring::new(&params.shared.ring), Mailbox::new(params));
     loop {
@@ -161,7 +161,7 @@ pub unsafe fn activations(params: &QueuedParams, format: Format) {
 /// Each token's row of x, dealt to a warp's lanes in turn.
 type Rows = [u32; ROW_WORDS];
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn copy_job(
     params: &QueuedParams,
     format: Format,
@@ -188,7 +188,7 @@ unsafe fn copy_job(
 }
 
 /// Copies a round's x, with zeros past K, and any scales of it.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn copy_round(
     params: &QueuedParams,
     format: Format,

@@ -18,7 +18,7 @@ mod rounds;
 mod store;
 
 use self::job::Mailbox;
-pub use self::rounds::{Promoting, RoundProduct, Scaling};
+pub use self::rounds::{Promoting, RoundProduct, Scaling, Summing};
 use super::ring::Ring;
 use super::take_turn;
 use crate::arch;

@@ -8,13 +8,14 @@ use crate::layout::Channel;
 use crate::moe::gating::join;
 use crate::moe::ring::Ring;
 use crate::params::{queued_round_steps, Number, QueuedParams, TILE_CHANNEL_BYTES, TOKEN_UNIT};
+use crate::prologue::quantize::sum_factor;
 use crate::target::Sm90a;
 use crate::tile::fragment::{each_cell, Seat};
 use crate::tile::number::{Bf16, Half, F16};
 use crate::tile::shared::Shared;
 use crate::tile::{rejoin, rolled, token_scale_place, unroll, zeros};
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn items<P: RoundProduct, const TOKENS: u32>(params: &QueuedParams, warp: u32) {
     let mut ring = Ring::new(&params.shared.ring);
     loop {
@@ -76,7 +77,7 @@ unsafe fn sit_out(params: &QueuedParams, item: Item, ring: &mut Ring) {
 
 /// Goes from an item's first stage, which is full, to its last, which it keeps. Each width has sums of its own, since ptxas
 /// spills where a wgmma takes only a part of them.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn compute<P: RoundProduct, const R: usize>(
     params: &QueuedParams,
     warp: u32,
@@ -117,7 +118,7 @@ unsafe fn compute<P: RoundProduct, const R: usize>(
 }
 
 /// Scales the sums, joins up and gate, and rounds. `stage` is the item's last.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn finish<P: RoundProduct, const R: usize>(
     params: &QueuedParams,
     stage: Shared,
@@ -131,12 +132,12 @@ unsafe fn finish<P: RoundProduct, const R: usize>(
     let channels = stage + params.shared.channels + member * TILE_CHANNEL_BYTES;
     let mut values: [f32; R] = zeros();
     each_cell!(for cell in R => { values[cell.index()] = P::settle(sums[cell.index()], cell.row) });
-    // Scales that divide apply here, after the whole exact sum. The inner loop applies any others.
-    if matches!(P::FORMAT.x.quantizer(), Some(quantizer) if quantizer.scales_divide()) {
+    // x's scales apply here, after the whole sum, unless the inner loop has applied them.
+    if let (Some(quantizer), false) = (P::FORMAT.x.quantizer(), P::METHOD.has_block_scales()) {
         unroll!(for eight in R / 4 => {
             let place = token_scale_place(8 * eight as u32 + seat.token());
             let scales = (stage + params.shared.x_scales + 4 * place).load_u32x2();
-            unroll!(for i in 4 => { values[4 * eight + i] *= arch::reciprocal_approx(f32::from_bits(scales[i % 2])) });
+            unroll!(for i in 4 => { values[4 * eight + i] *= sum_factor(quantizer, f32::from_bits(scales[i % 2])) });
         });
     }
     unroll!(for row in 2 => {

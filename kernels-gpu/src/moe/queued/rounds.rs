@@ -6,7 +6,7 @@ use crate::arch;
 use crate::fp8::Step;
 use crate::layout::Format;
 use crate::method::Method;
-use crate::params::{Number, RecordForm};
+use crate::params::{queued_round_steps, Number, RecordForm};
 use crate::tile::expand::{load_words, multiply_steps, Expand};
 use crate::tile::fragment::{each_cell, Cell, Seat};
 use crate::tile::inner_loop::Burst;
@@ -89,7 +89,7 @@ impl<E: Expand, C: Expand> RoundProduct for Scaling<E, C> {
         C::SCALES_SUMS && record.addends == 0 && (2 * C::FORMAT.step_k() - 1) >> record.group_shift == 0
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn multiply<const R: usize>(
         sums: &mut [E::Sum; R],
         _: &mut [f32; LARGEST_PARTIAL],
@@ -97,8 +97,9 @@ impl<E: Expand, C: Expand> RoundProduct for Scaling<E, C> {
         record: &RecordForm,
     ) {
         let first = round.burst();
-        if R <= MOST_SUMS_BESIDE_TWO_STEPS {
-            return multiply_steps::<E, R>(sums, first, 2, record, true);
+        let steps = queued_round_steps(E::FORMAT) as usize;
+        if R <= MOST_SUMS_BESIDE_TWO_STEPS || steps == 1 {
+            return multiply_steps::<E, R>(sums, first, steps, record, true);
         }
         let second = Burst {
             x: first.x.skip_rows(2 * R as u32),
@@ -129,7 +130,7 @@ impl<C: Expand, const ON_MMA: bool> RoundProduct for Summing<C, ON_MMA> {
     const X: Number = C::X;
     const IS_ASYNC: bool = !ON_MMA;
 
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn multiply<const R: usize>(
         sums: &mut [f32; R],
         partial: &mut [f32; LARGEST_PARTIAL],
@@ -140,8 +141,9 @@ impl<C: Expand, const ON_MMA: bool> RoundProduct for Summing<C, ON_MMA> {
             return Self::on_mma(sums, round, record);
         }
         let (partial, first) = (&mut *partial.as_mut_ptr().cast::<[C::Sum; R]>(), round.burst());
-        if 2 * R < MOST_SUMS_BESIDE_TWO_STEPS {
-            multiply_steps::<C, R>(partial, first, 2, record, false);
+        let steps = queued_round_steps(C::FORMAT) as usize;
+        if 2 * R < MOST_SUMS_BESIDE_TWO_STEPS || steps == 1 {
+            multiply_steps::<C, R>(partial, first, steps, record, false);
         } else {
             let second = Burst {
                 x: first.x.skip_rows(2 * R as u32),
@@ -162,7 +164,7 @@ impl<C: Expand, const ON_MMA: bool> RoundProduct for Summing<C, ON_MMA> {
 }
 
 impl<C: Expand, const ON_MMA: bool> Summing<C, ON_MMA> {
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn on_mma<const R: usize>(sums: &mut [f32; R], round: Round, record: &RecordForm) {
         let (x, seat) = (XTile::new(round.x), round.seat);
         let group = C::group(round.record, record, seat);
@@ -201,7 +203,7 @@ impl<S: Step> RoundProduct for Promoting<S> {
     const METHOD: Method = Method::BlockScaled;
     const X: Number = Number::E4m3;
 
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn multiply<const R: usize>(
         sums: &mut [f32; R],
         partial: &mut [f32; LARGEST_PARTIAL],
@@ -228,7 +230,7 @@ impl<S: Step> RoundProduct for Promoting<S> {
 
 impl<S: Step> Promoting<S> {
     /// Adds to `P` sums from `first`.
-    #[inline(always)]
+    #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn add_part<const R: usize, const P: usize>(
         sums: &mut [f32; R],
         partial: &mut [f32; LARGEST_PARTIAL],

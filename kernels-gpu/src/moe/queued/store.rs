@@ -16,7 +16,7 @@ pub type Outputs = [u32; MOST_QUEUED_TOKENS as usize / 4];
 
 const MULTIPLIERS: u32 = 128 * QUEUED_WARPGROUPS;
 
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn store<const TOKENS: u32>(
     params: &QueuedParams,
     format: Format,
@@ -51,7 +51,7 @@ pub unsafe fn store<const TOKENS: u32>(
 }
 
 /// A slice stays in f32, since slices may cancel. Its K is long, so its stores need not be whole vectors.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn store_slice<const R: usize>(
     params: &QueuedParams,
     item: Item,
@@ -77,7 +77,7 @@ unsafe fn sync_warpgroup(warp: u32) {
 }
 
 /// Stores 16 tokens of a warpgroup's 64 rows. Chunks take turns at two buffers, so one barrier serves each.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn store_down(params: &QueuedParams, warp: u32, item: Item, chunk: u32, words: [u32; 4]) {
     const BUFFER_BYTES: u32 = OUTPUT_STAGING_BYTES / QUEUED_WARPGROUPS / 2;
     let (y, lane, thread) = (&params.down.y, arch::thread_index() % 32, arch::thread_index() % 128);
@@ -94,7 +94,7 @@ unsafe fn store_down(params: &QueuedParams, warp: u32, item: Item, chunk: u32, w
 }
 
 /// Stores 32 tokens of the block's 128 channels, which are one block of scales.
-#[inline(always)]
+#[cfg_attr(target_os = "cuda", inline(always))]
 unsafe fn store_inner(
     params: &QueuedParams,
     format: Format,
@@ -116,7 +116,8 @@ unsafe fn store_inner(
         // Channels past the end are zeros.
         let scale = quantize::half_warps_scale(params.halves, vector);
         if exists {
-            let codes = quantize::codes(Quantizer::E4m3, params.halves, vector, scale);
+            let codes =
+                quantize::codes(quantize::Rounding::symmetric(Quantizer::E4m3), params.halves, vector, scale);
             arch::store_global_u32x2(y.at(item.row + token, column), codes);
             if thread % 16 == 0 {
                 arch::store_global_u32(

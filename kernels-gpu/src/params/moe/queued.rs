@@ -2,7 +2,7 @@
 
 use super::product::{Gating, RingLayout};
 use super::visits::{Slots, Sorted};
-use crate::layout::{Format, Order};
+use crate::layout::Format;
 use crate::params::{Matrix, Number, Packed, RecordForm, Scales};
 
 /// The multiplying warpgroups of a block. Each has one row tile of a *row set*.
@@ -29,10 +29,7 @@ pub const OUTPUT_STAGING_BYTES: u32 = 16 << 10;
 /// The steps of one stage.
 #[inline(always)]
 pub const fn queued_round_steps(format: Format) -> u32 {
-    match format.coding.order {
-        Order::Fragments => 2,
-        Order::Rows | Order::SparseRows => 1,
-    }
+    1 + format.expands_step_pairs() as u32
 }
 
 /// Where things lie in shared memory. Each stage starts with x, step after step, at the width of its own tile.

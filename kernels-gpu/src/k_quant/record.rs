@@ -1,0 +1,108 @@
+//! One thread's part of a record, and what its codes and scales are.
+
+use crate::arch::{self, and_or, permute_bytes};
+use crate::layout::KQuant;
+use crate::tile::expand::Words;
+use crate::tile::fragment::Seat;
+use crate::tile::number::{Half, F16};
+use crate::tile::shared::Shared;
+use crate::tile::zeros;
+
+/// A small integer in the mantissa of these reads as that much more than they are.
+const F16_1024: u32 = 0x6400_6400;
+const BF16_128: u32 = 0x4300_4300;
+
+/// Each word but `high`'s holds something of both of the thread's rows. Every method takes the type, as a constant.
+#[derive(Clone, Copy)]
+pub struct StepRecord {
+    high: [u32; 2],
+    /// d and m.
+    units: [u32; 2],
+    multiples: [u32; 2],
+    /// 1 where a type with minimums counts its sub-blocks from the second.
+    first: u32,
+}
+
+impl StepRecord {
+    #[cfg_attr(target_os = "cuda", inline(always))]
+    pub unsafe fn load(kind: KQuant, record: Shared, seat: Seat) -> Self {
+        let strip = record + seat.warp * kind.strip_bytes();
+        let field = |index: u32| strip + kind.field(index, seat.lane / 4);
+        let high = match kind {
+            KQuant::Q4 => zeros(),
+            KQuant::Q5 => [(strip + 4 * seat.lane).load_u32(), 0],
+            KQuant::Q6 => (strip + 8 * seat.lane).load_u32x2(),
+        };
+        let (wide, narrow) = (field(0).load_u32x2(), field(1).load_u32());
+        if kind.has_minimums() {
+            let low_bits = permute_bytes(field(2).load_u16(), 0, 0x4140);
+            StepRecord { high, units: wide, multiples: [narrow, low_bits], first: 0 }
+        } else {
+            StepRecord { high, units: [narrow, 0], multiples: wide, first: 0 }
+        }
+    }
+
+    /// The record of one half of the step, as if that were its first.
+    #[inline(always)]
+    pub fn half(self, kind: KQuant, half: u32) -> Self {
+        let own = |[first, second]: [u32; 2]| [if half == 0 { first } else { second }, 0];
+        if kind.has_minimums() {
+            // Left free, all that follows from these is kept for the other half, and spills.
+            let units = [arch::pin(self.units[0]), arch::pin(self.units[1])];
+            StepRecord { high: [self.high[0] >> (4 * half), 0], units, first: half, ..self }
+        } else {
+            StepRecord { high: own(self.high), multiples: own(self.multiples), ..self }
+        }
+    }
+
+    /// Register `index` of a step, with no scale. It is exact.
+    #[inline(always)]
+    pub fn codes<T: Half>(&self, kind: KQuant, words: &Words, index: usize) -> u32 {
+        let (word, field) = (index / 4, index as u32 % 4);
+        let base = if T::IS_BF16 { BF16_128 } else { F16_1024 };
+        let biased = if kind == KQuant::Q4 {
+            and_or(words[word] >> (4 * field), 0x000f_000f, base)
+        } else {
+            let bits = (2 * word as u32 + field % 2) * kind.high_bits();
+            let high = self.high[bits as usize / 8];
+            let high = if bits % 8 < 4 { high << (4 - bits % 8) } else { high >> (bits % 8 - 4) };
+            let mask = ((1 << kind.high_bits()) - 1) * 0x1010_1010;
+            let bytes = and_or(high, mask, words[word] >> (4 * (field % 2)) & 0x0f0f_0f0f);
+            permute_bytes(bytes, base, 0x5250 + 0x0101 * (field / 2))
+        };
+        let zero = (base + if kind.has_minimums() { 0 } else { 0x0020_0020 }) | 0x8000_8000;
+        T::fma(biased, T::ONES, zero)
+    }
+
+    /// Each row's `d s` for a sub-block. It is exact.
+    #[inline(always)]
+    pub fn scales(&self, kind: KQuant, sub_block: usize) -> [f32; 2] {
+        let units = F16::unpack(self.units[0]);
+        if kind.has_minimums() {
+            let shifted = self.multiples[0] >> (6 * (self.first + sub_block as u32));
+            times(and_or(shifted, 0x003f_003f, F16_1024), 1024.0, units)
+        } else {
+            let selector = 0x5250 + 0x0101 * (sub_block as u32 % 2);
+            times(permute_bytes(self.multiples[sub_block / 2], F16_1024, selector), 1024.0 + 128.0, units)
+        }
+    }
+
+    /// Each row's `-m t` for a sub-block. It is exact.
+    #[inline(always)]
+    pub fn addends(&self, kind: KQuant, sub_block: usize) -> [f32; 2] {
+        if !kind.has_minimums() {
+            return zeros();
+        }
+        let at = self.first + sub_block as u32;
+        let low = and_or(self.multiples[1] >> (4 * at), 0x000f_000f, F16_1024);
+        let [first, second] = F16::unpack(self.units[1]);
+        times(and_or(self.multiples[0] >> (8 + 2 * at), 0x0030_0030, low), 1024.0, [-first, -second])
+    }
+}
+
+/// Two multiples, which are f16 that are `bias` too large, times their rows' units.
+#[inline(always)]
+fn times(biased: u32, bias: f32, units: [f32; 2]) -> [f32; 2] {
+    let [first, second] = F16::unpack(biased);
+    [arch::fma(first, units[0], -bias * units[0]), arch::fma(second, units[1], -bias * units[1])]
+}
