@@ -15,6 +15,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// Every matrix, embeddings and experts included.
+#define LOWBIT_LIST_LAYERS 0
+
+// Every module that has experts.
+#define LOWBIT_LIST_BLOCKS 1
+
+// The paths of the files that hold the tensors, and of any index of them.
+#define LOWBIT_LIST_FILES 2
+
 // The layer's own: the identity, or SiLU in a gated layer.
 #define LOWBIT_ACTIVATION_DEFAULT 0
 
@@ -84,6 +93,15 @@
 // One scale that was calibrated beforehand.
 #define LOWBIT_SCALING_STATIC 4
 
+// An expert's `[I, H]` layer that goes through the activation.
+#define LOWBIT_PROJECTION_GATE 0
+
+// Its other `[I, H]` layer.
+#define LOWBIT_PROJECTION_UP 1
+
+// Its `[H, I]` layer.
+#define LOWBIT_PROJECTION_DOWN 2
+
 // How a call ended. `lowbit_last_error` has the message.
 typedef enum {
   // It succeeded.
@@ -103,6 +121,12 @@ typedef enum {
   // A fault in lowbit itself.
   LOWBIT_STATUS_INTERNAL = 7,
 } LowbitStatus;
+
+// Owns some bytes on the host.
+typedef struct LowbitBytes LowbitBytes;
+
+// A model on disk. Its files are memory-mapped, and must not change while it, or a block's weights from it, live.
+typedef struct LowbitCheckpoint LowbitCheckpoint;
 
 // A GPU or the CPU.
 typedef struct LowbitDevice LowbitDevice;
@@ -146,6 +170,22 @@ typedef struct {
   // A `cudaStream_t`.
   void *stream;
 } LowbitBitnet;
+
+// A tensor as its file stores it. The pointers are valid until the checkpoint is freed.
+typedef struct {
+  // `sizeof(LowbitStoredTensor)`, which the caller sets.
+  size_t size;
+  // Row-major, little-endian and read-only. It need not be aligned.
+  const void *data;
+  // The length of `data`.
+  size_t bytes;
+  // `rank` dimensions, outermost first.
+  const size_t *shape;
+  // 0 for a single number.
+  size_t rank;
+  // `LOWBIT_DTYPE_*`, or 0 for any other type.
+  uint32_t dtype;
+} LowbitStoredTensor;
 
 // A layer's settings. Start from `lowbit_options_default`.
 typedef struct {
@@ -353,6 +393,30 @@ typedef struct {
   void *stream;
 } LowbitQuantize;
 
+// The sizes of a layer's weights.
+typedef struct {
+  // `sizeof(LowbitWeightsSizes)`, which the caller sets.
+  size_t size;
+  // Output channels.
+  size_t n;
+  // Input channels.
+  size_t k;
+  // A cut of K at a multiple of this leaves every group of scales whole.
+  size_t k_multiple;
+  // Whether there is a bias.
+  bool has_bias;
+} LowbitWeightsSizes;
+
+// Where a `LowbitBytes` keeps its bytes, until it is freed.
+typedef struct {
+  // `sizeof(LowbitBytesView)`, which the caller sets.
+  size_t size;
+  // The caller may write them too.
+  uint8_t *data;
+  // How many there are.
+  size_t length;
+} LowbitBytesView;
+
 // Weight-only int4 or int8: `W[n, k] = (code - zero_point) * scale + zero`.
 typedef struct {
   // Output channels.
@@ -399,6 +463,43 @@ void bitlinear_int8xint2(int8_t *x,
                          int n,
                          int k,
                          void *stream);
+
+// Opens a Hugging Face model folder, a `.safetensors` file or a GGUF file.
+LowbitStatus lowbit_checkpoint_open(const char *path, LowbitCheckpoint **out);
+
+// Gives the number of names in a `LOWBIT_LIST_*`.
+LowbitStatus lowbit_checkpoint_count(const LowbitCheckpoint *checkpoint,
+                                     uint32_t list,
+                                     size_t *out);
+
+// Gives one name of a `LOWBIT_LIST_*`, which is valid until the checkpoint is freed.
+LowbitStatus lowbit_checkpoint_name(const LowbitCheckpoint *checkpoint,
+                                    uint32_t list,
+                                    size_t index,
+                                    const char **out);
+
+// Gives whether a layer's weights are quantised, mostly without reading them.
+LowbitStatus lowbit_checkpoint_is_quantized(const LowbitCheckpoint *checkpoint,
+                                            const char *name,
+                                            bool *out);
+
+// Reads a layer, with its scales and bias.
+LowbitStatus lowbit_checkpoint_linear(const LowbitCheckpoint *checkpoint,
+                                      const char *name,
+                                      LowbitWeights **out);
+
+// Opens an expert block, as `lowbit_moe_weights_load` does. It stays usable after the checkpoint is freed.
+LowbitStatus lowbit_checkpoint_moe(const LowbitCheckpoint *checkpoint,
+                                   const char *name,
+                                   LowbitMoeWeights **out);
+
+// Finds any tensor, such as a norm's weight, by its full name.
+LowbitStatus lowbit_checkpoint_tensor(const LowbitCheckpoint *checkpoint,
+                                      const char *name,
+                                      LowbitStoredTensor *out);
+
+// Frees the checkpoint. Weights that were read from it stay usable.
+void lowbit_checkpoint_free(LowbitCheckpoint *checkpoint);
 
 // Opens a GPU in its primary context, which the CUDA runtime and PyTorch use too.
 LowbitStatus lowbit_device_cuda(size_t ordinal, LowbitDevice **out);
@@ -570,6 +671,75 @@ LowbitStatus lowbit_bench_read(const LowbitDevice *device,
                                void *stream,
                                size_t *out);
 
+// Gives the sizes of a layer's weights.
+LowbitStatus lowbit_weights_sizes(const LowbitWeights *weights, LowbitWeightsSizes *out);
+
+// Writes the format's name, such as "int4" or "plain", cut to fit `capacity` bytes with its NUL.
+LowbitStatus lowbit_weights_format(const LowbitWeights *weights, char *out, size_t capacity);
+
+// Writes the real values that the rows from `start` to before `end` stand for, row-major, without `act_scale`.
+LowbitStatus lowbit_weights_dequantize(const LowbitWeights *weights,
+                                       size_t start,
+                                       size_t end,
+                                       float *out);
+
+// Joins `count` layers that share an input, such as q, k and v, into one whose outputs are theirs side by side.
+// Each keeps its scales and bias. They must agree in format, K and groups.
+LowbitStatus lowbit_weights_fuse(size_t count,
+                                 const LowbitWeights *const *parts,
+                                 LowbitWeights **out);
+
+// Makes a column-parallel rank's weights: the output channels from `start` to before `end`.
+LowbitStatus lowbit_weights_slice_n(const LowbitWeights *weights,
+                                    size_t start,
+                                    size_t end,
+                                    LowbitWeights **out);
+
+// Makes a row-parallel rank's weights: the input channels from `start` to before `end`. The ranks' results add up,
+// and the slice from 0 has the bias.
+LowbitStatus lowbit_weights_slice_k(const LowbitWeights *weights,
+                                    size_t start,
+                                    size_t end,
+                                    LowbitWeights **out);
+
+// Quantises plain weights, with their bias. `scheme` and `group_size` are as for `lowbit_weights_quantize`.
+LowbitStatus lowbit_weights_quantized(const LowbitWeights *weights,
+                                      const char *scheme,
+                                      size_t group_size,
+                                      LowbitWeights **out);
+
+// Makes a block whose experts' plain layers are quantised as they are read. Other layers, and the router, stay.
+LowbitStatus lowbit_moe_weights_quantized(const LowbitMoeWeights *weights,
+                                          const char *scheme,
+                                          size_t group_size,
+                                          LowbitMoeWeights **out);
+
+// Reads one `LOWBIT_PROJECTION_*` of a routed expert.
+LowbitStatus lowbit_moe_weights_layer(const LowbitMoeWeights *weights,
+                                      size_t expert,
+                                      uint32_t projection,
+                                      LowbitWeights **out);
+
+// Saves a layer's codes, scales, bias and settings. The same weights always give the same bytes.
+LowbitStatus lowbit_weights_to_bytes(const LowbitWeights *weights, LowbitBytes **out);
+
+// Reads what `lowbit_weights_to_bytes` gave.
+LowbitStatus lowbit_weights_from_bytes(const uint8_t *data, size_t length, LowbitWeights **out);
+
+// Saves a block, or a part of one, with its routing.
+LowbitStatus lowbit_moe_weights_to_bytes(const LowbitMoeWeights *weights, LowbitBytes **out);
+
+// Reads what `lowbit_moe_weights_to_bytes` gave.
+LowbitStatus lowbit_moe_weights_from_bytes(const uint8_t *data,
+                                           size_t length,
+                                           LowbitMoeWeights **out);
+
+// Gives where the bytes are. No other call may be using the handle.
+LowbitStatus lowbit_bytes_view(LowbitBytes *bytes, LowbitBytesView *out);
+
+// Frees the bytes.
+void lowbit_bytes_free(LowbitBytes *bytes);
+
 // The message of this thread's latest failed call, in UTF-8, or "" if there was none.
 // It stays valid until another call fails on this thread.
 const char *lowbit_last_error(void);
@@ -638,8 +808,11 @@ LowbitStatus lowbit_weights_plain(size_t n,
                                   const float *bias,
                                   LowbitWeights **out);
 
-// Reads the layer `name` of a Hugging Face model folder or a `.safetensors` file.
-LowbitStatus lowbit_weights_load(const char *path, const char *name, LowbitWeights **out);
+// Reads the layer `name` of a Hugging Face model folder or a `.safetensors` file. It opens the files anew, so for
+// many layers use `lowbit_checkpoint_open`.
+LowbitStatus lowbit_weights_load(const char *path,
+                                 const char *name,
+                                 LowbitWeights **out);
 
 // Frees the weights. Layers made from them stay usable.
 void lowbit_weights_free(LowbitWeights *weights);

@@ -5,6 +5,7 @@
 #![allow(clippy::missing_safety_doc)]
 
 mod bitnet;
+mod checkpoint;
 mod device;
 #[cfg(test)]
 mod fp4_tests;
@@ -18,6 +19,8 @@ mod moe_weights;
 mod operand;
 mod pointer;
 mod read_limit;
+mod reshape;
+mod saved;
 mod status;
 #[cfg(test)]
 mod tests;

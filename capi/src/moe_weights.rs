@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use lowbit::formats::limits::MAX_EXPERTS;
 use lowbit::formats::moe::{Expert, Gating, Router, Selection, SharedExpert};
-use lowbit::{Checkpoint, Error, MoeWeights, PlainWeights, Result, Weights};
+use lowbit::{Checkpoint, Error, MoeWeights, PlainWeights, Result, Scheme, Weights};
 
 use crate::layer::activation;
 use crate::pointer::{answer_sized, array, borrow, create, destroy, optional, sized, text};
@@ -30,6 +30,24 @@ pub struct LowbitMoeWeights {
 }
 
 impl LowbitMoeWeights {
+    pub(crate) fn in_memory(block: MoeWeights<'static>) -> Self {
+        Self { block, model: None }
+    }
+
+    pub(crate) fn open(model: &Arc<Checkpoint>, name: &str) -> Result<Self> {
+        if let Some(saved) = model.saved_moe(name) {
+            return Ok(Self::in_memory(saved?));
+        }
+        // SAFETY: the block's borrow of the model holds, since an `Arc` never moves it, each handle with the block or
+        // one made from it has a share of the model, and `block` lends for no longer than that.
+        let block = unsafe { &*Arc::as_ptr(model) }.moe(name)?;
+        Ok(Self { block, model: Some(Arc::clone(model)) })
+    }
+
+    pub(crate) fn quantized(&self, scheme: Scheme, group_size: Option<usize>) -> Result<Self> {
+        Ok(self.part(self.block.quantized(scheme, group_size)?))
+    }
+
     pub(crate) fn block(&self) -> &MoeWeights<'_> {
         &self.block
     }
@@ -221,7 +239,7 @@ pub unsafe extern "C" fn lowbit_moe_weights_new(
     out: *mut *mut LowbitMoeWeights,
 ) -> LowbitStatus {
     // SAFETY: the crate's rule.
-    unsafe { create(out, || Ok(LowbitMoeWeights { block: sized("parts", parts)?.block()?, model: None })) }
+    unsafe { create(out, || Ok(LowbitMoeWeights::in_memory(sized("parts", parts)?.block()?))) }
 }
 
 /// Opens the expert block `name` of a Hugging Face model folder, with the routing that its `config.json` gives.
@@ -233,13 +251,10 @@ pub unsafe extern "C" fn lowbit_moe_weights_load(
     name: *const c_char,
     out: *mut *mut LowbitMoeWeights,
 ) -> LowbitStatus {
-    // SAFETY: the crate's rule. The block's borrow of the model holds, since an `Arc` never moves it, each handle with
-    // the block or a slice of it has a share of the model, and `LowbitMoeWeights::block` lends for no longer than that.
+    // SAFETY: the crate's rule.
     unsafe {
         create(out, || {
-            let model = Arc::new(Checkpoint::open(text("path", path)?)?);
-            let block = (*Arc::as_ptr(&model)).moe(text("name", name)?)?;
-            Ok(LowbitMoeWeights { block, model: Some(model) })
+            LowbitMoeWeights::open(&Arc::new(Checkpoint::open(text("path", path)?)?), text("name", name)?)
         })
     }
 }

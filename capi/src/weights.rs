@@ -9,6 +9,7 @@ use lowbit::formats::{
 };
 use lowbit::{Checkpoint, E4m3, Error, PlainWeights, Result, Weights, bf16, f16};
 
+use crate::checkpoint;
 use crate::operand::{
     LOWBIT_DTYPE_BF16, LOWBIT_DTYPE_F16, LOWBIT_DTYPE_F32, LOWBIT_SCALING_BLOCK, LOWBIT_SCALING_ROW,
     LOWBIT_SCALING_TENSOR,
@@ -256,7 +257,8 @@ unsafe fn plain([n, k]: [usize; 2], values: *const c_void, dtype: u32) -> Result
     Ok(PlainWeights::new([n, k], values)?)
 }
 
-/// Reads the layer `name` of a Hugging Face model folder or a `.safetensors` file.
+/// Reads the layer `name` of a Hugging Face model folder or a `.safetensors` file. It opens the files anew, so for
+/// many layers use `lowbit_checkpoint_open`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lowbit_weights_load(
     path: *const c_char,
@@ -265,7 +267,7 @@ pub unsafe extern "C" fn lowbit_weights_load(
 ) -> LowbitStatus {
     // SAFETY: the crate's rule.
     unsafe {
-        create(out, || Ok(LowbitWeights(Checkpoint::open(text("path", path)?)?.linear(text("name", name)?)?)))
+        create(out, || checkpoint::linear(&Checkpoint::open(text("path", path)?)?, text("name", name)?))
     }
 }
 

@@ -76,6 +76,11 @@ fn expert_blocks_give_their_sums_and_refuse_bad_calls() {
 }
 
 #[test]
+fn a_checkpoint_is_listed_fused_sliced_and_saved() {
+    assert_eq!(run("cc", "-std=c99", "tests/checkpoint.c"), "");
+}
+
+#[test]
 #[cfg(target_os = "linux")]
 fn a_lack_of_host_memory_gives_a_code() {
     assert_eq!(run("cc", "-std=c99", "tests/no_memory.c"), "");

@@ -28,6 +28,7 @@ mod plain;
 pub mod quantize;
 pub mod reference;
 mod reshape;
+mod saved;
 mod sparse;
 mod ternary;
 #[doc(hidden)]

@@ -2,6 +2,7 @@
 //! BitNet and unquantised. Also reads GGUF files.
 
 mod config;
+mod contents;
 mod error;
 mod export;
 mod file;

@@ -9,6 +9,7 @@
 
 mod expert;
 mod parts;
+mod remade;
 mod router;
 
 use std::fmt;

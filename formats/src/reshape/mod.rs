@@ -3,3 +3,4 @@
 
 mod fuse;
 mod slice;
+mod unit;
