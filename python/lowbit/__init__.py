@@ -2,12 +2,15 @@
 
 from ._library import LowbitError
 from .activations import quantize_activations
+from .checkpoint import Checkpoint
 from .linear import Linear, replace_linears
 from .moe import Moe
 from .moe_weights import Clamped, Expert, MoeWeights, Router
+from .pretrained import from_pretrained
 from .weights import Weights
 
 __all__ = [
+    "Checkpoint",
     "Clamped",
     "Expert",
     "Linear",
@@ -16,6 +19,7 @@ __all__ = [
     "MoeWeights",
     "Router",
     "Weights",
+    "from_pretrained",
     "quantize_activations",
     "replace_linears",
 ]

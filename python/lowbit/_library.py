@@ -10,14 +10,19 @@ from pathlib import Path
 from typing import Any
 
 LIBRARY_FILE = "liblowbit_c.so"
+STATUS_INVALID = 1
 
 
 class LowbitError(RuntimeError):
     """A call into lowbit failed. `status` is its `LowbitStatus`."""
 
-    def __init__(self, message: str, status: int = 1) -> None:
+    def __init__(self, message: str, status: int = STATUS_INVALID) -> None:
         super().__init__(message)
         self.status = status
+
+
+class NoSuchTensor(LowbitError, AttributeError):
+    """A module lacks a tensor that the one it replaced had. `hasattr` takes it as a no."""
 
 
 def _fields(**types: Any) -> list[tuple[str, Any]]:
@@ -163,6 +168,23 @@ class MoeSizes(Sized):
     )
 
 
+class WeightsSizes(Sized):
+    _fields_ = _fields(size=c_size_t, n=c_size_t, k=c_size_t, k_multiple=c_size_t, has_bias=c_bool)
+
+
+class StoredTensor(Sized):
+    _fields_ = _fields(
+        size=c_size_t, data=c_void_p, bytes=c_size_t, shape=c_void_p, rank=c_size_t, dtype=c_uint32
+    )
+
+    def dimensions(self) -> list[int]:
+        return list((c_size_t * self.rank).from_address(self.shape))
+
+
+class BytesView(Sized):
+    _fields_ = _fields(size=c_size_t, data=c_void_p, length=c_size_t)
+
+
 _P, _N = c_void_p, c_size_t
 
 # The arguments of each function that returns a status.
@@ -178,6 +200,23 @@ CHECKED: dict[str, list[Any]] = {
     "lowbit_weights_quantize": [_N, _N, _P, c_uint32, _P, _N, _P, _P],
     "lowbit_weights_plain": [_N, _N, _P, c_uint32, _P, _P],
     "lowbit_weights_load": [_P, _P, _P],
+    "lowbit_weights_sizes": [_P, _P],
+    "lowbit_weights_format": [_P, _P, _N],
+    "lowbit_weights_dequantize": [_P, _N, _N, _P],
+    "lowbit_weights_fuse": [_N, _P, _P],
+    "lowbit_weights_slice_n": [_P, _N, _N, _P],
+    "lowbit_weights_slice_k": [_P, _N, _N, _P],
+    "lowbit_weights_quantized": [_P, _P, _N, _P],
+    "lowbit_weights_to_bytes": [_P, _P],
+    "lowbit_weights_from_bytes": [_P, _N, _P],
+    "lowbit_bytes_view": [_P, _P],
+    "lowbit_checkpoint_open": [_P, _P],
+    "lowbit_checkpoint_count": [_P, c_uint32, _P],
+    "lowbit_checkpoint_name": [_P, c_uint32, _N, _P],
+    "lowbit_checkpoint_is_quantized": [_P, _P, _P],
+    "lowbit_checkpoint_linear": [_P, _P, _P],
+    "lowbit_checkpoint_moe": [_P, _P, _P],
+    "lowbit_checkpoint_tensor": [_P, _P, _P],
     "lowbit_layer_new": [_P, _P, _P, _P],
     "lowbit_layer_experts": [_P, _N, _P, _P, _P],
     "lowbit_layer_with_options": [_P, _P, _P],
@@ -193,6 +232,10 @@ CHECKED: dict[str, list[Any]] = {
     "lowbit_moe_weights_slice_experts": [_P, _N, _N, _P],
     "lowbit_moe_weights_slice_width": [_P, _N, _N, _P],
     "lowbit_moe_weights_sizes": [_P, _P],
+    "lowbit_moe_weights_layer": [_P, _N, c_uint32, _P],
+    "lowbit_moe_weights_quantized": [_P, _P, _N, _P],
+    "lowbit_moe_weights_to_bytes": [_P, _P],
+    "lowbit_moe_weights_from_bytes": [_P, _N, _P],
     "lowbit_moe_new": [_P, _P, _P],
     "lowbit_moe_with_options": [_P, _P, _P],
     "lowbit_moe_rms_norm": [_P, _P, _N, c_float, c_bool],
@@ -208,6 +251,8 @@ CHECKED: dict[str, list[Any]] = {
 UNCHECKED: dict[str, list[Any]] = {
     "lowbit_device_free": [_P],
     "lowbit_weights_free": [_P],
+    "lowbit_bytes_free": [_P],
+    "lowbit_checkpoint_free": [_P],
     "lowbit_layer_free": [_P],
     "lowbit_moe_weights_free": [_P],
     "lowbit_moe_free": [_P],
@@ -216,9 +261,11 @@ UNCHECKED: dict[str, list[Any]] = {
 
 
 def _library_path() -> str:
-    """$LOWBIT_LIBRARY, else a checkout's release build, else wherever the loader looks."""
-    built = Path(__file__).resolve().parents[2] / "target" / "release" / LIBRARY_FILE
-    return os.environ.get("LOWBIT_LIBRARY") or (str(built) if built.exists() else LIBRARY_FILE)
+    """$LOWBIT_LIBRARY, else the wheel's, else a checkout's release build, else the loader's."""
+    package = Path(__file__).resolve().parent
+    places = [*package.glob("_native*.so"), package.parents[1] / "target/release" / LIBRARY_FILE]
+    found = next((str(place) for place in places if place.exists()), LIBRARY_FILE)
+    return os.environ.get("LOWBIT_LIBRARY") or found
 
 
 @functools.cache

@@ -5,7 +5,7 @@ A launch struct has only addresses, so its `tensors` keeps their owners alive.
 
 import ctypes
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -59,11 +59,25 @@ def set_workspace(
         launch.workspace_bytes = needed.value
 
 
-def norm_weight(weight: torch.Tensor, width: int) -> torch.Tensor:
-    """On the host, in f32."""
+class Norm(NamedTuple):
+    """An RMSNorm of x. The weight is a copy on the host, in f32."""
+
+    weight: torch.Tensor
+    epsilon: float
+    one_plus: bool
+
+    def arguments(self) -> tuple[int, int, float, bool]:
+        return self.weight.data_ptr(), len(self.weight), self.epsilon, self.one_plus
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # `torch.load` may map the weight to another device, and `norm` brings it back.
+        return norm, (self.weight, len(self.weight), self.epsilon, self.one_plus)
+
+
+def norm(weight: torch.Tensor, width: int, epsilon: float, one_plus: bool) -> Norm:
     if weight.shape != (width,) or not weight.is_floating_point():
         raise LowbitError(
             f"the norm's weight is {weight.dtype} {list(weight.shape)}, "
             f"but must be [{width}] floating-point numbers"
         )
-    return weight.detach().to("cpu", torch.float32).contiguous()
+    return Norm(weight.detach().to("cpu", torch.float32, copy=True).contiguous(), epsilon, one_plus)

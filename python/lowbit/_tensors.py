@@ -9,7 +9,10 @@ import torch
 from ._library import Handle, LowbitError, Matrix, library
 
 Scaling = Literal["tensor", "token", "block"]
+Activation = Literal["identity", "relu", "gelu", "silu", "relu_squared"]
 
+ACTIVATIONS = {None: 0, "identity": 1, "relu": 2, "gelu": 3, "silu": 4, "relu_squared": 5}
+HALVES = (torch.float16, torch.bfloat16)
 DTYPES = {
     torch.float16: 1,
     torch.bfloat16: 2,
@@ -69,12 +72,22 @@ def device_handle(device: torch.device) -> Handle:
 
 
 def current_stream(device: torch.device) -> int | None:
-    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+    """`device` is resolved, so only a GPU has an index."""
+    # `torch.cuda.current_stream` builds an object, which would cost as much as the rest of a call.
+    return None if device.index is None else torch._C._cuda_getCurrentRawStream(device.index)
 
 
 def check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:
     if tensor.device != device:
         raise LowbitError(f"{name} is on {tensor.device}, but the layer is on {device}")
+
+
+def autocast(x: torch.Tensor) -> torch.Tensor:
+    """x as autocast would give it to `nn.Linear`."""
+    kind = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(kind) and (x.dtype in HALVES or x.dtype == torch.float32):
+        return x.to(torch.get_autocast_dtype(kind))
+    return x
 
 
 def as_rows(tensor: torch.Tensor) -> torch.Tensor:

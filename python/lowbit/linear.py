@@ -4,63 +4,51 @@ import copy
 import ctypes
 import warnings
 from collections.abc import Collection, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
-from . import _operands, _tensors
-from ._library import (
-    Handle,
-    Launch,
-    LayerSizes,
-    LowbitError,
-    Options,
-    described,
-    library,
-    pointers,
-    size,
-)
-from ._tensors import BLOCK, Scaling
+from . import _layer_engine, _operands, _ops, _tensors
+from ._layer_engine import LayerEngine, Settings
+from ._library import Handle, Launch, LowbitError, NoSuchTensor, described, library, size
+from ._module import Module
+from ._stored import Kept
+from ._tensors import ACTIVATIONS, Activation, Scaling  # noqa: F401 (a released name)
 from .weights import Scheme, Weights
 
-Activation = Literal["identity", "relu", "gelu", "silu", "relu_squared"]
-ACTIVATIONS = {None: 0, "identity": 1, "relu": 2, "gelu": 3, "silu": 4, "relu_squared": 5}
 
-
-def _pointers(experts: Sequence[Weights]) -> Any:
-    return pointers([each._handle for each in experts])
-
-
-def _options(
-    activation: Activation | None = None,
-    alpha: float = 1.0,
-    beta: float = 0.0,
-    out_scale: float = 1.0,
-    x_scaling: Scaling | float | None = None,
-    fast_accumulation: bool = False,
-    dependent_launch: bool = True,
-) -> Options:
-    return Options(
-        alpha,
-        beta,
-        out_scale,
-        _tensors.constant("activation", ACTIVATIONS, activation),
-        *_tensors.scaling_arguments(x_scaling),
-        fast_accumulation,
-        dependent_launch,
+def unpacked_engine(
+    weights: Weights | Sequence[Weights],
+    device: torch.device | str,
+    gate: Weights | Sequence[Weights] | None = None,
+) -> LayerEngine:
+    ups: Sequence[Weights]
+    gates: Sequence[Weights] | None
+    if isinstance(weights, Weights) and (gate is None or isinstance(gate, Weights)):
+        experts, ups, gates = 0, [weights], None if gate is None else [gate]
+    elif isinstance(weights, Weights) or isinstance(gate, Weights):
+        raise LowbitError("give weights and gate both as lists of experts, or neither")
+    elif gate is not None and len(gate) != len(weights):
+        raise LowbitError(f"there are {len(weights)} experts, but {len(gate)} gates")
+    elif not weights:
+        raise LowbitError("there are no experts, but a stack needs at least one")
+    else:
+        experts, ups, gates = len(weights), weights, gate
+    return LayerEngine(
+        device=_tensors.resolve(device),
+        ups=[Kept(each) for each in ups],
+        gates=None if gates is None else [Kept(each) for each in gates],
+        n=ups[0].shape[0],
+        k=ups[0].shape[1],
+        experts=experts,
     )
 
 
-def _derived(layer: Handle, options: Options) -> Handle:
-    c = library()
-    return Handle(c.lowbit_layer_with_options, c.lowbit_layer_free, layer, ctypes.byref(options))
-
-
-class Linear(torch.nn.Module):
+class Linear(Module[LayerEngine]):
     """A linear layer for inference; with `gate`, `up * silu(gate)`; with lists, a stack of experts.
 
-    It stays on the device for which it was made, has no gradient, and is not in `state_dict`.
     It runs on the current stream, and a CUDA graph can capture it after `prepare` or a warm-up.
+    A backward pass through it is an error. It keeps its `Weights`, to be saved or moved.
     """
 
     def __init__(
@@ -70,27 +58,35 @@ class Linear(torch.nn.Module):
         *,
         gate: Weights | Sequence[Weights] | None = None,
     ) -> None:
-        super().__init__()
-        self.device = _tensors.resolve(device)
-        c, on = library(), _tensors.device_handle(self.device)
-        arguments: list[Any]
-        if isinstance(weights, Weights) and (gate is None or isinstance(gate, Weights)):
-            self.experts = 0
-            create, arguments = c.lowbit_layer_new, [weights._handle, gate and gate._handle]
-        elif isinstance(weights, Weights) or isinstance(gate, Weights):
-            raise LowbitError("give weights and gate both as lists of experts, or neither")
-        elif gate is not None and len(gate) != len(weights):
-            raise LowbitError(f"there are {len(weights)} experts, but {len(gate)} gates")
-        else:
-            self.experts = len(weights)
-            gates = None if gate is None else _pointers(gate)
-            create, arguments = c.lowbit_layer_experts, [self.experts, _pointers(weights), gates]
-        self._packed = self._handle = Handle(create, c.lowbit_layer_free, on, *arguments)
-        self._options = _options()
-        sizes = self._sizes()
-        self.out_features: int = sizes.n
-        self.in_features: int = sizes.k
-        self.device_bytes: int = sizes.device_bytes
+        super().__init__(unpacked_engine(weights, device, gate).ready())
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            raise NoSuchTensor(
+                "a lowbit layer has no `weight` tensor; if the model reads one, start from a plain "
+                "checkpoint and put the layer in skip"
+            )
+        return super().__getattr__(name)
+
+    @property
+    def in_features(self) -> int:
+        return self._engine.k
+
+    @property
+    def out_features(self) -> int:
+        return self._engine.n
+
+    @property
+    def experts(self) -> int:
+        return self._engine.experts
+
+    @property
+    def device_bytes(self) -> int:
+        return self._engine.device_bytes() if self._engine.is_packed() else 0
+
+    @property
+    def _handle(self) -> Handle:
+        return self._engine.handle
 
     @classmethod
     def from_linear(
@@ -112,11 +108,11 @@ class Linear(torch.nn.Module):
         dependent_launch: bool = True,
     ) -> "Linear":
         """A layer with these packed weights and any norm. Each option left out has its default."""
-        layer = copy.deepcopy(self)
-        layer._options = _options(
+        settings = Settings(
             activation, alpha, beta, out_scale, x_scaling, fast_accumulation, dependent_launch
         )
-        layer._handle = _derived(self._packed, layer._options)
+        layer = copy.deepcopy(self)
+        layer._engine = self._engine.with_settings(settings=settings)
         return layer
 
     def rms_norm(self, weight: torch.Tensor, epsilon: float, *, one_plus: bool = False) -> "Linear":
@@ -125,18 +121,9 @@ class Linear(torch.nn.Module):
         The `[K]` weight is copied. With `one_plus` the factor is `1 + weight`, as in Gemma.
         Call it before `prepare`, and before any graph captures the layer.
         """
-        values = _operands.norm_weight(weight, self.in_features)
-        # Copies of this layer share its handles, so a new one gets the norm.
-        packed = _derived(self._packed, _options())
-        library().lowbit_layer_rms_norm(packed, values.data_ptr(), len(values), epsilon, one_plus)
-        self._packed, self._handle = packed, _derived(packed, self._options)
-        self.device_bytes = self._sizes().device_bytes
+        norm = _operands.norm(weight, self.in_features, epsilon, one_plus)
+        self._engine = self._engine.with_settings(norm=norm)
         return self
-
-    def _sizes(self) -> LayerSizes:
-        sizes = LayerSizes()
-        library().lowbit_layer_sizes(self._handle, ctypes.byref(sizes))
-        return sizes
 
     def prepare(self, max_tokens: int) -> None:
         """Loads every kernel that up to `max_tokens` need."""
@@ -152,8 +139,6 @@ class Linear(torch.nn.Module):
         library().lowbit_layer_take_routing_fault(self._handle, ctypes.byref(fault))
         return fault.value
 
-    # Dynamo would trace into ctypes, and pass it symbolic sizes.
-    @torch.compiler.disable
     def forward(
         self,
         x: torch.Tensor,
@@ -169,51 +154,34 @@ class Linear(torch.nn.Module):
         An f32 x is computed as bf16, and gives f32. An e4m3 or int8 x takes f32 `x_scales`.
         Experts take int32 `prefix_sums` over packed rows, or `counts` over `[E, P, K]`.
         """
-        _operands.check_width(x, self.in_features)
-        if x_scales is None and self.experts and x.dtype == torch.float8_e4m3fn:
+        engine = self._engine
+        is_watched = _ops.is_watched(x, x_scales, c, prefix_sums, counts, out)
+        if out is None:
+            x = _tensors.autocast(x)
+            is_dense = x_scales is None and prefix_sums is None and counts is None
+            if is_dense and not is_watched and (y := engine.run_dense(x, c)) is not None:
+                return y
+        if x_scales is None and engine.experts and x.dtype == torch.float8_e4m3fn:
             # Any other layer refuses this, but the release's own tests call experts so.
             warnings.warn("x is e4m3 with no x_scales, so its scale is taken to be 1", stacklevel=2)
-            x_scales = torch.ones(1, dtype=torch.float32, device=self.device)
+            x_scales = torch.ones(1, dtype=torch.float32, device=engine.device)
         widen = x.dtype == torch.float32 and out is None
         x = x.bfloat16() if x.dtype == torch.float32 else x
-        if out is None:
-            dtype = torch.float16 if x.dtype == torch.float16 else torch.bfloat16
-            out = torch.empty((*x.shape[:-1], self.out_features), dtype=dtype, device=self.device)
-        launch = self._operands(x, out, x_scales, c, prefix_sums, counts)
-        library().lowbit_layer_launch(self._handle, ctypes.byref(launch))
-        return out.float() if widen else out
+        others = x_scales, c, prefix_sums, counts
+        if is_watched:
+            y = _layer_engine.operator(engine.key, engine.n, x, out, *others)
+            y = y if out is None else out.copy_(y)
+        elif out is None:
+            _operands.check_width(x, engine.k)
+            y = engine.run(x, _layer_engine.output(x, None, engine.n), *others)
+        else:
+            y = _ops.mark_written(engine.run(x, out, *others))
+        return y.float() if widen else y
 
     def _operands(
-        self,
-        x: torch.Tensor,
-        out: torch.Tensor,
-        x_scales: torch.Tensor | None = None,
-        c: torch.Tensor | None = None,
-        prefix_sums: torch.Tensor | None = None,
-        counts: torch.Tensor | None = None,
+        self, x: torch.Tensor, out: torch.Tensor, **others: torch.Tensor | None
     ) -> Launch:
-        """Checks what the C library cannot: each tensor's device and size."""
-        launch = Launch()
-        _operands.set_matrices(launch, self.device, self.out_features, x, out, c)
-        for name, tensor, dtype, length in (
-            ("x_scales", x_scales, torch.float32, None),
-            ("prefix_sums", prefix_sums, torch.int32, self.experts + 1),
-            ("counts", counts, torch.int32, self.experts),
-        ):
-            if tensor is None:
-                continue
-            _tensors.check_device(name, tensor, self.device)
-            if tensor.dtype != dtype:
-                raise LowbitError(f"{name} is {tensor.dtype}, but must be {dtype}")
-            if self.experts and length not in (None, tensor.numel()):
-                raise LowbitError(f"{name} has {tensor.numel()} elements, but needs {length}")
-            _operands.set_array(launch, name, tensor)
-        if x_scales is not None:
-            blocks = (launch.m, -(-self.in_features // BLOCK))
-            launch.x_scaling = _tensors.scaling_of(x_scales, launch.m, blocks)
-        sizer = library().lowbit_layer_workspace_bytes
-        _operands.set_workspace(launch, self.device, sizer, self._handle, launch.m)
-        return launch
+        return self._engine.operands(x, out, **others)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, {self.device}"
@@ -229,15 +197,16 @@ def replace_linears(
     """Quantises each `nn.Linear` inside the model, and gives the names of those it replaced.
 
     `skip` holds full names or their last parts. Subclasses stay, since they may do more. If one
-    layer fails, none is replaced.
+    layer fails, none is replaced. It warns of experts that it leaves, and of hooks that it drops.
     """
     found = {
         name: module
         for name, module in model.named_modules(remove_duplicate=False)
-        if name
-        and type(module) is torch.nn.Linear
-        and not {name, name.rpartition(".")[2]} & ({skip} if isinstance(skip, str) else set(skip))
+        if name and type(module) is torch.nn.Linear and not is_skipped(name, skip)
     }
+    _warn_of_experts(model, skip)
+    if hooked := [name for name, module in found.items() if has_hooks(module)]:
+        warnings.warn(f"the new layers lack the hooks of {', '.join(hooked)}", stacklevel=2)
     layers = {
         module: Linear.from_linear(module, scheme, group_size=group_size)
         for module in set(found.values())
@@ -246,3 +215,33 @@ def replace_linears(
         parent, _, child = name.rpartition(".")
         setattr(model.get_submodule(parent), child, layers[module])
     return list(found)
+
+
+def is_skipped(name: str, skip: Collection[str]) -> bool:
+    names = {skip} if isinstance(skip, str) else skip
+    return name in names or name.rpartition(".")[2] in names
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def is_expert_stack(name: str, tensor: torch.Tensor) -> bool:
+    """Convolutions have three dimensions too, so the name decides."""
+    return tensor.dim() == 3 and any(word in name.lower() for word in ("expert", "moe"))
+
+
+def _warn_of_experts(model: torch.nn.Module, skip: Collection[str]) -> None:
+    parameters = dict(model.named_parameters())
+    stacks = {
+        name: value.nbytes
+        for name, value in parameters.items()
+        if is_expert_stack(name, value) and not is_skipped(name.rpartition(".")[0], skip)
+    }
+    if stacks:
+        share = sum(stacks.values()) / sum(value.nbytes for value in parameters.values())
+        warnings.warn(
+            f"{share:.0%} of the model's bytes are experts such as `{next(iter(stacks))}`, which "
+            "are not nn.Linear and stay unquantised; lowbit.from_pretrained replaces whole blocks",
+            stacklevel=3,
+        )

@@ -10,9 +10,9 @@ import torch
 
 from . import _library
 from ._library import Handle, LowbitError, c_text, library, pointers, size
-from ._tensors import address, constant
-from .linear import ACTIVATIONS, Activation
-from .weights import Weights, _on_host
+from ._stored import Stored
+from ._tensors import ACTIVATIONS, Activation, address, constant
+from .weights import Scheme, Weights, _on_host
 
 SCORINGS = {"softmax": 1, "sigmoid": 2}
 CLAMPED_GATING = 1
@@ -85,8 +85,10 @@ def _layers(name: str, expert: Expert) -> list[Handle]:
     return [layer._handle for layer in expert]
 
 
-class MoeWeights:
+class MoeWeights(Stored):
     """`experts` gated MLPs of `hidden_size` and inner `width`, or one rank's part of them."""
+
+    _PREFIX = "lowbit_moe_weights"
 
     def __init__(self, create: Callable[..., Any], *arguments: Any) -> None:
         self._handle = Handle(create, library().lowbit_moe_weights_free, *arguments)
@@ -100,9 +102,12 @@ class MoeWeights:
     def load(cls, path: str | os.PathLike[str], name: str) -> "MoeWeights":
         """The block `name` of a Hugging Face model folder, with the routing that its config gives.
 
-        Experts stay in the files until a `Moe` reads them, so those must not change meanwhile.
+        Experts stay in the files, so those must not change until a `Moe` has read them, nor
+        before it is saved or moved.
         """
-        return cls(library().lowbit_moe_weights_load, c_text(path), c_text(name))
+        from .checkpoint import Checkpoint  # It imports this module.
+
+        return Checkpoint(path).moe(name)
 
     @classmethod
     def from_experts(
@@ -142,10 +147,17 @@ class MoeWeights:
 
     def slice_experts(self, start: int, end: int) -> "MoeWeights":
         """These experts, which keep their ids. The part with the first has the shared one too."""
-        create = library().lowbit_moe_weights_slice_experts
-        return MoeWeights(create, self._handle, size("start", start), size("end", end))
+        return self._derived("slice_experts", size("start", start), size("end", end))
 
     def slice_width(self, start: int, end: int) -> "MoeWeights":
         """These columns of each expert's inner width, and the same share of the shared one's."""
-        create = library().lowbit_moe_weights_slice_width
-        return MoeWeights(create, self._handle, size("start", start), size("end", end))
+        return self._derived("slice_width", size("start", start), size("end", end))
+
+    def quantized(self, scheme: Scheme, *, group_size: int | None = None) -> "MoeWeights":
+        """With each expert's plain layers quantised as it is read. The router stays as it is."""
+        return self._derived("quantized", c_text(scheme), size("group_size", group_size or 0))
+
+    def expert(self, index: int) -> Expert:
+        """Reads a routed expert."""
+        read, index = library().lowbit_moe_weights_layer, size("index", index)
+        return Expert(*(Weights(read, self._readable(), index, at) for at in range(3)))

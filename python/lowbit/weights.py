@@ -1,19 +1,33 @@
 """Quantised weights in host memory, from which layers are made."""
 
 import ctypes
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
 
-from ._library import Handle, IntWeights, LowbitError, c_text, library, size
+from ._library import (
+    Handle,
+    IntWeights,
+    LowbitError,
+    WeightsSizes,
+    c_text,
+    described,
+    library,
+    pointers,
+    size,
+)
+from ._stored import Kept, Stored
 from ._tensors import BLOCK, DTYPES, SCALINGS, address, constant, scaling_of
 
 Scheme = Literal["int4", "int8", "ternary", "fp8", "sparse-fp8", "mxfp4", "nvfp4", "w8a8"]
 
 # The columns that share a scale.
 MXFP4_BLOCK, NVFP4_BLOCK = 32, 16
+# So that a 16-bit result needs no f32 copy of its whole size.
+ROWS_AT_ONCE = 1024
 
 
 def _on_host(
@@ -35,8 +49,14 @@ def _sides(name: str, tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.shape[0], tensor.shape[1]
 
 
-class Weights:
-    """`[N, K]` weights with their scales and bias. Each constructor copies its tensors."""
+class Weights(Stored):
+    """`[N, K]` weights with their scales and bias. Each constructor copies its tensors.
+
+    `format` is a name such as "int4" or "plain". A cut of K at a multiple of `k_multiple` leaves
+    every group of scales whole.
+    """
+
+    _PREFIX = "lowbit_weights"
 
     def __init__(self, create: Callable[..., Any], *arguments: Any) -> None:
         # `arguments` keeps the tensors alive while the library reads them.
@@ -44,6 +64,46 @@ class Weights:
             address(value) if isinstance(value, torch.Tensor) else value for value in arguments
         ]
         self._handle = Handle(create, library().lowbit_weights_free, *plain)
+        sizes = WeightsSizes()
+        library().lowbit_weights_sizes(self._handle, ctypes.byref(sizes))
+        self.shape: tuple[int, int] = (sizes.n, sizes.k)
+        self.k_multiple: int = sizes.k_multiple
+        self.has_bias: bool = sizes.has_bias
+        self.format: str = described(library().lowbit_weights_format, self._handle)
+
+    def __repr__(self) -> str:
+        return f"Weights({self.format}, {list(self.shape)})"
+
+    @classmethod
+    def fuse(cls, parts: Sequence["Weights"]) -> "Weights":
+        """Layers that share an input as one, whose outputs are theirs side by side."""
+        handles = pointers([part._handle for part in parts])
+        fused = cls(library().lowbit_weights_fuse, len(parts), handles)
+        fused._remake = functools.partial(_fuse_again, [Kept(part) for part in parts])
+        return fused
+
+    def slice_n(self, start: int, end: int) -> "Weights":
+        """These output channels, for a column-parallel rank."""
+        return self._derived("slice_n", size("start", start), size("end", end))
+
+    def slice_k(self, start: int, end: int) -> "Weights":
+        """These input channels. The ranks' results add up, and the slice from 0 has the bias."""
+        return self._derived("slice_k", size("start", start), size("end", end))
+
+    def quantized(self, scheme: Scheme, *, group_size: int | None = None) -> "Weights":
+        """Plain weights, quantised by rounding to nearest."""
+        return self._derived("quantized", c_text(scheme), size("group_size", group_size or 0))
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """The `[N, K]` values that the weights stand for, without `act_scale`."""
+        n, k = self.shape
+        matrix = torch.empty(n, k, dtype=dtype, device="cpu")
+        for start in range(0, n, ROWS_AT_ONCE):
+            end = min(n, start + ROWS_AT_ONCE)
+            rows = torch.empty(end - start, k, dtype=torch.float32, device="cpu")
+            library().lowbit_weights_dequantize(self._handle, start, end, rows.data_ptr())
+            matrix[start:end] = rows
+        return matrix
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], name: str) -> "Weights":
@@ -205,3 +265,7 @@ class Weights:
             _on_host("global_scales", global_scales, torch.float32, count),
             _on_host("bias", bias, torch.float32, n),
         )
+
+
+def _fuse_again(parts: Sequence[Kept[Weights]]) -> Weights:
+    return Weights.fuse([part.get() for part in parts])

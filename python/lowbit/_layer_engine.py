@@ -1,0 +1,204 @@
+"""A layer's packed weights, and how a call reaches the C library."""
+
+import ctypes
+import dataclasses
+import functools
+import struct
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from . import _operands, _ops, _tensors
+from ._library import Handle, Launch, LayerSizes, LowbitError, Options, library, pointers
+from ._module import Engine
+from ._stored import Kept
+from ._tensors import ACTIVATIONS, BLOCK, DTYPES, Activation, Scaling
+from .weights import Weights
+
+# A `Launch` without scales or routing. Filling that struct field by field is far slower.
+DENSE_LAUNCH = struct.Struct("N" + "PNI" * 3 + "0P32xPNP")
+
+
+class Settings(NamedTuple):
+    activation: Activation | None = None
+    alpha: float = 1.0
+    beta: float = 0.0
+    out_scale: float = 1.0
+    x_scaling: Scaling | float | None = None
+    fast_accumulation: bool = False
+    dependent_launch: bool = True
+
+    def options(self) -> Options:
+        return Options(
+            self.alpha,
+            self.beta,
+            self.out_scale,
+            _tensors.constant("activation", ACTIVATIONS, self.activation),
+            *_tensors.scaling_arguments(self.x_scaling),
+            self.fast_accumulation,
+            self.dependent_launch,
+        )
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class LayerEngine(Engine):
+    """`ups` and any `gates` have one entry, or with `experts` that many."""
+
+    ups: list[Kept[Weights]]
+    gates: list[Kept[Weights]] | None = None
+    n: int
+    k: int
+    experts: int = 0
+    settings: Settings = dataclasses.field(default_factory=Settings)
+
+    def _pack(self) -> Handle:
+        c, on = library(), _tensors.device_handle(self.device)
+        ups = [each.get()._handle for each in self.ups]
+        gates = [each.get()._handle for each in self.gates or []]
+        if not self.experts:
+            gate = gates[0] if gates else None
+            return Handle(c.lowbit_layer_new, c.lowbit_layer_free, on, ups[0], gate)
+        stacks = pointers(ups), pointers(gates) if gates else None
+        return Handle(c.lowbit_layer_experts, c.lowbit_layer_free, on, self.experts, *stacks)
+
+    def _configure(self) -> Handle:
+        c, options = library(), ctypes.byref(self.settings.options())
+        layer = Handle(c.lowbit_layer_with_options, c.lowbit_layer_free, self.packed, options)
+        if self.norm is not None:
+            c.lowbit_layer_rms_norm(layer, *self.norm.arguments())
+        return layer
+
+    def _named(self, name: str, layers: list[Kept[Weights]] | None) -> dict[str, Kept[Weights]]:
+        if layers is None:
+            return {}
+        if not self.experts:
+            return {name: layers[0]}
+        return {f"{name}_{at}": layer for at, layer in enumerate(layers)}
+
+    def entries(self) -> dict[str, Any]:
+        return self._named("weight", self.ups) | self._named("gate", self.gates)
+
+    def with_entries(self, entries: dict[str, torch.Tensor]) -> Self:
+        def load(name: str, old: Kept[Weights]) -> Kept[Weights]:
+            if name not in entries:
+                return old
+            weights = Weights.from_bytes(entries[name])
+            if weights.shape != (self.n, self.k):
+                raise LowbitError(
+                    f"{name} is {list(weights.shape)}, but must be {[self.n, self.k]}"
+                )
+            return Kept(weights)
+
+        ups = [load(*entry) for entry in self._named("weight", self.ups).items()]
+        gates = [load(*entry) for entry in self._named("gate", self.gates).items()]
+        return dataclasses.replace(self, ups=ups, gates=gates or None)
+
+    def device_bytes(self) -> int:
+        sizes = LayerSizes()
+        library().lowbit_layer_sizes(self.handle, ctypes.byref(sizes))
+        return sizes.device_bytes
+
+    @functools.cached_property
+    def _workspace_bytes(self) -> dict[int, int]:
+        """By the number of tokens."""
+        return {}
+
+    def run_dense(self, x: torch.Tensor, c: torch.Tensor | None) -> torch.Tensor | None:
+        """A model's usual call, on contiguous 16-bit tensors. It is None for any other."""
+        n, k, device, shape, dtype = self.n, self.k, self.device, x.shape, x.dtype
+        if not (shape and shape[-1] == k and dtype in _tensors.HALVES):
+            return None
+        if x.device != device or not x.is_contiguous():
+            return None
+        y = x.new_empty((*shape[:-1], n))
+        m, code, c_address = x.numel() // k, DTYPES[dtype], 0
+        if c is not None:
+            if (c.shape, c.dtype, c.device) != (y.shape, dtype, device) or not c.is_contiguous():
+                return None
+            c_address = c.data_ptr()
+        if (needed := self._workspace_bytes.get(m)) is None:
+            answer = ctypes.c_size_t()
+            library().lowbit_layer_workspace_bytes(self.handle, m, ctypes.byref(answer))
+            needed = self._workspace_bytes[m] = answer.value
+        # PyTorch's allocator orders its reuse by stream, and inside a graph.
+        workspace = x.new_empty(needed, dtype=torch.uint8) if needed else None
+        launch = DENSE_LAUNCH.pack(
+            m,
+            *(x.data_ptr(), k, code),
+            *(y.data_ptr(), n, code),
+            *((0, 0, 0) if c is None else (c_address, n, code)),
+            0 if workspace is None else workspace.data_ptr(),
+            needed,
+            _tensors.current_stream(device) or 0,
+        )
+        library().lowbit_layer_launch(self.handle, launch)
+        return y
+
+    def run(self, x: torch.Tensor, out: torch.Tensor, *others: torch.Tensor | None) -> torch.Tensor:
+        """`others` are as for `operands`."""
+        library().lowbit_layer_launch(self.handle, ctypes.byref(self.operands(x, out, *others)))
+        return out
+
+    def operands(
+        self,
+        x: torch.Tensor,
+        out: torch.Tensor,
+        x_scales: torch.Tensor | None = None,
+        c: torch.Tensor | None = None,
+        prefix_sums: torch.Tensor | None = None,
+        counts: torch.Tensor | None = None,
+    ) -> Launch:
+        """Checks what the C library cannot: each tensor's device and size."""
+        _operands.check_width(x, self.k)
+        launch = Launch()
+        _operands.set_matrices(launch, self.device, self.n, x, out, c)
+        for name, tensor, dtype, length in (
+            ("x_scales", x_scales, torch.float32, None),
+            ("prefix_sums", prefix_sums, torch.int32, self.experts + 1),
+            ("counts", counts, torch.int32, self.experts),
+        ):
+            if tensor is None:
+                continue
+            _tensors.check_device(name, tensor, self.device)
+            if tensor.dtype != dtype:
+                raise LowbitError(f"{name} is {tensor.dtype}, but must be {dtype}")
+            if self.experts and length not in (None, tensor.numel()):
+                raise LowbitError(f"{name} has {tensor.numel()} elements, but needs {length}")
+            _operands.set_array(launch, name, tensor)
+        if x_scales is not None:
+            launch.x_scaling = _tensors.scaling_of(
+                x_scales, launch.m, (launch.m, -(-self.k // BLOCK))
+            )
+        sizer = library().lowbit_layer_workspace_bytes
+        _operands.set_workspace(launch, self.device, sizer, self.handle, launch.m)
+        return launch
+
+
+def output(x: torch.Tensor, initial: torch.Tensor | None, n: int) -> torch.Tensor:
+    dtype = torch.float16 if x.dtype == torch.float16 else torch.bfloat16
+    return _ops.fresh_output(x, initial, n, dtype)
+
+
+def _real(
+    key: str,
+    n: int,
+    x: torch.Tensor,
+    initial: torch.Tensor | None,
+    x_scales: torch.Tensor | None,
+    c: torch.Tensor | None,
+    prefix_sums: torch.Tensor | None,
+    counts: torch.Tensor | None,
+) -> torch.Tensor:
+    engine = _ops.engine_of(key)
+    is_dense = initial is None and x_scales is None and prefix_sums is None and counts is None
+    if is_dense and (y := engine.run_dense(x, c)) is not None:
+        return y
+    return engine.run(x, output(x, initial, n), x_scales, c, prefix_sums, counts)
+
+
+operator = _ops.define(
+    "linear(str key, int n, Tensor x, Tensor? initial, Tensor? x_scales, Tensor? c, "
+    "Tensor? prefix_sums, Tensor? counts) -> Tensor",
+    _real,
+    lambda key, n, x, initial, *others: output(x, initial, n),
+)

@@ -1,0 +1,1 @@
+"""Whole transformers models on lowbit's layers. Only this package needs transformers."""

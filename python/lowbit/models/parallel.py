@@ -1,0 +1,121 @@
+"""Splits a decoder layer over the ranks of `torch.distributed`."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NoReturn, Self
+
+import torch
+import torch.distributed as dist
+
+from .._library import LowbitError
+from ..moe_weights import MoeWeights
+from .families import Family
+
+OUTPUT, GATE, UP, DOWN = "self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
+
+
+@dataclass(frozen=True, eq=False)
+class Ranks:
+    rank: int
+    count: int
+    by_expert: bool
+    group: Any
+
+    def share(self, whole: int) -> tuple[int, int]:
+        return self.rank * whole // self.count, (self.rank + 1) * whole // self.count
+
+    def sum(self, part: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(part, group=self.group)
+        return part
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        refuse_to_save()
+
+
+def refuse_to_save(*arguments: object, **options: object) -> NoReturn:
+    raise LowbitError(
+        "this rank has only a part of the model; load it without `parallel` to save it"
+    )
+
+
+def join(parallel: str | None, group: Any) -> Ranks | None:
+    if parallel is None:
+        if group is not None:
+            raise LowbitError("group is given, so parallel must be 'tensor' or 'expert'")
+        return None
+    if parallel not in ("tensor", "expert"):
+        raise LowbitError(f"parallel is {parallel!r}, but must be 'tensor', 'expert' or None")
+    if not dist.is_available() or not dist.is_initialized():
+        raise LowbitError("parallel needs torch.distributed.init_process_group(), under torchrun")
+    if dist.get_rank(group) < 0:
+        raise LowbitError("this process is not in the group")
+    return Ranks(dist.get_rank(group), dist.get_world_size(group), parallel == "expert", group)
+
+
+def split(layer: Any, family: Family, weights: dict[str, Any], ranks: Ranks) -> set[str]:
+    """Cuts `weights`, which are named within the layer, and gives those whose results add up.
+
+    An attention or an MLP with a layer that stays PyTorch's is whole on every rank.
+    """
+    if family.inside_attention or family.inside_mlp:
+        raise LowbitError(
+            f"{type(layer).__name__} normalises across all heads, so it cannot be split"
+        )
+    attention: Any = getattr(layer, "self_attn", None)
+    by_head = [f"self_attn.{name}" for name in family.by_head if getattr(attention, name, None)]
+    cuts = [
+        (rows, last)
+        for rows, last in [(by_head, OUTPUT), ([GATE, UP], DOWN)]
+        if {*rows, last} <= set(weights)
+    ]
+    pieces: dict[str, int] = {}
+    for _, last in cuts:
+        pieces |= _pieces(
+            f"the columns of {last}", weights[last].shape[1], weights[last].k_multiple
+        )
+        if last == OUTPUT:
+            pieces["query heads"] = attention.config.num_attention_heads
+            pieces["key-value heads"] = attention.config.num_key_value_heads
+    block = weights.get("mlp")
+    if block is not None:
+        pieces |= _block_pieces(block, ranks)
+    _check(pieces, ranks.count)
+
+    for rows, last in cuts:
+        for name in rows:
+            weights[name] = weights[name].slice_n(*ranks.share(weights[name].shape[0]))
+        weights[last] = weights[last].slice_k(*ranks.share(weights[last].shape[1]))
+        if last == OUTPUT and (sinks := getattr(attention, "sinks", None)) is not None:
+            attention.sinks = torch.nn.Parameter(sinks[slice(*ranks.share(len(sinks)))].clone())
+    if block is None:
+        return {last for _, last in cuts}
+    if ranks.by_expert:
+        weights["mlp"] = block.slice_experts(*ranks.share(block.experts))
+    else:
+        weights["mlp"] = block.slice_width(*ranks.share(block.width))
+    return {"mlp"} | {last for _, last in cuts}
+
+
+def _pieces(what: str, columns: int, multiple: int) -> dict[str, int]:
+    if columns % multiple:
+        return {f"piece of {what}, whose last group of {multiple} is short": 1}
+    return {f"groups of {multiple} in {what}": columns // multiple}
+
+
+def _block_pieces(block: MoeWeights, ranks: Ranks) -> dict[str, int]:
+    if ranks.by_expert:
+        return {"experts": block.experts}
+    return _pieces("an expert's width", block.width, block.expert(0).down.k_multiple)
+
+
+def _check(pieces: dict[str, int], count: int) -> None:
+    if cut := [f"{number} {what}" for what, number in pieces.items() if number % count]:
+        most = math.gcd(*pieces.values())
+        working = [str(each) for each in range(1, most + 1) if most % each == 0]
+        raise LowbitError(
+            f"{count} ranks cannot share {' or '.join(cut)}; "
+            f"the numbers of ranks that would work are {', '.join(working)}"
+        )
