@@ -133,7 +133,7 @@ class Half:
         inside, after = norms
         if not (all(map(_is_bare, [*parts, last])) and self._has_plain_norms(inside)):
             return
-        if previous is not None and previous.engines == self.engines:
+        if previous is not None and previous.joined and previous.engines == self.engines:
             self.joined = previous.joined
         else:
             weights = [part._engine.ups[0].get() for part in parts]

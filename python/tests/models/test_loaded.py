@@ -161,6 +161,14 @@ def test_a_changed_norm_or_module_takes_effect(saved, llama):
     assert distance(logits(llama), logits(reference)) < TOLERANCE
 
 
+def test_a_layer_is_fused_again_when_its_module_is_put_back(llama):
+    layer, expected = llama.model.layers[0], logits(llama)
+    layer.input_layernorm = torch.nn.Sequential(norm := layer.input_layernorm)
+    assert calls(llama) == 2 * 4 + 2
+    layer.input_layernorm = norm
+    assert calls(llama) == 2 * 4 and torch.equal(logits(llama), expected)
+
+
 def test_hidden_states_and_attentions_are_recorded(saved):
     original, folder = saved("llama")
     model = load(folder, quantize="int4", attn_implementation="eager")
