@@ -126,6 +126,7 @@ typedef enum {
 typedef struct LowbitBytes LowbitBytes;
 
 // A model on disk. Its files are memory-mapped, and must not change while it, or a block's weights from it, live.
+// FP8 layers that were made for 16-bit x keep it so, where `lowbit_weights_load` has them quantise x.
 typedef struct LowbitCheckpoint LowbitCheckpoint;
 
 // A GPU or the CPU.
@@ -252,6 +253,22 @@ typedef struct {
   // A `cudaStream_t`.
   void *stream;
 } LowbitLaunch;
+
+// The operands of `lowbit_layer_lookup`.
+typedef struct {
+  // `sizeof(LowbitLookup)`.
+  size_t size;
+  // Rows of y.
+  size_t m;
+  // `[M]`, on the device.
+  const void *ids;
+  // `LOWBIT_DTYPE_I32`, `_U32` or `_I64`; or 0, with null ids, for the first M rows in order.
+  uint32_t id_dtype;
+  // `[M, K]`, in f16, bf16 or f32.
+  LowbitMatrix y;
+  // A `cudaStream_t`.
+  void *stream;
+} LowbitLookup;
 
 // A block's settings, each of which starts as zero.
 typedef struct {
@@ -571,6 +588,11 @@ LowbitStatus lowbit_layer_take_routing_fault(const LowbitLayer *layer,
 // Frees the layer. The last one that shares some weights waits for work in flight, and frees those too.
 void lowbit_layer_free(LowbitLayer *layer);
 
+// Queues the writing of rows of the layer's weights, so that one layer serves as embeddings and as a tied head. No bias,
+// norm or option applies. An id that is no row gives NaN. After `lowbit_layer_prepare`, a graph can capture it.
+LowbitStatus lowbit_layer_lookup(const LowbitLayer *layer,
+                                 const LowbitLookup *operands);
+
 // Packs a block's experts and copies them to the device. For a GPU it reads a checkpoint's one at a time.
 LowbitStatus lowbit_moe_new(const LowbitDevice *device,
                             const LowbitMoeWeights *weights,
@@ -788,7 +810,7 @@ LowbitStatus lowbit_weights_nvfp4(size_t n,
                                   LowbitWeights **out);
 
 // Quantises row-major f16, bf16 or f32 `values`. `scheme` is "int4", "int8", "ternary", "fp8", "sparse-fp8",
-// "mxfp4" or "nvfp4"; or for the CPU, "w8a8".
+// "mxfp4", "nvfp4" or "w8a8".
 // A `group_size` of 0 is the scheme's own. `bias` is `[N]` or null.
 LowbitStatus lowbit_weights_quantize(size_t n,
                                      size_t k,
@@ -800,7 +822,7 @@ LowbitStatus lowbit_weights_quantize(size_t n,
                                      LowbitWeights **out);
 
 // Makes weights that are not quantised, from row-major f16, bf16 or f32 `values`. `bias` is `[N]` or null.
-// They are for a block's router and its shared expert's gate; only the CPU runs them as a layer or in an expert.
+// They also serve as a block's router and its shared expert's gate. Only the CPU runs f32 ones as a layer or in an expert.
 LowbitStatus lowbit_weights_plain(size_t n,
                                   size_t k,
                                   const void *values,
@@ -816,6 +838,18 @@ LowbitStatus lowbit_weights_load(const char *path,
 
 // Frees the weights. Layers made from them stay usable.
 void lowbit_weights_free(LowbitWeights *weights);
+
+// Makes the same integer or dense FP8 weights for an x that the tensor cores take as `dtype`.
+//
+// - `LOWBIT_DTYPE_I8` makes W8A8 of int8 weights. `scaling` is `LOWBIT_SCALING_ROW`, or `_STATIC` with any `zero_point`.
+// - `LOWBIT_DTYPE_E4M3` makes W4A8 of int4 weights, or FP8 with quantised x.
+// - `LOWBIT_DTYPE_F16` and `_BF16` both leave x in 16 bits, and take `LOWBIT_SCALING_NONE`.
+LowbitStatus lowbit_weights_with_x(const LowbitWeights *weights,
+                                   uint32_t dtype,
+                                   uint32_t scaling,
+                                   float static_scale,
+                                   int32_t zero_point,
+                                   LowbitWeights **out);
 
 #ifdef __cplusplus
 }  // extern "C"

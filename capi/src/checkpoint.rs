@@ -23,6 +23,7 @@ pub const LOWBIT_LIST_BLOCKS: u32 = 1;
 pub const LOWBIT_LIST_FILES: u32 = 2;
 
 /// A model on disk. Its files are memory-mapped, and must not change while it, or a block's weights from it, live.
+/// FP8 layers that were made for 16-bit x keep it so, where `lowbit_weights_load` has them quantise x.
 pub struct LowbitCheckpoint {
     model: Arc<Checkpoint>,
     layers: Vec<CString>,
@@ -49,7 +50,7 @@ pub struct LowbitStoredTensor {
 
 impl LowbitCheckpoint {
     fn open(path: &str) -> Result<Self> {
-        let model = Checkpoint::open(path)?;
+        let model = Checkpoint::open(path)?.with_16_bit_x();
         Ok(Self {
             layers: c_names([model.layer_names(), model.saved_layer_names()].concat())?,
             blocks: c_names([model.moe_names(), model.saved_moe_names()].concat())?,

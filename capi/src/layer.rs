@@ -43,7 +43,7 @@ pub fn accumulation(fast: bool) -> Accumulation {
 
 /// Packed weights on a device, with settings. With `v = alpha * x W^T + beta * c + bias`, a plain layer gives
 /// `out_scale * activation(v)`, and a gated one `out_scale * v_up * activation(v_gate)`.
-pub struct LowbitLayer(Linear);
+pub struct LowbitLayer(pub Linear);
 
 /// A layer's settings. Start from `lowbit_options_default`.
 #[repr(C)]

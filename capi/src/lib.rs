@@ -12,6 +12,7 @@ mod fp4_tests;
 #[cfg(target_pointer_width = "64")]
 mod frozen;
 mod layer;
+mod lookup;
 mod moe;
 #[cfg(test)]
 mod moe_tests;
@@ -25,3 +26,4 @@ mod status;
 #[cfg(test)]
 mod tests;
 mod weights;
+mod x_type;

@@ -205,7 +205,7 @@ pub unsafe extern "C" fn lowbit_weights_nvfp4(
 }
 
 /// Quantises row-major f16, bf16 or f32 `values`. `scheme` is "int4", "int8", "ternary", "fp8", "sparse-fp8",
-/// "mxfp4" or "nvfp4"; or for the CPU, "w8a8".
+/// "mxfp4", "nvfp4" or "w8a8".
 /// A `group_size` of 0 is the scheme's own. `bias` is `[N]` or null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lowbit_weights_quantize(
@@ -229,7 +229,7 @@ pub unsafe extern "C" fn lowbit_weights_quantize(
 }
 
 /// Makes weights that are not quantised, from row-major f16, bf16 or f32 `values`. `bias` is `[N]` or null.
-/// They are for a block's router and its shared expert's gate; only the CPU runs them as a layer or in an expert.
+/// They also serve as a block's router and its shared expert's gate. Only the CPU runs f32 ones as a layer or in an expert.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lowbit_weights_plain(
     n: usize,

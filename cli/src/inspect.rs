@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use indicatif::DecimalBytes;
+use lowbit::Weights;
 use lowbit::{Checkpoint, CheckpointError};
 use serde_json::{Value, json};
 
@@ -72,7 +73,9 @@ fn read_layers(checkpoint: &Checkpoint) -> Vec<Layer<'_>> {
             shape: weights.shape(),
             format: weights.format_name(),
             description: match checkpoint.gguf_type(name) {
-                Some(stored) if weights.has_gpu_kernel() => format!("{stored} as {}", describe(&weights)),
+                Some(stored) if matches!(weights, Weights::Int(_)) => {
+                    format!("{stored} as {}", describe(&weights))
+                }
                 _ => describe(&weights),
             },
             kernel: kernel(&weights),

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use lowbit_formats::Weights;
+use lowbit_formats::cases::{Case, Data, Op, Spec};
 use lowbit_formats::checkpoint::Checkpoint;
 use lowbit_formats::moe::MoeWeights;
 use lowbit_formats::quantize::{Scheme, quantize};
@@ -34,6 +35,14 @@ fn every_stored_layer_comes_back_equal() {
 }
 
 #[test]
+fn every_operations_weights_come_back_equal() {
+    for (&op, seed) in Op::ALL.iter().flat_map(|op| (0..4).map(move |seed| (op, seed))) {
+        let weights = &Case::generate(&Spec::varied(op, [1, 5, 150], Data::Real, seed)).unwrap().weights[0];
+        assert_eq!(&Weights::from_bytes(&weights.to_bytes().unwrap()).unwrap(), weights);
+    }
+}
+
+#[test]
 fn every_stored_block_and_its_parts_come_back_equal() {
     for model in checkpoints(&["moe"]) {
         let whole = model.moe(model.moe_names()[0]).unwrap();
@@ -52,7 +61,7 @@ fn damaged_bytes_never_panic_and_truncated_ones_are_refused() {
     let expert = lowbit_formats::moe::Expert::new(layer(Scheme::Int4), layer(Scheme::Fp8), down.into());
     let block = MoeWeights::new(vec![expert.unwrap()]).unwrap().to_bytes().unwrap();
     let reads = |bytes: &[u8]| Weights::from_bytes(bytes).is_ok() || MoeWeights::from_bytes(bytes).is_ok();
-    for bytes in Scheme::on_cpu().map(|scheme| layer(scheme).to_bytes().unwrap()).chain([block]) {
+    for bytes in Scheme::ALL.iter().map(|&scheme| layer(scheme).to_bytes().unwrap()).chain([block]) {
         assert!(reads(&bytes) && !reads(&[&bytes[..], &[0]].concat()));
         for at in 0..bytes.len() {
             assert!(!reads(&bytes[..at]));

@@ -13,8 +13,6 @@ from ._module import Engine
 from ._stored import Kept
 from .moe_weights import MoeWeights
 
-ID_DTYPES = {torch.int32: 6, torch.uint32: 7, torch.int64: 8}
-
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class BlockEngine(Engine):
@@ -110,7 +108,7 @@ class BlockEngine(Engine):
                 f"but must be {list(ids.shape)} floating-point numbers"
             )
         launch.top_k = ids.shape[-1]
-        launch.id_dtype = _tensors.constant("the type of ids", ID_DTYPES, ids.dtype)
+        launch.id_dtype = _tensors.constant("the type of ids", _tensors.ID_DTYPES, ids.dtype)
         if self.device.type == "cpu":
             self._check_ids(ids)
         _operands.set_array(launch, "ids", ids)

@@ -145,6 +145,12 @@ class MoeOptions(Sized):
     )
 
 
+class Lookup(Sized):
+    _fields_ = _fields(
+        size=c_size_t, m=c_size_t, ids=c_void_p, id_dtype=c_uint32, y=Matrix, stream=c_void_p
+    )
+
+
 class MoeLaunch(Sized):
     _fields_ = _fields(
         size=c_size_t,
@@ -199,6 +205,7 @@ CHECKED: dict[str, list[Any]] = {
     "lowbit_weights_nvfp4": [_N, _N, _P, _P, c_uint32, _P, _P, _P],
     "lowbit_weights_quantize": [_N, _N, _P, c_uint32, _P, _N, _P, _P],
     "lowbit_weights_plain": [_N, _N, _P, c_uint32, _P, _P],
+    "lowbit_weights_with_x": [_P, c_uint32, c_uint32, c_float, ctypes.c_int32, _P],
     "lowbit_weights_load": [_P, _P, _P],
     "lowbit_weights_sizes": [_P, _P],
     "lowbit_weights_format": [_P, _P, _N],
@@ -225,6 +232,7 @@ CHECKED: dict[str, list[Any]] = {
     "lowbit_layer_describe": [_P, _N, _P, _N],
     "lowbit_layer_prepare": [_P, _N],
     "lowbit_layer_workspace_bytes": [_P, _N, _P],
+    "lowbit_layer_lookup": [_P, _P],
     "lowbit_layer_launch": [_P, _P],
     "lowbit_layer_take_routing_fault": [_P, _P],
     "lowbit_moe_weights_new": [_P, _P],

@@ -20,6 +20,7 @@ DTYPES = {
     torch.float8_e4m3fn: 4,
     torch.int8: 5,
 }
+ID_DTYPES = {torch.int32: 6, torch.uint32: 7, torch.int64: 8}
 SCALINGS = {None: 0, "tensor": 1, "token": 2, "block": 3}
 STATIC_SCALING = 4
 BLOCK = 128

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import _layer_engine, _operands, _ops, _tensors
+from . import _layer_engine, _lookup, _operands, _ops, _tensors
 from ._layer_engine import LayerEngine, Settings
 from ._library import Handle, Launch, LowbitError, NoSuchTensor, described, library, size
 from ._module import Module
@@ -177,6 +177,14 @@ class Linear(Module[LayerEngine]):
         else:
             y = _ops.mark_written(engine.run(x, out, *others))
         return y.float() if widen else y
+
+    def embed(self, ids: torch.Tensor, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        """The rows of the weights that `[...]` ids name, as `[..., K]`, with no bias.
+
+        So one layer serves as embeddings and as a tied head. On a GPU a bad id gives NaN.
+        """
+        rows: torch.Tensor = _lookup.operator(self._engine.key, self._engine.k, ids, dtype)
+        return rows
 
     def _operands(
         self, x: torch.Tensor, out: torch.Tensor, **others: torch.Tensor | None

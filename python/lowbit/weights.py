@@ -20,7 +20,16 @@ from ._library import (
     size,
 )
 from ._stored import Kept, Stored
-from ._tensors import BLOCK, DTYPES, SCALINGS, address, constant, scaling_of
+from ._tensors import (
+    BLOCK,
+    DTYPES,
+    SCALINGS,
+    Scaling,
+    address,
+    constant,
+    scaling_arguments,
+    scaling_of,
+)
 
 Scheme = Literal["int4", "int8", "ternary", "fp8", "sparse-fp8", "mxfp4", "nvfp4", "w8a8"]
 
@@ -93,6 +102,19 @@ class Weights(Stored):
     def quantized(self, scheme: Scheme, *, group_size: int | None = None) -> "Weights":
         """Plain weights, quantised by rounding to nearest."""
         return self._derived("quantized", c_text(scheme), size("group_size", group_size or 0))
+
+    def with_x(
+        self, dtype: torch.dtype, scaling: Scaling | float | None = None, zero_point: int = 0
+    ) -> "Weights":
+        """The same integer or dense FP8 weights, for an x that the tensor cores take in this type.
+
+        int8 makes W8A8, e4m3 makes W4A8 or FP8, and a 16-bit type leaves x as it is. 8-bit x is
+        scaled by token unless `scaling` is another rule, or a static scale.
+        """
+        if not -128 <= zero_point <= 127:
+            raise LowbitError(f"a zero point is from -128 to 127, and not {zero_point}")
+        rule = scaling_arguments("token" if scaling is None and dtype.itemsize == 1 else scaling)
+        return self._derived("with_x", constant("x's type", DTYPES, dtype), *rule, zero_point)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The `[N, K]` values that the weights stand for, without `act_scale`."""

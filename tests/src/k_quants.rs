@@ -1,12 +1,12 @@
-//! Q4_K, Q5_K and Q6_K: the kernels give each weight rounded once, from about as many bytes as a file has.
+//! Q4_K, Q5_K and Q6_K: the kernels give each weight rounded once.
 
-use anyhow::{Result, ensure};
-use lowbit::{DType, Linear, f16};
+use anyhow::Result;
+use lowbit::{DType, f16};
 use lowbit_formats::{K_SPAN, KQuantWeights, KScales};
 
 use crate::support::{Rig, pairs, read_back};
 
-tests!(everywhere together: [every_code_and_multiple, every_kind_of_unit, they_take_little_more_than_in_a_file]);
+tests!(everywhere together: [every_code_and_multiple, every_kind_of_unit]);
 
 const N: usize = 64;
 /// The last span is short.
@@ -47,15 +47,5 @@ fn every_kind_of_unit(rig: &Rig) {
         let unit = |row: usize, at: usize| if row % 4 == 3 { UNITS[5 + at % 3] } else { UNITS[at % 6] };
         let units = |row: usize, span: usize| [unit(row, row / 4 + span), unit(row, row / 8 + 2 * span)];
         read_back(device, weights(bits, [N, K], units)?, (DType::Bf16, m))
-    });
-}
-
-fn they_take_little_more_than_in_a_file(rig: &Rig) {
-    rig.each(&[(4, 144), (5, 176), (6, 210)], |device, &(bits, block_bytes)| {
-        let shape @ [n, k] = [128, 1024];
-        let bytes = Linear::new(device, &weights(bits, shape, |_, _| [0.01; 2])?.into())?.device_bytes();
-        let in_file = n * k / 256 * block_bytes;
-        ensure!(10 * bytes <= 11 * in_file, "they take {bytes} bytes, and {in_file} in a file");
-        Ok(())
     });
 }

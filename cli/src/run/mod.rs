@@ -88,9 +88,13 @@ impl Args {
     /// The scheme to apply to the part `name`, which has these layers.
     fn scheme_for(&self, name: &str, layers: &[&Weights], device: &Device) -> Result<Option<Scheme>> {
         let has_plain = layers.iter().any(|weights| matches!(weights, Weights::Plain(_)));
+        let has_f32 =
+            layers.iter().any(|weights| matches!(weights, Weights::Plain(_)) && !weights.has_gpu_kernel());
         match self.quantize {
-            None if has_plain && device.kind() != DeviceKind::Cpu => {
-                bail!("{name} is not quantised; add --quantize SCHEME, or --device cpu to run it as it is")
+            None if has_f32 && device.kind() != DeviceKind::Cpu => {
+                bail!(
+                    "{name} is f32 and not quantised; add --quantize SCHEME, or --device cpu to run it as it is"
+                )
             }
             Some(_) if !has_plain => {
                 bail!("{name} is {} already; leave out --quantize", layers[0].format_name())

@@ -86,7 +86,9 @@ impl Workload {
         };
         let checkpoint = Model::open(given, Wanted::Layers)?.checkpoint;
         match (checkpoint.method()?, self.quantize) {
-            (None, None) => bail!("{} is not quantised; add --quantize SCHEME", given.display()),
+            (None, None) if !self.op.contains(&Op::Plain) => {
+                bail!("{} is not quantised; add --quantize SCHEME, or --op plain", given.display())
+            }
             (Some(method), Some(_)) => bail!("{} is {method} already; leave out --quantize", given.display()),
             _ => {}
         }
@@ -107,9 +109,10 @@ impl Workload {
             HalfType::F16 => DType::F16,
             HalfType::Bf16 => DType::Bf16,
         };
+        spec.weight_type = spec.y;
         spec.x = match op {
             Op::Ternary if self.quantized_input => DType::I8,
-            Op::Fp8 | Op::Swiglu | Op::Sparse if self.quantized_input => DType::E4m3,
+            _ if op.needs_fp8() && self.quantized_input => DType::E4m3,
             _ => spec.y,
         };
         spec.accumulation = if self.fast_accumulation { Accumulation::Fast } else { Accumulation::Promoted };

@@ -71,7 +71,7 @@ impl Source {
         let mut verdicts = HashMap::new();
         let mut pending: Vec<Block> = blocks(&names).into_iter().rev().collect();
         while let Some(block) = pending.pop() {
-            let judge = || self.kind(&block, device).map_err(|error| format!("{error:#}"));
+            let judge = || self.kind(&block, device, chosen).map_err(|error| format!("{error:#}"));
             let verdict = verdicts.entry(self.outline(&block)).or_insert_with(judge);
             let parts = block.split();
             let reason = match verdict {
@@ -121,19 +121,24 @@ impl Source {
     }
 
     /// Fails, with the reason, for a block that is not to be timed as one launch.
-    fn kind(&self, block: &Block, device: &Device) -> Result<Kind> {
+    fn kind(&self, block: &Block, device: &Device, chosen: &[Op]) -> Result<Kind> {
         if block.routed {
             // Whether this format stacks at all is known long before every expert is read.
             Experts::new(self.load_module(block, &block.modules[0])?.0)?;
         }
         let (up, gate) = self.load(block)?;
         let op = match (up[0].format_name(), &gate) {
-            ("plain", _) => bail!("not quantised"),
+            // Most such matrices of a quantised model are embeddings or routers, which no layer runs.
+            ("plain", _) if !chosen.contains(&Op::Plain) => bail!("not quantised"),
             ("fp8", Some(_)) => Op::Swiglu,
             ("sparse-fp8", _) => Op::Sparse,
             (format, _) => format.parse().ok().with_context(|| format!("{format} layers cannot be timed"))?,
         };
         ensure!(runs_on(op, device), "{op} needs Hopper");
+        ensure!(
+            up[0].has_gpu_kernel() || device.kind() == lowbit::DeviceKind::Cpu,
+            "only the CPU runs this form of {op}"
+        );
         let form = match block.form {
             Form::Alone => "",
             Form::Fused => "fused, ",

@@ -26,7 +26,7 @@ fn it_says_why_no_kernel_can_and_goes_on() {
     let folder = int4([8, 64], 32).awq().without("scales").and("\u{1b}[2J", &head).save();
     let text = finish(lowbit("inspect").arg(folder.path()), 1);
     assert_line(&text, &[LAYER, "none:", "scales", "missing"]);
-    assert_line(&text, &["\\u{1b}[2J", "8 x 64", "f16", "not quantised"]);
+    assert_line(&text, &["\\u{1b}[2J", "8 x 64", "f16", "16-bit"]);
     assert!(!text.contains('\u{1b}'));
 }
 

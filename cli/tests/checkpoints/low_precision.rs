@@ -9,14 +9,16 @@ use serde_json::Value;
 
 use crate::{assert_line, finish, lowbit, relative_error, testdata};
 
-const FP4: [&str; 4] = ["ct-mxfp4", "ct-nvfp4-a16", "ct-nvfp4-w4a4", "modelopt-nvfp4"];
-
-/// Each folder whose format no kernel takes.
-const CPU_ONLY: [(&str, &str); 4] = [
-    ("ct-w4afp8", "w4a8"),
-    ("ct-w4afp8-packed", "w4a8"),
-    ("ct-w8a8-dynamic", "w8a8"),
-    ("ct-w8a8-static-asym", "w8a8"),
+const FOLDERS: [&str; 9] = [
+    "ct-mxfp4",
+    "ct-nvfp4-a16",
+    "ct-nvfp4-w4a4",
+    "modelopt-nvfp4",
+    "ct-fp8-w8a16",
+    "ct-w4afp8",
+    "ct-w4afp8-packed",
+    "ct-w8a8-dynamic",
+    "ct-w8a8-static-asym",
 ];
 
 fn folder(collection: &str, name: &str) -> PathBuf {
@@ -52,68 +54,29 @@ fn check(folder: &Path, case: &Value, device: &str) {
     assert!(error <= case["tolerance"].as_f64().unwrap(), "{case} on {device} is off by {error}");
 }
 
-fn check_gguf(device: &str) {
-    for folder in ["types", "llama-split"].map(|name| folder("gguf", name)) {
-        for case in case_in(&folder)["cases"].as_array().unwrap() {
-            if device == "cpu" || !["F16", "BF16"].contains(&case["type"].as_str().unwrap_or_default()) {
-                check(&folder, case, device);
-            }
-        }
-    }
-}
-
-fn check_fp4(device: &str) {
-    for folder in FP4.map(|name| folder("low-precision", name)) {
+fn check_all(device: &str) {
+    for folder in FOLDERS.map(|name| folder("low-precision", name)) {
         check(&folder, &case_in(&folder), device);
+    }
+    for folder in ["types", "llama-split"].map(|name| folder("gguf", name)) {
+        case_in(&folder)["cases"].as_array().unwrap().iter().for_each(|case| check(&folder, case, device));
     }
 }
 
 #[test]
 fn every_folder_on_the_cpu() {
-    for name in CPU_ONLY.iter().map(|(name, _)| *name).chain(["ct-fp8-w8a16"]) {
-        let folder = folder("low-precision", name);
-        check(&folder, &case_in(&folder), "cpu");
-    }
-    check_fp4("cpu");
-    check_gguf("cpu");
+    check_all("cpu");
 }
 
 #[test]
-fn gguf_on_the_emulator() {
-    check_gguf("emulator");
+fn every_folder_on_the_emulator() {
+    check_all("emulator");
 }
 
 #[test]
-#[ignore = "needs a GPU"]
-fn gguf_on_the_gpu() {
-    check_gguf("cuda");
-}
-
-#[test]
-fn fp4_on_the_emulator() {
-    check_fp4("emulator");
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn fp4_on_the_gpu() {
-    check_fp4("cuda");
-}
-
-#[test]
-fn a_card_refuses_a_format_that_has_no_kernel() {
-    let scratch = tempfile::tempdir().unwrap();
-    for (name, format) in CPU_ONLY {
-        let folder = folder("low-precision", name);
-        let text = finish(&mut run(&folder, &case_in(&folder), "emulator", scratch.path()), 1);
-        assert_line(&text, &[&format!("no GPU kernel takes {format} weights")]);
-        assert!(!scratch.path().join("y.safetensors").exists());
-    }
-    let fp8 = folder("low-precision", "ct-fp8-w8a16");
-    assert_line(
-        &finish(&mut run(&fp8, &case_in(&fp8), "emulator", scratch.path()), 0),
-        &["layer:", ", fp8, "],
-    );
+#[ignore = "needs a Hopper GPU"]
+fn every_folder_on_the_gpu() {
+    check_all("cuda");
 }
 
 #[test]
@@ -123,13 +86,13 @@ fn inspect_says_how_each_runs() {
         (
             "low-precision",
             "ct-w8a8-static-asym",
-            ["w8a8, per channel, static x with a zero point", "CPU only"],
+            ["w8a8, per channel, static x with a zero point", "w8a8 (sm_80"],
         ),
-        ("low-precision", "ct-w4afp8", ["w4a8, groups of 128, x per token", "CPU only"]),
-        ("low-precision", "ct-fp8-w8a16", ["fp8-a16, per channel", "as fp8, which quantises x"]),
+        ("low-precision", "ct-w4afp8", ["w4a8, groups of 128, x per token", "w4a8 (Hopper)"]),
+        ("low-precision", "ct-fp8-w8a16", ["fp8-a16, per channel", "fp8 weight-only (sm_80"]),
         ("moe", "gpt-oss-mxfp4", ["mxfp4, bias", "sm_80"]),
-        ("gguf", "types", ["Q4_K as int4, groups of 32", "sm_80"]),
-        ("moe", "qwen3-gguf", ["blk.0.experts", "Q4_K as int4"]),
+        ("gguf", "types", ["Q4_0 as int4, groups of 32", "sm_80"]),
+        ("moe", "qwen3-gguf", ["blk.0.experts", "q4_k"]),
     ] {
         assert_line(&finish(lowbit("inspect").arg(folder(collection, name)), 0), &phrases);
     }

@@ -2,6 +2,7 @@
 
 use rayon::prelude::*;
 
+use super::dot::LANES;
 use super::tokens::VALUES_PER_TASK;
 use crate::op::{Ids, MatrixMut, check_matrix};
 use crate::{DType, Error, Result, Weights, buffer, threads};
@@ -42,11 +43,11 @@ pub fn embed(table: &Weights, ids: Ids, mut y: MatrixMut) -> Result<()> {
         let tokens = values.par_chunks_mut(k).zip(rows).with_min_len(VALUES_PER_TASK.div_ceil(k));
         threads::run(|| {
             tokens.for_each_init(
-                || vec![0; k],
-                |scratch, (out, &row)| {
-                    table.decode_row(row, scratch, out);
+                || (vec![0; k], vec![0.0; k.next_multiple_of(LANES)]),
+                |(scratch, padded), (out, &row)| {
+                    table.decode_row(row, scratch, padded);
                     let scale = table.inner().scale_after_sum(row);
-                    out.iter_mut().for_each(|value| *value *= scale);
+                    out.iter_mut().zip(padded).for_each(|(out, value)| *out = *value * scale);
                 },
             )
         });

@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 use super::{LAYER_TAG, Reader, Writer, damaged};
 use crate::{
     A8Input, A8Weights, ActivationScaling, Codes, Fp4Scales, Fp4Weights, Fp8A16Weights, Fp8Scales,
-    Fp8Weights, Groups, Int8Scaling, IntWeights, PlainValues, PlainWeights, Result, SparseWeights,
-    TernaryWeights, Weights, bf16, f16,
+    Fp8Weights, Groups, Int8Scaling, IntWeights, KQuantWeights, PlainValues, PlainWeights, Result,
+    SparseWeights, TernaryWeights, Weights, bf16, f16,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -34,6 +34,9 @@ enum Kind {
     },
     A8(#[serde(with = "SavedA8Input")] A8Input),
     Fp8A16,
+    KQuant {
+        bits: u32,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -147,6 +150,12 @@ impl Writer {
                 begin(Kind::Fp8A16)?;
                 self.fp8(&a16.matrix)?;
             }
+            Weights::KQuant(k_quant) => {
+                begin(Kind::KQuant { bits: k_quant.bits() })?;
+                self.array(k_quant.low.as_bytes())?;
+                k_quant.high.iter().try_for_each(|high| self.array(high.as_bytes()))?;
+                self.array(k_quant.scales())?;
+            }
         }
         self.optional(weights.bias())
     }
@@ -199,6 +208,7 @@ impl Reader<'_> {
             }
             Kind::A8(input) => A8Weights::new(self.integers(shape)?, input)?.into(),
             Kind::Fp8A16 => Fp8A16Weights::new(self.fp8(shape)?).into(),
+            Kind::KQuant { bits } => self.k_quant(bits, shape)?.into(),
         };
         self.optional()?.into_iter().try_fold(weights, Weights::with_bias)
     }
@@ -230,6 +240,16 @@ impl Reader<'_> {
             (SavedFp8Scales::Block, _) => Fp8Scales::Block(values),
         };
         Fp8Weights::new(shape, self.array()?, scales)?.with_activations(x)
+    }
+
+    fn k_quant(&mut self, bits: u32, shape: [usize; 2]) -> Result<KQuantWeights> {
+        let (low, high) = (self.codes(4, shape)?, (bits > 4).then(|| self.codes(2, shape)).transpose()?);
+        let fill = |row: usize, codes: &mut [u8]| {
+            low.unpack_row(row, codes);
+            let Some(high) = &high else { return };
+            codes.iter_mut().enumerate().for_each(|(column, code)| *code |= high.get(row, column) << 4);
+        };
+        KQuantWeights::from_rows(bits, shape, fill, self.array()?)
     }
 
     fn fp4(&mut self, shape: [usize; 2], scales: Fp4Scales, made_for_4_bit_x: bool) -> Result<Fp4Weights> {

@@ -73,6 +73,41 @@ fn the_manual_gives_each_types_size_on_a_card() {
 }
 
 #[test]
+fn the_commonest_types_take_at_most_a_tenth_more_on_a_card() {
+    const SHAPE: [usize; 2] = [128, 1024];
+    let names = ["Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4"];
+    for kind in names.map(|name| *TYPES.iter().find(|kind| kind.name == name).unwrap()) {
+        let mut bytes =
+            random_blocks(kind, SHAPE[0] * SHAPE[1] / kind.weights, &mut StdRng::seed_from_u64(1));
+        // Every scale is under 2, as a model's are.
+        for block in bytes.chunks_mut(kind.bytes) {
+            kind.halves.iter().for_each(|&at| block[at + 1] &= 0xbf);
+        }
+        let in_file = bytes.len();
+        let model = File::default().tensor("a.weight", &SHAPE.map(|size| size as u64), kind.id, bytes).open();
+        let packed = pack::pack(&[model.unwrap().linear("a").unwrap()], None).unwrap();
+        let on_card = packed.codes.len() + packed.records.len() + packed.channel_bytes().len();
+        assert!(10 * on_card <= 11 * in_file, "{} takes {on_card} bytes for {in_file}", kind.name);
+    }
+}
+
+#[test]
+fn k_quants_widen_to_integers_without_loss() {
+    for kind in TYPES.iter().filter(|kind| ["Q4_K", "Q5_K", "Q6_K"].contains(&kind.name)) {
+        let bytes = random_blocks(*kind, 6, &mut StdRng::seed_from_u64(2));
+        let model = File::default().tensor("a.weight", &[3, 512], kind.id, bytes).open().unwrap();
+        let weights = model.linear("a").unwrap().with_bias(vec![0.5; 3]).unwrap();
+        let lowbit_formats::Weights::KQuant(k_quant) = &weights else { panic!("{weights:?}") };
+        let widened = lowbit_formats::Weights::from(k_quant.to_int().unwrap());
+        assert_eq!((rows(&widened), widened.bias()), (rows(&weights), weights.bias()));
+        let parts = [weights.slice_n(0..1).unwrap(), weights.slice_n(1..3).unwrap()];
+        assert_eq!(lowbit_formats::Weights::fuse(&parts).unwrap(), weights);
+        assert_eq!(weights.slice_k(64..320).unwrap().dequantize_row(2), weights.dequantize_row(2)[64..320]);
+        assert_error(weights.slice_k(32..512), &["multiples of 64"]);
+    }
+}
+
+#[test]
 fn a_scale_that_is_not_finite_is_refused() {
     for &kind in TYPES {
         let damage = kind.halves.iter().flat_map(|&at| [(at + 1, 0x7e), (at + 1, 0xfc)]);

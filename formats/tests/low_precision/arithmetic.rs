@@ -83,17 +83,24 @@ proptest! {
     }
 
     #[test]
-    fn the_reference_finds_a_small_error_and_only_fp4_packs(kind in kinds(), seed: u64) {
+    fn the_reference_finds_a_small_error_and_just_what_has_a_kernel_packs(kind in kinds(), seed: u64) {
         let rng = &mut StdRng::seed_from_u64(seed);
         let (weights, x) = (random::weights(kind, [16, 256], 0, rng), random::tokens(4 * 256, rng));
         let operation = Operation::new(&weights, Matrix::new(&x, [4, 256]).unwrap());
         // The bound for e4m3 x allows for a tensor core's short sum.
-        let error = if weights.activations().is_some() { 1.05 } else { 1.001 };
+        let error = match kind {
+            _ if weights.activations().is_some() => 1.05,
+            // A GPU rounds these to x's type.
+            Kind::Fp8A16 { by_block: true } => 1.02,
+            _ => 1.001,
+        };
         let y = Vec::from_iter(run(&operation).into_iter().map(|value| value * error));
         prop_assert!(reference::run(&operation, DType::F32).unwrap().check(&y).is_err());
-        prop_assert_eq!(weights.has_gpu_kernel(), matches!(weights, Weights::Fp4(_)));
+        let packed = pack::pack(std::slice::from_ref(&weights), None);
+        prop_assert_eq!(packed.is_ok(), weights.has_gpu_kernel());
         if !weights.has_gpu_kernel() {
-            assert_error(pack::pack(std::slice::from_ref(&weights), None), &["no GPU kernel", weights.format_name()]);
+            assert!(matches!(weights, Weights::A8(_)));
+            assert_error(packed, &["only the CPU device", weights.format_name()]);
         }
     }
 }

@@ -44,12 +44,11 @@ fn zeros_and_the_ends_of_f32_stay_finite() {
 }
 
 #[test]
-fn all_lists_just_the_schemes_that_a_gpu_runs() {
+fn a_gpu_runs_every_scheme() {
     let plain = PlainWeights::new([4, 32], vec![1f32; 4 * 32]).unwrap();
     for scheme in Scheme::ALL.iter().copied() {
         assert_eq!(scheme.name().parse::<Scheme>().unwrap(), scheme);
-        let has_kernel = quantize(&plain, scheme, None).unwrap().has_gpu_kernel();
-        assert_eq!(Scheme::ALL.contains(&scheme), has_kernel, "{scheme}");
+        assert!(quantize(&plain, scheme, None).unwrap().has_gpu_kernel(), "{scheme}");
     }
 }
 

@@ -54,7 +54,7 @@ fn after_prepare_a_launch_only_launches() {
         }
     };
     with_driver("none", || check(Op::ALL));
-    with_driver("ada", || check(&[Op::Int4, Op::Int8, Op::Ternary, Op::Mxfp4, Op::Nvfp4]));
+    with_driver("ada", || check(&Vec::from_iter(Op::ALL.iter().copied().filter(|op| !op.needs_fp8()))));
 }
 
 #[test]
