@@ -5,7 +5,15 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 
 from .forms import INT4_FORMS
-from .models import EXPERT_MODELS, GPT_OSS, LLAMA, MIXTRAL, MODELS, SWIGLU_EXPERT_MODELS
+from .models import (
+    EXPERT_MODELS,
+    GPT_OSS,
+    LLAMA,
+    MIXTRAL,
+    MODELS,
+    SWIGLU_EXPERT_MODELS,
+    VOCABULARIES,
+)
 
 Shape = tuple[int, int]
 
@@ -20,6 +28,16 @@ EXPERTS = 8
 # From one sequence's decode step to a long prompt.
 SERVING_MS = [1, 4, 16, 128, 512, 2048]
 FP4_OPS = ("mxfp4", "nvfp4")
+# The operation that has the same weights, and the type of x that the tensor cores take.
+MIXED_OPS = {
+    "w8a8": ("int8", "int8"),
+    "w4a8": ("int4", "e4m3"),
+    "fp8-a16": ("fp8-channel", "bf16"),
+}
+# Each GGUF type, and lowbit's own operation that it is set against.
+GGUF_OPS = {"q4_0": "int4", "q4_k": "int4", "q5_k": "int4", "q6_k": "int8", "q8_0": "int8"}
+# The forms of those that are timed. int4's have the fewest scales, and as many as Q4_0.
+GGUF_YARDSTICKS = {"int4": ["g128", "g32"], "int8": [""]}
 
 # A decode block's operation: that of its layers, and the type of x that a peer's products take.
 BLOCK_OPS = {
@@ -106,6 +124,32 @@ def _grid(
     ]
 
 
+def _model_layers(ops: Iterable[str], peers: str) -> list[Case]:
+    return [
+        replace(case, model=name)
+        for (name, model), op in product(MODELS.items(), ops)
+        for case in _grid(op, model.layers, SERVING_MS, "bf16", peers)
+    ]
+
+
+def _output_heads() -> list[Case]:
+    return [
+        Case("", "plain", m, rows, MODELS[name].hidden, "bf16", ("cublas",), model=name)
+        for (name, rows), m in product(VOCABULARIES.items(), SERVING_MS)
+    ]
+
+
+def _gguf() -> list[Case]:
+    """Layer by layer, so that a type and its yardsticks are timed close together."""
+    kinds = [(op, form) for op, forms in GGUF_YARDSTICKS.items() for form in forms]
+    kinds += [(op, "") for op in GGUF_OPS]
+    return [
+        Case("", op, m, n, k, "bf16", model=name, form=form)
+        for name, model in MODELS.items()
+        for (n, k), (op, form), m in product(model.layers, kinds, SERVING_MS)
+    ]
+
+
 def _blocks(op: str, peers: str) -> list[Case]:
     cases = []
     for (name, model), m in product(MODELS.items(), [1, 4, 16]):
@@ -139,6 +183,9 @@ def _smoke(suites: dict[str, list[Case]]) -> list[Case]:
     wanted: list[tuple[str, dict[str, object]]] = [
         ("forms", square | {"m": 1, "form": "g32-f16-zeros"}),
         ("forms", square | {"m": 1, "form": "g128-f16-act-order"}),
+        ("gguf", square | {"op": "q4_k", "m": 1}),
+        ("gguf", square | {"op": "q6_k", "m": 128}),
+        ("plain", square | {"m": 1}),
         ("fp8", square | {"m": 1, "mode": "fast"}),
         ("block", {"m": 16}),
         ("fp8-channel", square | {"m": 1}),
@@ -148,6 +195,9 @@ def _smoke(suites: dict[str, list[Case]]) -> list[Case]:
         ("ternary", {"n": 2560, "k": 2560, "m": 8}),
         ("fp4", square | {"op": "mxfp4", "m": 1}),
         ("fp4", square | {"op": "nvfp4", "m": 1}),
+        ("w8a8", square | {"m": 1}),
+        ("w4a8", square | {"m": 1}),
+        ("fp8-a16", square | {"m": 1}),
         ("layers", small | {"m": 1, "interleaved": True}),
         ("decode", {"model": "Qwen3-4B", "m": 1}),
         ("decode-int8", {"model": "Gemma-3-27B", "m": 4}),
@@ -212,11 +262,7 @@ def _suites() -> dict[str, list[Case]]:
             _expert_block("mxfp4-moe", GPT_OSS, m, routing, "marlin humming")
             for m, routing in product(SERVING_MS, ROUTINGS)
         ],
-        "fp4": [
-            replace(case, model=name)
-            for (name, model), op in product(MODELS.items(), FP4_OPS)
-            for case in _grid(op, model.layers, SERVING_MS, "bf16", "humming marlin")
-        ],
+        "fp4": _model_layers(FP4_OPS, "humming marlin"),
         "layers": [
             replace(case, model=name, interleaved=between)
             for name, model in MODELS.items()
@@ -237,6 +283,11 @@ def _suites() -> dict[str, list[Case]]:
         ),
         "sweep": _grid("int4", SWEEP_PEER_SHAPES, SWEEP, "bf16", f"{INT_PEERS} cublas")
         + _grid("int4", unaccompanied, SWEEP, "bf16", ""),
+        "w8a8": _model_layers(["w8a8"], "humming cutlass"),
+        "w4a8": _model_layers(["w4a8"], "humming cutlass"),
+        "fp8-a16": _model_layers(["fp8-a16"], "humming marlin"),
+        "plain": _model_layers(["plain"], "cublas") + _output_heads(),
+        "gguf": _gguf(),
     }
     return suites | {"smoke": _smoke(suites)}
 

@@ -13,7 +13,7 @@ from .blocks import Block, FusedBlock, PeerBlock
 from .cases import BLOCK_OPS, Case
 from .forms import OP_FORMS
 from .glue import Glue
-from .matrices import RANGE, Fp8Matrix, IntMatrix, Matrix, random_e4m3, random_scales
+from .matrices import Fp8Matrix, IntMatrix, Matrix
 from .models import MODELS
 from .problem import Problem, side_by_side
 from .reference import EPSILON, gated, rms_norm
@@ -27,8 +27,7 @@ READ_RATE_BYTES = 2_000_000_000
 def unit_gain(op: str, n: int, k: int, device: torch.device) -> Matrix:
     """Weights that keep the size of x, in any direction."""
     if op not in OP_FORMS:
-        scales = random_scales(k**-0.5 / RANGE, (n, 1), device)
-        return Fp8Matrix(random_e4m3((n, k), device), scales)
+        return Fp8Matrix.random(n, k, device)
     levels = 2 ** OP_FORMS[op].bits
     matrix = IntMatrix.random(OP_FORMS[op], n, k, (12 / k) ** 0.5 / levels, device)
     # The lowest code has no opposite, and the mean that it causes would swamp a chain. One column

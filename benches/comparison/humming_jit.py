@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from .cases import BLOCK_OPS, MOE_OPS, Case
+from .cases import BLOCK_OPS, MIXED_OPS, MOE_OPS, Case
 from .models import EXPERT_MODELS, MODELS
 
 WEIGHTS: dict[str, dict[str, Any]] = {
@@ -69,7 +69,8 @@ def jobs_for(cases: list[Case]) -> list[tuple[str, int, int, str, int]]:
             jobs.append((case.op, 0, 0, case.model, case.m))
             continue
         if case.op not in BLOCK_OPS:
-            jobs.append((case.op, case.n, case.k, case.dtype, case.m))
+            op, dtype = MIXED_OPS.get(case.op, (case.op, case.dtype))
+            jobs.append((op, case.n, case.k, dtype, case.m))
             continue
         model, (op, dtype) = MODELS[case.model], BLOCK_OPS[case.op]
         jobs += [(op, n, k, dtype, case.m) for n, k in model.layers]

@@ -7,14 +7,11 @@ import torch
 from lowbit import Linear, Weights, _library, _tensors
 
 from .cases import BITNET, Case
-from .forms import INT4_FORMS, OP_FORMS
-from .matrices import IntMatrix, WeightOnlyMatrix, packed
+from .forms import INT4_FORMS, OP_FORMS, Form
+from .layer import TOLERANCES, Layer, OneMatrix
+from .matrices import IntMatrix, Matrix, packed
 from .peers import Rows
-from .problem import DTYPES, Problem
 from .timing import Contender
-
-# A rounding of each weight and one of the output, with a margin of a half.
-TOLERANCES = {torch.float16: 5e-4, torch.bfloat16: 4e-3}
 
 
 def bitnet_packed(codes: torch.Tensor) -> torch.Tensor:
@@ -25,40 +22,14 @@ def bitnet_packed(codes: torch.Tensor) -> torch.Tensor:
     return packed(split.permute(0, 3, 1, 4, 2, 6, 5).reshape(n, k), 2)
 
 
-class Coded(Problem):
-    matrix: WeightOnlyMatrix
-    x: torch.Tensor
-
-    def logical(self) -> torch.Tensor:
-        return self.kept("logical", self.matrix.logical)
-
-
-class WeightOnly(Coded):
+class WeightOnly(Layer[Matrix]):
     """int4 or int8, in the case's form or else in its operation's."""
 
-    def __init__(self, case: Case, device: torch.device) -> None:
-        super().__init__(case, device)
-        self.matrix = self.random_matrix(case)
-        self.weight_bytes = self.matrix.nbytes
+    def random_matrix(self, case: Case) -> Matrix:
+        return self.random_integers(INT4_FORMS[case.form] if case.form else OP_FORMS[case.op])
 
-    def random_matrix(self, case: Case) -> WeightOnlyMatrix:
-        form = INT4_FORMS[case.form] if case.form else OP_FORMS[case.op]
+    def random_integers(self, form: Form) -> IntMatrix:
         return IntMatrix.random(form, self.n, self.k, 0.1 / 2**form.bits, self.device)
-
-    def start(self, case: Case) -> None:
-        super().start(case)
-        self.x = self.normal(case.m, self.k).to(DTYPES[case.dtype])
-        self.expected = self.x.float() @ self.logical().T
-
-    def pack(self) -> Callable[[], Linear]:
-        weights = self.matrix.for_lowbit()
-        return lambda: Linear(weights, self.device)
-
-    def lowbit(self) -> Contender:
-        return self.ours(self.x, self.output(self.x.dtype), TOLERANCES[self.x.dtype])
-
-    def cublas(self) -> Contender:
-        return self.dense(self.x, self.logical)
 
     def humming(self) -> Contender:
         return self.peer("humming", self.matrix, Rows(self.x), self.case.dtype)
@@ -74,7 +45,7 @@ class WeightOnly(Coded):
         return self.peer("torch-int4", self.matrix, Rows(self.x.bfloat16()), "bf16")
 
 
-class Ternary(Coded):
+class Ternary(OneMatrix[IntMatrix]):
     """Weights of -1, 0 and 1, with a different scale for each of BitNet's parts."""
 
     def __init__(self, case: Case, device: torch.device) -> None:

@@ -10,7 +10,7 @@ from lowbit.weights import MXFP4_BLOCK, NVFP4_BLOCK
 
 from .forms import Form
 
-E4M3 = torch.float8_e4m3fn
+E4M3, E4M3_LARGEST = torch.float8_e4m3fn, 448
 # Normal values times this reach e4m3's largest at 5.6 deviations, as a quantiser would have it.
 RANGE = 80
 EVERY_ROW = slice(None)
@@ -41,7 +41,9 @@ def random_scales(
 
 
 def random_e4m3(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
-    return torch.randn(shape, device=device).mul_(RANGE).clamp_(-448, 448).to(E4M3)
+    return (
+        torch.randn(shape, device=device).mul_(RANGE).clamp_(-E4M3_LARGEST, E4M3_LARGEST).to(E4M3)
+    )
 
 
 @dataclass
@@ -97,6 +99,10 @@ class IntMatrix:
         """The codes of each row, packed into int32."""
         return packed(self.codes, self.bits).view(torch.int32)
 
+    def signed_words(self) -> torch.Tensor:
+        """The same, in two's complement. It must have no zero points."""
+        return packed(self.codes ^ 2 ** (self.bits - 1), self.bits).view(torch.int32)
+
     def logical(self) -> torch.Tensor:
         columns = EVERY_ROW if self.group_index is None else self.group_index.long()
         scales = self.scales[:, columns, None]
@@ -123,6 +129,13 @@ class Fp8Matrix:
     values: torch.Tensor
     # `[1, 1]` for the tensor, `[N, 1]` by channel, or one for each 128 x 128.
     scales: torch.Tensor
+    bits = 8
+
+    @classmethod
+    def random(cls, n: int, k: int, device: torch.device) -> "Fp8Matrix":
+        """With channel scales, and a product that is about as large as x."""
+        scales = random_scales(k**-0.5 / RANGE, (n, 1), device)
+        return cls(random_e4m3((n, k), device), scales)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -136,6 +149,10 @@ class Fp8Matrix:
         """Equal runs of rows, as views. No scale may cover more than one."""
         runs = zip(self.values.chunk(count), self.scales.chunk(count), strict=True)
         return [Fp8Matrix(values, scales) for values, scales in runs]
+
+    def words(self) -> torch.Tensor:
+        """The values of each row, packed into int32."""
+        return self.values.view(torch.int32)
 
     def logical(self) -> torch.Tensor:
         down, across = self.scales.shape
@@ -236,6 +253,6 @@ class Fp4Matrix:
         return Weights.nvfp4(part.codes, part.scales, part.global_scale, k=k, bias=part.bias)
 
 
-# Those whose x stays in 16 bits.
+# Those whose x usually stays in 16 bits.
 WeightOnlyMatrix = IntMatrix | Fp4Matrix
 Matrix = WeightOnlyMatrix | Fp8Matrix

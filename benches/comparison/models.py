@@ -41,6 +41,14 @@ MODELS = {
     "Gemma-3-27B": Model(5376, 21504, 32, 16, "gelu", one_plus=True),
     "Qwen3-32B": Model(5120, 25600, 64, 8),
 }
+# The rows of each model's output head.
+VOCABULARIES = {
+    LLAMA: 128256,
+    "Qwen3-4B": 151936,
+    "Qwen2.5-7B": 152064,
+    "Gemma-3-27B": 262208,
+    "Qwen3-32B": 151936,
+}
 
 
 @dataclass(frozen=True)

@@ -126,8 +126,10 @@ class Problem:
                 notes["host_microseconds"] = with_python - notes["python_microseconds"]
         return Contender(run, len(layers), self.weight_bytes, self.expected, tolerance, notes=notes)
 
-    def peer(self, name: str, matrix: Matrix, x: Rows, dtype: str) -> Contender:
-        """One of `peers.PRODUCTS`, for an x of `dtype`."""
+    def peer(
+        self, name: str, matrix: Matrix, x: Rows, dtype: str, tolerance: float = PEER_TOLERANCE
+    ) -> Contender:
+        """One of `peers.PRODUCTS`, whose kernel takes an x of `dtype`."""
         copies = copies_for(self.weight_bytes, self.device)
         product = self.kept((name, dtype), lambda: peers.pack(name, matrix, dtype, copies))
         out = self.output(torch.float16 if dtype == "f16" else torch.bfloat16)
@@ -136,7 +138,7 @@ class Problem:
             copies,
             self.weight_bytes,
             self.expected,
-            PEER_TOLERANCE,
+            tolerance,
         )
 
     def dense(self, x: torch.Tensor, weights: Callable[[], torch.Tensor]) -> Contender:

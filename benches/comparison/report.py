@@ -2,10 +2,11 @@
 
 from statistics import geometric_mean
 
-from .cases import BLOCK_OPS, Case
+from .cases import BLOCK_OPS, GGUF_OPS, Case
 from .results import LOWBIT, Results, rivals
 from .targets import (
     against,
+    against_own_integers,
     against_strongest,
     bytes_per_microsecond,
     over_best_form,
@@ -58,7 +59,7 @@ def _blocks(results: Results) -> list[str]:
 
 def _forms(results: Results) -> list[str]:
     table: dict[str, dict[str, float | None]] = {}
-    for case in (case for case in results.rows if case.form):
+    for case in (case for case in results.rows if case.form and case.suite != "gguf"):
         column = f"{case.n}x{case.k} M={case.m}"
         table.setdefault(case.form, {})[column] = over_best_form(results, case)
     columns = list(dict.fromkeys(column for row in table.values() for column in row))
@@ -76,6 +77,9 @@ def _means(results: Results) -> list[str]:
         measures = {peer: against(peer) for peer in case.peers if peer not in UNCOMPARED}
         if len(rivals(case)) > 1:
             measures = {"the fastest": against_strongest} | measures
+        if case.op in GGUF_OPS:
+            phase = "to 16" if case.m <= 16 else "above 16"
+            measures = {f"{GGUF_OPS[case.op]} for each byte, M {phase}": against_own_integers}
         for peer, measure in measures.items():
             if ratio := measure(results, case):
                 group = " ".join(dict.fromkeys(filter(None, [case.suite, case.op, case.mode])))

@@ -19,8 +19,8 @@ import torch
 
 from lowbit import LowbitError, _library, _tensors
 
-from . import decode, fp4, fp8, humming_jit, integer, moe
-from .cases import BLOCK_OPS, FP4_OPS, MOE_OPS, Case
+from . import decode, fp4, fp8, gguf, humming_jit, integer, mixed, moe, plain
+from .cases import BLOCK_OPS, FP4_OPS, GGUF_OPS, MOE_OPS, Case
 from .problem import Problem
 from .report import row_text
 from .results import LOWBIT, Cell, Results, rivals
@@ -39,6 +39,11 @@ PROBLEMS: dict[str, type[Problem]] = {
     "swiglu": fp8.SwiGlu,
     "block": fp8.BlockScaled,
     "fp8-channel": fp8.ChannelScaled,
+    "w8a8": mixed.EightBitX,
+    "w4a8": mixed.EightBitX,
+    "fp8-a16": mixed.Fp8WeightOnly,
+    "plain": plain.Plain,
+    **dict.fromkeys(GGUF_OPS, gguf.Gguf),
     **dict.fromkeys(FP4_OPS, fp4.Fp4),
     **dict.fromkeys(BLOCK_OPS, decode.Decode),
     **dict.fromkeys(MOE_OPS, moe.ExpertBlock),
@@ -46,8 +51,8 @@ PROBLEMS: dict[str, type[Problem]] = {
 # A step that takes longer has hung. A peer's first one may hold a compile.
 PATIENCE_SECONDS = {LOWBIT: 25}
 PEER_PATIENCE_SECONDS = 60
-# Each side packs up to 768 matrices in its first step.
-MOE_PATIENCE_SECONDS = 120
+# A first step packs up to 768 matrices of experts, or an output head of 2.8 GB.
+LARGE_OPS, LARGE_PATIENCE_SECONDS = (*MOE_OPS, "plain"), 120
 TRIAL_SAMPLES = 3
 
 
@@ -230,7 +235,7 @@ class Runner:
 
     def _begin(self, case: Case, name: str) -> None:
         seconds = PATIENCE_SECONDS.get(name, PEER_PATIENCE_SECONDS)
-        seconds = MOE_PATIENCE_SECONDS if case.op in MOE_OPS else seconds
+        seconds = LARGE_PATIENCE_SECONDS if case.op in LARGE_OPS else seconds
         self.step = (case, name, time.time() + seconds)
 
     def _synchronize(self) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import geometric_mean
 from typing import Any
 
-from .cases import BITNET, SUITES, Case
+from .cases import BITNET, GGUF_OPS, GGUF_YARDSTICKS, SUITES, Case
 from .forms import INT4_FORMS
 from .models import EXPERT_MODELS, LLAMA
 from .results import LOWBIT, Results, rivals
@@ -49,6 +49,15 @@ def over_best_form(results: Results, case: Case) -> float | None:
     """The time for each stored byte, over the least of any form of that layer at that M."""
     rates = [bytes_per_microsecond(results, replace(case, form=form)) for form in INT4_FORMS]
     return _over(max(filter(None, rates), default=None), bytes_per_microsecond(results, case))
+
+
+def against_own_integers(results: Results, case: Case) -> float | None:
+    """The least time for each stored byte of a GGUF type's yardsticks, over its own."""
+    op = GGUF_OPS[case.op]
+    others = [replace(case, op=op, form=form) for form in GGUF_YARDSTICKS[op]]
+    rates = [rate for other in others if (rate := bytes_per_microsecond(results, other))]
+    best = max(rates) if len(rates) == len(others) else None
+    return _over(bytes_per_microsecond(results, case), best)
 
 
 def router_microseconds(results: Results, case: Case) -> float | None:
@@ -184,13 +193,20 @@ def _targets() -> list[Target]:
     def one_token_of_many_experts(case: Case) -> bool:
         return case.m == 1 and EXPERT_MODELS[case.model].experts >= 128
 
-    def by_phase(decode: float, prompt: float) -> list[tuple[Any, ...]]:
-        what = "the fastest peer"
+    def phase_means(
+        what: str,
+        measure: Measure,
+        decode: float,
+        prompt: float,
+        where: Callable[[Case], bool] = lambda case: True,
+    ) -> list[tuple[Any, ...]]:
         return [
-            (f"M to 16, {what}", against_strongest, "mean >=", decode, lambda case: case.m <= 16),
-            (f"M above 16, {what}", against_strongest, "mean >=", prompt, lambda case: case.m > 16),
-            (*strongest, "each >=", 0.93),
+            (f"M to 16, {what}", measure, "mean >=", decode, lambda c: where(c) and c.m <= 16),
+            (f"M above 16, {what}", measure, "mean >=", prompt, lambda c: where(c) and c.m > 16),
         ]
+
+    def by_phase(decode: float, prompt: float) -> list[tuple[Any, ...]]:
+        return [*phase_means(*strongest, decode, prompt), (*strongest, "each >=", 0.93)]
 
     table: dict[str, list[tuple[Any, ...]]] = {
         "decode": [
@@ -215,6 +231,15 @@ def _targets() -> list[Target]:
         ],
         "gpt-oss": by_phase(1.3, 1.05),
         "fp4": by_phase(1.2, 1),
+        **dict.fromkeys(["w8a8", "w4a8", "fp8-a16"], by_phase(1.05, 1)),
+        "plain": by_phase(1.05, 0.95),
+        "gguf": phase_means(
+            "int4 or int8 for each byte",
+            against_own_integers,
+            0.9,
+            0.85,
+            lambda case: case.op in GGUF_OPS,
+        ),
         "router": [("added time over cuBLAS and vLLM's top-k", over_peers_router, "each <=", 1)],
         "layers": [(*strongest, "each >=", 1)],
         "forms": [

@@ -44,7 +44,8 @@ def filled(suite, **times):
 
 @pytest.mark.parametrize("suite", LAYER_SUITES)
 def test_each_kind_of_case_agrees_with_its_reference(suite, tmp_path):
-    small = (replace(case, m=min(case.m, 2) * 20, n=256, k=384) for case in SUITES[suite])
+    k = 512 if suite == "gguf" else 384  # A K-quant's block has 256 columns.
+    small = (replace(case, m=min(case.m, 2) * 20, n=256, k=k) for case in SUITES[suite])
     cases = list(dict.fromkeys(small))
     without = NEED_A_GPU + ["cublaslt"] * (suite in ("block", "fp8-channel"))
     results = run(cases, tmp_path / "out.json", without)

@@ -61,7 +61,10 @@ def module(name: str) -> ModuleType:
 
 
 def pack(peer: str, matrix: Matrix, dtype: str, copies: int) -> Product:
-    """Packs copies of the weights as the peer wants them, for an x of `dtype`."""
+    """Packs copies of the weights as the peer wants them, for an x of `dtype`.
+
+    With integer weights and an 8-bit `dtype`, Humming and CUTLASS quantise a 16-bit x themselves.
+    """
     return getattr(module(PRODUCTS[peer]), peer.replace("-", "_"))(matrix, dtype, copies)
 
 

@@ -23,7 +23,7 @@ def humming(matrix: Matrix, dtype: str, copies: int) -> Product:
         if matrix.global_scale is not None:
             tensors["weight_scale_2"] = matrix.global_scale
     else:
-        op, tensors = "fp8-channel", {"weight": matrix.values.view(torch.int32)}
+        op, tensors = "fp8-channel", {"weight": matrix.words()}
     layer = humming_jit.empty_layer(op, *matrix.shape, dtype)
     tensors["weight_scale"] = matrix.scales.to(layer.weight_scale.dtype)
     for name, tensor in tensors.items():

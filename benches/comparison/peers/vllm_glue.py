@@ -28,5 +28,8 @@ def gate(both: torch.Tensor, activation: str, out: Rows) -> Rows:
 
 
 def quantise(x: torch.Tensor, out: Rows) -> Rows:
-    torch.ops._C.dynamic_per_token_scaled_fp8_quant(out.values, x, out.scales, None)
+    if out.values.dtype == torch.int8:
+        torch.ops._C.dynamic_scaled_int8_quant(out.values, x, out.scales, None)
+    else:
+        torch.ops._C.dynamic_per_token_scaled_fp8_quant(out.values, x, out.scales, None)
     return out

@@ -6,13 +6,16 @@ import torch
 import vllm._C_stable_libtorch  # noqa: F401 (it registers `torch.ops._C`)
 from vllm.scalar_type import scalar_types
 
-from ..matrices import Fp4Matrix, Fp8Matrix, IntMatrix, WeightOnlyMatrix
+from ..matrices import E4M3, E4M3_LARGEST, Fp4Matrix, Fp8Matrix, IntMatrix, Matrix
 from . import Product, Rows, copied
+from .vllm_glue import quantise
 
 SIXTEEN_BITS = {"f16": torch.float16, "bf16": torch.bfloat16}
 # The group size that stands for a scale for each channel.
 BY_CHANNEL = -1
 MARLIN_LOCKS_PER_SM = 4
+# CUTLASS's W4A8 keeps each code times its group's scale in e4m3, and the lowest code is -8.
+W4A8_LARGEST_SCALE = E4M3_LARGEST / 8
 
 
 class MarlinWeights(NamedTuple):
@@ -25,7 +28,9 @@ class MarlinWeights(NamedTuple):
     zero_points: torch.Tensor | None
 
 
-def scalar_type(matrix: WeightOnlyMatrix) -> int:
+def scalar_type(matrix: Matrix) -> int:
+    if isinstance(matrix, Fp8Matrix):
+        return scalar_types.float8_e4m3fn.id
     if isinstance(matrix, Fp4Matrix):
         return scalar_types.float4_e2m1f.id
     bias = f"b{2 ** (matrix.bits - 1)}" if matrix.zero_points is None else ""
@@ -48,7 +53,8 @@ def _marlin_fp4_scales(
     return scales, nvfp4_marlin_process_global_scale(global_scale, permuted.dtype) / factor
 
 
-def marlin_packed(matrix: WeightOnlyMatrix, dtype: str) -> MarlinWeights:
+def marlin_packed(matrix: Matrix, dtype: str) -> MarlinWeights:
+    """FP8 must have channel scales."""
     from vllm.model_executor.layers.quantization.utils.marlin_utils import (
         marlin_permute_scales,
         marlin_zero_points,
@@ -57,8 +63,15 @@ def marlin_packed(matrix: WeightOnlyMatrix, dtype: str) -> MarlinWeights:
     (n, k), bias, global_scale, zero_points = matrix.shape, None, None, None
     codes = torch.ops._C.gptq_marlin_repack(matrix.words().T.contiguous(), k, n, matrix.bits)
     scales = matrix.scales.to(SIXTEEN_BITS[dtype]).T.contiguous()
-    scales = marlin_permute_scales(scales, k, n, matrix.group or BY_CHANNEL)
-    if isinstance(matrix, Fp4Matrix):
+    group = None if isinstance(matrix, Fp8Matrix) else matrix.group
+    scales = marlin_permute_scales(scales, k, n, group or BY_CHANNEL)
+    if isinstance(matrix, Fp8Matrix):
+        from vllm.model_executor.layers.quantization.utils.marlin_utils_fp8 import (
+            fp8_fused_exponent_bias_into_scales,
+        )
+
+        scales = fp8_fused_exponent_bias_into_scales(scales)
+    elif isinstance(matrix, Fp4Matrix):
         scales, global_scale = _marlin_fp4_scales(scales, matrix.global_scale)
         if matrix.bias is not None:
             # A bias has the order of channel scales.
@@ -69,7 +82,7 @@ def marlin_packed(matrix: WeightOnlyMatrix, dtype: str) -> MarlinWeights:
     return MarlinWeights(codes, bias, scales, global_scale, zero_points)
 
 
-def marlin(matrix: WeightOnlyMatrix, dtype: str, copies: int) -> Product:
+def marlin(matrix: Matrix, dtype: str, copies: int) -> Product:
     from vllm.model_executor.layers.quantization.utils.marlin_utils import marlin_make_workspace_new
 
     (n, k), code_type, packed = matrix.shape, scalar_type(matrix), marlin_packed(matrix, dtype)
@@ -103,13 +116,48 @@ def machete(matrix: IntMatrix, dtype: str, copies: int) -> Product:
     return product
 
 
-def cutlass(matrix: Fp8Matrix, dtype: str, copies: int) -> Product:
-    """x's block scales must be column-major."""
+def _by_token(x: Rows, dtype: torch.dtype) -> Rows:
+    """Quantises an x that has no scales yet."""
+    if x.scales is not None:
+        return x
+    scales = x.values.new_empty((len(x.values), 1), dtype=torch.float32)
+    return quantise(x.values, Rows(torch.empty_like(x.values, dtype=dtype), scales))
+
+
+def _cutlass_w4a8(matrix: IntMatrix, copies: int) -> Product:
+    """Its group scales are e4m3, so each row has an f32 scale too."""
+    by_row = matrix.scales.amax(1, keepdim=True) / W4A8_LARGEST_SCALE
+    words, by_group = matrix.signed_words(), (matrix.scales / by_row).T.contiguous().to(E4M3)
+    # These packers use the default stream, which neither waits for ours nor holds it up.
+    torch.cuda.synchronize()
+    codes = torch.ops._C.cutlass_encode_and_reorder_int4b(words.T)
+    tables = torch.ops._C.cutlass_pack_scale_fp8(by_group)
+    torch.cuda.synchronize()
+    weights = list(zip(*(copied(part, copies) for part in (codes, tables, by_row)), strict=True))
+    group = matrix.group
+
+    def product(copy: int, x: Rows, out: torch.Tensor) -> torch.Tensor:
+        (codes, tables, by_row), x = weights[copy], _by_token(x, E4M3)
+        return torch.ops._C.cutlass_w4a8_mm(
+            x.values, codes, tables, group, by_row, x.scales, None, None
+        )
+
+    return product
+
+
+def cutlass(matrix: Fp8Matrix | IntMatrix, dtype: str, copies: int) -> Product:
+    """x's block scales must be column-major. Integers must be symmetric."""
+    if isinstance(matrix, IntMatrix) and matrix.bits == 4:
+        return _cutlass_w4a8(matrix, copies)
+    first = (
+        matrix.values if isinstance(matrix, Fp8Matrix) else matrix.signed_words().view(torch.int8)
+    )
     by_block = matrix.scales.shape[1] > 1
-    values = [each.T for each in copied(matrix.values, copies)]
+    values = [each.T for each in copied(first, copies)]
     scales = [each.T if by_block else each for each in copied(matrix.scales, copies)]
 
     def product(copy: int, x: Rows, out: torch.Tensor) -> torch.Tensor:
+        x = _by_token(x, first.dtype)
         torch.ops._C.cutlass_scaled_mm(out, x.values, values[copy], x.scales, scales[copy], None)
         return out
 
