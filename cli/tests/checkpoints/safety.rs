@@ -16,9 +16,9 @@ use crate::model::{LAYER, Model};
 use crate::samples::{WHOLE, bytes};
 use crate::{assert_line, finish, lowbit, lowbit_in, program};
 
-/// A folder with the input `x`, and a model in `m` whose weights have an unusual name.
+/// A folder with the input `x`, and a model in `m` whose weights have an unusual name. They are f32, which only the CPU runs.
 fn scratch(layer: &str) -> TempDir {
-    let plain = bytes([64, 192], [1, WHOLE]).plain(Dtype::BF16);
+    let plain = bytes([64, 192], [1, WHOLE]).plain(Dtype::F32);
     let (model, folder) = (Model::default().and(layer, &plain), TempDir::new().unwrap());
     let path = |name: &str| folder.path().join(name);
     fs::create_dir_all(path("m/extra")).unwrap();

@@ -6,7 +6,7 @@ use std::fs;
 use lowbit_formats::checkpoint::Dtype;
 use serde_json::{Value, json};
 
-use crate::model::Model;
+use crate::model::{LAYER, Model};
 use crate::samples::{WHOLE, bytes, int4};
 use crate::{assert_line, finish, lowbit_in, testdata};
 
@@ -100,6 +100,13 @@ fn bench_runs_what_tune_stored_for_the_model() {
         &[&format!("{}:", row.rsplit("  ").next().unwrap())],
     );
     assert!(fs::read_dir(tuning.path()).unwrap().next().is_some());
+}
+
+#[test]
+fn sixteen_bit_layers_are_timed_on_request() {
+    let model = int4([8, 64], 1).plain(Dtype::F16);
+    let timed = cases(&bench(&model, "--device emulator --m 1 --op plain"));
+    assert_eq!(timed, [format!("plain 8x64 {LAYER}")]);
 }
 
 #[test]

@@ -3,7 +3,7 @@ use crate::{exits, lowbit};
 #[test]
 fn every_operation_passes_on_the_cpu() {
     let text = exits(&mut lowbit("verify --device cpu --seed 7"), 0, "match the reference on cpu");
-    assert_eq!(text.matches("54 of 54 cases passed").count(), 8, "{text}");
+    assert_eq!(text.matches("54 of 54 cases passed").count(), 15, "{text}");
 }
 
 #[test]
@@ -21,7 +21,7 @@ fn the_sm_80_kernels_can_be_forced() {
         command
     };
     let text = exits(&mut forced("", "1"), 0, "sm_80 kernels");
-    assert_eq!(text.matches("skipped: it needs Hopper").count(), 3, "{text}");
+    assert_eq!(text.matches("skipped: it needs Hopper").count(), 4, "{text}");
     exits(&mut forced("--op fp8", "1"), 1, "unset LOWBIT_FORCE_SM80");
     exits(&mut forced("", "yes"), 1, "set it to 1");
 }

@@ -2,7 +2,7 @@ use crate::{exits, lowbit};
 
 #[test]
 fn every_format_passes_on_the_cpu() {
-    let text = exits(&mut lowbit("verify --device cpu --only blocks --seed 3"), 0, "ok: 175 cases");
+    let text = exits(&mut lowbit("verify --device cpu --only blocks --seed 3"), 0, "ok: 350 cases");
     for format in ["int4", "int8", "ternary", "fp8", "sparse"] {
         let passed = |line: &str| line.starts_with(&format!("{format} experts")) && line.contains("25 of 25");
         assert!(text.lines().any(passed), "{text}");
@@ -30,8 +30,8 @@ fn one_shape_shows_each_family_under_each_traffic_on_the_emulator() {
 #[test]
 fn a_card_without_fp8_skips_those_experts_and_runs_the_rest() {
     let mut command = lowbit("verify --m 2 --n 32 --k 64 --experts 3 --top-k 2");
-    let text = exits(command.env("LOWBIT_FORCE_SM80", "1"), 0, "ok: 125 cases");
-    assert_eq!(text.matches("skipped: it needs Hopper").count(), 2, "{text}");
+    let text = exits(command.env("LOWBIT_FORCE_SM80", "1"), 0, "ok: 275 cases");
+    assert_eq!(text.matches("skipped: it needs Hopper").count(), 3, "{text}");
 }
 
 #[test]

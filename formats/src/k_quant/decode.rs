@@ -21,7 +21,7 @@ impl Decode for KQuantWeights {
     fn decode_row(&self, row: usize, scratch: &mut [u8], out: &mut [f32]) {
         self.low.unpack_row(row, scratch);
         let (k, size, zero_point) =
-            (self.shape()[1], self.kind.sub_block() as usize, f32::from(self.zero_point()));
+            (self.shape()[1], self.kind().sub_block() as usize, f32::from(self.zero_point()));
         for (span, (codes, out)) in scratch[..k].chunks_mut(K_SPAN).zip(out.chunks_mut(K_SPAN)).enumerate() {
             codes.iter_mut().zip(self.high_bits(row, span)).for_each(|(code, high)| *code |= high << 4);
             for (at, (codes, out)) in codes.chunks(size).zip(out.chunks_mut(size)).enumerate() {

@@ -15,6 +15,9 @@ use crate::{Error, IntWeights, Result, buffer};
 /// The columns that one [`KScales`] serves. A GGUF block is four such spans, with the same d and m.
 pub const K_SPAN: usize = KQuant::RECORD_COLUMNS as usize;
 
+/// Those of 4, 5 and 6 bits.
+const KINDS: [KQuant; 3] = [KQuant::Q4, KQuant::Q5, KQuant::Q6];
+
 /// The scales of [`K_SPAN`] columns of a row.
 #[derive(Debug, Clone, Copy, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
@@ -46,7 +49,7 @@ impl KScales {
 /// ```
 #[derive(Debug, Clone, PartialEq)]
 pub struct KQuantWeights {
-    pub(crate) kind: KQuant,
+    pub(crate) bits: u32,
     /// Each code's lowest four bits, and any others.
     pub(crate) low: Codes,
     pub(crate) high: Option<Codes>,
@@ -82,7 +85,7 @@ impl KQuantWeights {
             codes.iter_mut().for_each(|code| *code = *code >> 4 & ((1 << kind.high_bits()) - 1));
         };
         let high = (bits > 4).then(|| Codes::from_rows(2, shape, fill_high)).transpose()?;
-        Ok(Self { kind, low, high, scales, bias: None })
+        Ok(Self { bits, low, high, scales, bias: None })
     }
 
     /// `[N, K]`.
@@ -92,7 +95,12 @@ impl KQuantWeights {
 
     /// 4, 5 or 6.
     pub fn bits(&self) -> u32 {
-        4 + self.kind.high_bits()
+        self.bits
+    }
+
+    #[inline]
+    fn kind(&self) -> KQuant {
+        KINDS[self.bits as usize - 4]
     }
 
     /// One q. Panics outside the matrix.
@@ -107,7 +115,7 @@ impl KQuantWeights {
 
     /// The same values and bias as int4 or int8 weights, which take more memory, but can be fused with other such.
     pub fn to_int(&self) -> Result<IntWeights> {
-        let ([n, k], size) = (self.shape(), self.kind.sub_block() as usize);
+        let ([n, k], size) = (self.shape(), self.kind().sub_block() as usize);
         let (bits, zero_point) = if self.high.is_some() { (8, self.zero_point()) } else { (4, 0) };
         let codes = Codes::from_rows(bits, [n, k], |row, codes| {
             codes.iter_mut().enumerate().for_each(|(column, code)| *code = self.code(row, column));
@@ -119,7 +127,7 @@ impl KQuantWeights {
         };
         let weights = IntWeights::new(codes, Groups::Size(size), table(0)?)?
             .with_zero_points(buffer::try_filled(zero_point, n * groups)?)?;
-        let zeros = self.kind.has_minimums().then(|| table(1)).transpose()?;
+        let zeros = self.kind().has_minimums().then(|| table(1)).transpose()?;
         Ok(IntWeights { zeros, bias: self.bias.as_deref().map(buffer::try_copied).transpose()?, ..weights })
     }
 
@@ -131,21 +139,22 @@ impl KQuantWeights {
 
     #[inline]
     fn zero_point(&self) -> u8 {
-        if self.kind.has_minimums() { 0 } else { 32 }
+        if self.kind().has_minimums() { 0 } else { 32 }
     }
 
     /// Those of a column's sub-block. f32 holds both exactly.
     #[inline]
     fn scale_and_addend(&self, row: usize, column: usize) -> [f32; 2] {
         let KScales { d, m, multiples } = self.spans(row)[column / K_SPAN];
-        let at = column % K_SPAN / self.kind.sub_block() as usize;
-        let minimum = if self.kind.has_minimums() { m.to_f32() * f32::from(multiples[2 + at]) } else { 0.0 };
+        let at = column % K_SPAN / self.kind().sub_block() as usize;
+        let minimum =
+            if self.kind().has_minimums() { m.to_f32() * f32::from(multiples[2 + at]) } else { 0.0 };
         [d.to_f32() * f32::from(multiples[at]), -minimum]
     }
 }
 
 fn kind_with(bits: u32) -> Result<KQuant> {
-    let kind = [KQuant::Q4, KQuant::Q5, KQuant::Q6].into_iter().find(|kind| 4 + kind.high_bits() == bits);
+    let kind = KINDS.into_iter().find(|kind| 4 + kind.high_bits() == bits);
     kind.ok_or_else(|| Error::Invalid(format!("K-quants have 4, 5 or 6 bits, and not {bits}")))
 }
 
@@ -169,7 +178,7 @@ fn check_scales(kind: KQuant, [n, k]: [usize; 2], scales: &[KScales]) -> Result<
 
 impl WeightFormat for KQuantWeights {
     fn describe(&self) -> Description<'_> {
-        let (name, format) = match self.kind {
+        let (name, format) = match self.kind() {
             KQuant::Q4 => ("q4_k", formats::Q4_K),
             KQuant::Q5 => ("q5_k", formats::Q5_K),
             KQuant::Q6 => ("q6_k", formats::Q6_K),

@@ -34,7 +34,7 @@ impl Pack for KQuantWeights {
     }
 
     fn write_records(&self, row: usize, place: u32, records: &mut [u8]) {
-        let (kind, format, factor) = (self.kind, self.describe().format, self.channel_scale(row).recip());
+        let (kind, format, factor) = (self.kind(), self.describe().format, self.channel_scale(row).recip());
         let places: [u32; K_SPAN] = std::array::from_fn(|column| kind.high_bit(format, place, column as u32));
         let records = records.chunks_exact_mut((TILE_ROWS * kind.row_bytes()) as usize);
         for (span, (record, &KScales { d, m, multiples })) in records.zip(self.spans(row)).enumerate() {

@@ -11,7 +11,7 @@ impl Reshape for KQuantWeights {
 
     fn slice(&self, window: &Window) -> Result<Self> {
         Ok(Self {
-            kind: self.kind,
+            bits: self.bits,
             low: window.codes(&self.low, &window.columns)?,
             high: self.high.as_ref().map(|high| window.codes(high, &window.columns)).transpose()?,
             scales: window.table(&self.scales, &covering(&window.columns, K_SPAN))?,
@@ -26,7 +26,7 @@ impl Reshape for KQuantWeights {
     fn fuse(_: [usize; 2], parts: &[&Self]) -> Result<Self> {
         let high = Vec::from_iter(parts.iter().filter_map(|part| part.high.as_ref()));
         Ok(Self {
-            kind: parts[0].kind,
+            bits: parts[0].bits,
             low: join_codes(parts, |part| &part.low)?,
             high: (!high.is_empty()).then(|| join_codes(&high, |codes| codes)).transpose()?,
             scales: join(parts, |part| &part.scales)?,

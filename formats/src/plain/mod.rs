@@ -120,7 +120,7 @@ impl WeightFormat for PlainWeights {
         match self.values {
             PlainValues::F16(_) | PlainValues::Bf16(_) => Ok(self),
             PlainValues::F32(_) => {
-                Err("they are f32 and not quantised. Round them to f16 or bf16, or quantise them")
+                Err("they are f32 and not quantised. Round them to f16 or bf16, or quantise them first")
             }
         }
     }

@@ -1,7 +1,5 @@
 //! What each format's stored fields mean.
 
-use lowbit_kernels::layout::KQuant;
-
 use super::numbers::{e2m1_value, e4m3_value};
 use super::scaled::{BLOCK, Scaled};
 use crate::{
@@ -214,11 +212,10 @@ impl Definition for KQuantWeights {
         let weight = |(column, low): (usize, u8)| {
             let q = f64::from(low + 16 * high.next().unwrap_or(0));
             let KScales { d, multiples, .. } = span_of(self, row, column);
-            match self.kind {
-                KQuant::Q4 | KQuant::Q5 => {
-                    f64::from(d) * f64::from(multiples[column / 32 % 2]) * q + self.addend(row, column)
-                }
-                KQuant::Q6 => f64::from(d) * f64::from(multiples[column / 16 % 4]) * (q - 32.0),
+            if self.bits == 6 {
+                f64::from(d) * f64::from(multiples[column / 16 % 4]) * (q - 32.0)
+            } else {
+                f64::from(d) * f64::from(multiples[column / 32 % 2]) * q + self.addend(row, column)
             }
         };
         Scaled::new(codes_in(&self.low, row).enumerate().map(weight), |_| 1.0)

@@ -54,6 +54,12 @@ fn a_faulty_block_is_caught_in_every_format() {
         };
         let ungated = SharedExpert::new(case.block.shared_expert().unwrap().expert().clone());
         let swapped = |expert: &Expert| [expert.up(), expert.gate(), expert.down()].map(Weights::clone);
+        // The least that the format lets a cut take off.
+        let end = match op {
+            Op::Q4K | Op::Q5K | Op::Q6K => 64,
+            Op::Mxfp4 => 32,
+            _ => 16,
+        };
         let faults = [
             ("one token's lost expert", rerouted(&|ids, _| ids[TOP_K] = -1)),
             ("one token's wrong expert", rerouted(&|ids, _| ids[TOP_K] ^= 1)),
@@ -62,12 +68,7 @@ fn a_faulty_block_is_caught_in_every_format() {
                 rerouted(&|_, weights| weights.chunks_mut(TOP_K).for_each(<[f32]>::reverse)),
             ),
             ("gate and up swapped", with_block(with_experts(&case, swapped))),
-            (
-                "a lost end of the inner width",
-                with_block(
-                    case.block.slice_width(0..SHAPE[2] - if op == Op::Mxfp4 { 32 } else { 16 }).unwrap(),
-                ),
-            ),
+            ("a lost end of the inner width", with_block(case.block.slice_width(0..SHAPE[2] - end).unwrap())),
             ("no gate on the shared expert", with_block(case.block.clone().with_shared(ungated).unwrap())),
             ("no norm", with_call(None, right.beta)),
             ("no residual", with_call(right.norm, 0.0)),

@@ -3,9 +3,11 @@
 use lowbit_formats::cases::{Case, Data, Op, Spec};
 use lowbit_formats::pack::{PADDING, Packed, pack};
 use lowbit_formats::quantize::{Granularity, Scheme, quantize};
-use lowbit_formats::{E4m3, Fp8Scales, Fp8Weights, Groups, IntWeights, PlainWeights, Weights, f16};
-use lowbit_kernels::catalog::formats::{FP8, INT4, INT8, MXFP4, NVFP4, SPARSE_FP8, TERNARY};
-use lowbit_kernels::layout::{Record, Scaling, e2m1_pair, gated_row, sparse_metadata_bit};
+use lowbit_formats::{E4m3, Fp8Scales, Fp8Weights, Groups, IntWeights, PlainWeights, Weights, bf16, f16};
+use lowbit_kernels::catalog::formats::{
+    FP8, FP8_A16, INT4, INT8, MXFP4, NVFP4, PLAIN_BF16, PLAIN_F16, SPARSE_FP8, TERNARY, W4A8, W8A8,
+};
+use lowbit_kernels::layout::{KQuant, Record, Scaling, e2m1_pair, gated_row, sparse_metadata_bit};
 use proptest::prelude::*;
 
 use crate::{assert_refused, seeded, specs};
@@ -14,16 +16,38 @@ fn field(step: &[u8], bit: u32, bits: u32) -> u8 {
     step[bit as usize / 8] >> (bit % 8) & (u8::MAX >> (8 - bits))
 }
 
+/// A K-quant's scale and addend. Its code's high bits count as a zero point.
+fn k_quant_entry(packed: &Packed, kind: KQuant, record: &[u8], [row, column]: [u32; 2]) -> (f64, f64, f64) {
+    let at = |index: u32, offset: u32| &record[(kind.row_field(index, row) + offset) as usize..];
+    let short = |index, offset| u16::from_le_bytes(at(index, offset)[..2].try_into().unwrap());
+    let half = |index, offset| f64::from(f16::from_bits(short(index, offset)));
+    let high = match kind.high_bits() {
+        0 => 0.0,
+        bits => f64::from(field(record, kind.high_bit(packed.format, row, column), bits)),
+    };
+    let block = column / kind.sub_block();
+    if kind == KQuant::Q6 {
+        let s = f64::from(at(0, block / 2 * 4 + block % 2)[0]) - 128.0;
+        return (half(1, 0) * s, 0.0, 32.0 - 16.0 * high);
+    }
+    let s = short(1, 0) >> (6 * block) & 63;
+    let t = (short(1, 0) >> (12 + 2 * block) & 3) << 4 | u16::from(field(at(2, 0), 4 * block, 4));
+    (half(0, 0) * f64::from(s), -half(0, 4) * f64::from(t), -16.0 * high)
+}
+
 /// The scale, addend and zero point of a weight. `row` counts through all experts.
 fn entry(packed: &Packed, row: u32, column: u32) -> (f64, f64, f64) {
     let (record, slot) = (packed.record, Record::slot(row % 64));
     let middle = f64::from(1 << (packed.format.coding.bits - 1));
-    if record.float_bytes == 0 {
+    if record.float_bytes == 0 || packed.format.scaling == Scaling::Channels {
         return (1.0, 0.0, middle);
     }
     let groups = record.groups(packed.steps * packed.format.step_k());
     let bytes =
         &packed.records[((row / 64 * groups + (column >> record.group_shift)) * record.bytes()) as usize..];
+    if let Scaling::SubBlocks(kind) = packed.format.scaling {
+        return k_quant_entry(packed, kind, bytes, [row % 64, column % KQuant::RECORD_COLUMNS]);
+    }
     if packed.format.scaling == Scaling::BlockPairs {
         let byte = bytes[(2 * slot + (column >> (record.group_shift - 1)) % 2) as usize];
         let mx = 2f64.powi(i32::from(byte) - 253);
@@ -51,9 +75,14 @@ fn weight(packed: &Packed, row: u32, column: u32) -> f64 {
         [((row / 64 * packed.steps + column / format.step_k()) * format.step_bytes()) as usize..];
     let code = |c| field(step, format.bit(r, c), format.coding.bits);
     let e4m3 = |c| f64::from(E4m3::from_bits(code(c)).to_f32());
+    let two_bytes = || step[format.bit(r, c) as usize / 8..][..2].try_into().unwrap();
     let (scale, addend, zero_point) = entry(packed, row, column);
     let value = match format {
-        INT4 | INT8 => f64::from(code(c)) - zero_point,
+        INT4 | INT8 | W4A8 => f64::from(code(c)) - zero_point,
+        _ if matches!(format.scaling, Scaling::SubBlocks(_)) => f64::from(code(c)) - zero_point,
+        W8A8 => f64::from(code(c) as i8),
+        PLAIN_F16 => f16::from_le_bytes(two_bytes()).into(),
+        PLAIN_BF16 => bf16::from_le_bytes(two_bytes()).into(),
         MXFP4 | NVFP4 => {
             let bit = format.bit(r, c);
             let word = u32::from_le_bytes(step[bit as usize / 32 * 4..][..4].try_into().unwrap());
@@ -61,7 +90,7 @@ fn weight(packed: &Packed, row: u32, column: u32) -> f64 {
             f64::from(f32::from_bits(bits)) * 2f64.powi(126)
         }
         TERNARY => [0.0, 1.0, -2.0, -1.0][usize::from(code(c))],
-        FP8 => e4m3(c),
+        FP8 | FP8_A16 => e4m3(c),
         SPARSE_FP8 => {
             let nibble = u32::from(field(step, sparse_metadata_bit(r, c / 4 * 4), 4));
             assert!([4, 8, 9, 12, 13, 14].contains(&nibble), "invalid metadata {nibble}");
@@ -175,7 +204,7 @@ fn scales_are_uniform_only_if_two_row_tiles_share_them() {
 }
 
 #[test]
-fn plain_weights_are_refused() {
+fn f32_weights_are_refused() {
     assert_refused(
         pack(&[PlainWeights::new([1, 1], vec![1f32]).unwrap().into()], None),
         "quantise them first",

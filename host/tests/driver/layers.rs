@@ -116,8 +116,8 @@ fn prepare_compiles_the_planners_choices_and_no_other_product() {
         let kernel = |m| layer.describe(m).unwrap().split(' ').next().unwrap().to_owned();
         let chosen: BTreeSet<String> = (1..=4096).map(kernel).collect();
         assert!(!chosen.contains("ternary_256"), "so small a layer is spread over more SMs: {chosen:?}");
-        // The three prologues come on top.
-        assert_eq!(mock::calls(c"cuLibraryLoad"), chosen.len() + 3, "{chosen:?}");
+        // The three prologues and the lookup come on top.
+        assert_eq!(mock::calls(c"cuLibraryLoad"), chosen.len() + 4, "{chosen:?}");
     });
 }
 
