@@ -46,12 +46,13 @@ impl StepRecord {
     #[inline(always)]
     pub fn half(self, kind: KQuant, half: u32) -> Self {
         let own = |[first, second]: [u32; 2]| [if half == 0 { first } else { second }, 0];
+        // Left free, all that follows from d and m is kept for the other half, and spills.
+        let d = arch::pin(self.units[0]);
         if kind.has_minimums() {
-            // Left free, all that follows from these is kept for the other half, and spills.
-            let units = [arch::pin(self.units[0]), arch::pin(self.units[1])];
+            let units = [d, arch::pin(self.units[1])];
             StepRecord { high: [self.high[0] >> (4 * half), 0], units, first: half, ..self }
         } else {
-            StepRecord { high: own(self.high), multiples: own(self.multiples), ..self }
+            StepRecord { high: own(self.high), units: [d, 0], multiples: own(self.multiples), first: 0 }
         }
     }
 
