@@ -49,6 +49,13 @@ impl Buffer {
         }
     }
 
+    /// Says that any stream may use it from now on, so that freeing it has to wait for them all.
+    pub fn share(&self) {
+        if let Self::Gpu(allocation) = self {
+            allocation.share();
+        }
+    }
+
     pub fn bytes(&self) -> usize {
         match self {
             Self::Host(memory) => memory.bytes,

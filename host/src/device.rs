@@ -104,8 +104,15 @@ impl Device {
         self.processor.runs(FP8)
     }
 
-    /// The card's unallocated memory, in bytes; `None` for the CPU.
+    /// Frees the memory of dropped results, which the card's streams keep for later ones. lowbit does so itself when it runs out
+    /// of memory, so this is for another library's sake. If there is any, it waits for the work that lowbit has queued.
+    pub fn release_memory(&self) {
+        self.gpu().inspect(|gpu| gpu.release_spares());
+    }
+
+    /// The card's unallocated memory after [`Self::release_memory`], in bytes; `None` for the CPU.
     pub fn free_bytes(&self) -> Result<Option<usize>> {
+        self.release_memory();
         self.gpu().map_or(Ok(None), Gpu::free_bytes)
     }
 

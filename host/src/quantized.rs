@@ -5,10 +5,10 @@
 use lowbit_formats::{ActivationScaling, E4m3, Element, Half};
 
 use crate::backend::XScaling;
-use crate::buffer::Buffer;
 use crate::error::{Result, ensure};
 use crate::launch::{Quantize, ScalesAt, quantize_on};
-use crate::tensor::Tensor;
+use crate::stream::Stream;
+use crate::tensor::{Tensor, Untyped};
 
 /// int8 or e4m3 activations with their f32 scales, on a device.
 ///
@@ -45,7 +45,7 @@ impl<T: Element> Quantized<T> {
     }
 
     pub(crate) fn scales_at(&self) -> ScalesAt {
-        self.scaling.at(self.scales.address())
+        self.scaling.at(self.scales.untyped.address())
     }
 }
 
@@ -76,10 +76,12 @@ impl<T: Half> Tensor<T> {
 
     fn quantize<Q: Element>(&self, scaling: ActivationScaling) -> Result<Quantized<Q>> {
         let (stream, [m, k]) = (self.stream(), self.untyped.matrix_shape());
-        let values = Tensor::<Q>::allocate(stream, self.shape(), Buffer::new)?;
-        let scales = stream.zeros(XScaling::of(Some(scaling))?.shape([m, k]))?;
-        let launch =
-            Quantize::new([m, k], self.operand(), values.operand(), scales.address(), scaling, stream.raw());
+        let values = Tensor::<Q>::allocate(stream, self.shape(), Stream::result)?;
+        // With no values, nothing writes a scale.
+        let allocator = if m * k == 0 { Stream::zeroed_result } else { Stream::result };
+        let scales = Tensor::allocate(stream, &XScaling::of(Some(scaling))?.shape([m, k]), allocator)?;
+        let [from, to] = [&self.untyped, &values.untyped].map(Untyped::operand);
+        let launch = Quantize::new([m, k], from, to, scales.untyped.address(), scaling, stream.raw());
         // SAFETY: the outputs are new and of these shapes, and they and x belong to the stream.
         stream.run(0, |_| unsafe { quantize_on(stream.gpu(), &launch) })?;
         Quantized::new(values, scales, scaling)

@@ -15,7 +15,7 @@ pub struct Stream(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
-    card: Option<(Gpu, GpuStream)>,
+    card: Option<(Gpu, Arc<GpuStream>)>,
     /// Serves every layer that runs here through the safe API, and only grows.
     workspace: Mutex<Option<Buffer>>,
 }
@@ -33,7 +33,8 @@ impl Stream {
     }
 
     pub(crate) fn on_gpu(gpu: &Gpu) -> Result<Self> {
-        Ok(Self(Arc::new(Shared { card: Some((gpu.clone(), gpu.stream()?)), workspace: Mutex::default() })))
+        let card = Some((gpu.clone(), Arc::new(gpu.stream()?)));
+        Ok(Self(Arc::new(Shared { card, workspace: Mutex::default() })))
     }
 
     /// Waits for all queued work, and reports a kernel's failure.
@@ -84,6 +85,23 @@ impl Stream {
             "{what} and x belong to different streams; move one with `Tensor::move_to`"
         );
         Ok(())
+    }
+
+    /// Memory for what the next call here writes. It may be an earlier result's, which queued work still uses.
+    pub(crate) fn result(&self, bytes: usize) -> Result<Buffer> {
+        match &self.0.card {
+            Some((gpu, stream)) => gpu.allocate_in_order(stream, bytes).map(Buffer::Gpu),
+            None => Buffer::new(None, bytes),
+        }
+    }
+
+    /// The same, for a call that may leave a part unwritten.
+    pub(crate) fn zeroed_result(&self, bytes: usize) -> Result<Buffer> {
+        let buffer = self.result(bytes)?;
+        if let (Buffer::Gpu(allocation), Some((_, stream))) = (&buffer, &self.0.card) {
+            self.run(0, |_| allocation.clear_in_order(stream))?;
+        }
+        Ok(buffer)
     }
 
     fn workspace(&self) -> MutexGuard<'_, Option<Buffer>> {

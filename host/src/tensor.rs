@@ -13,7 +13,9 @@ use crate::stream::Stream;
 
 /// A dense row-major array on a device. A layer sees `[..., K]` as a matrix whose rows are the leading axes.
 ///
-/// It may be dropped at any time: that waits for the work that lowbit has queued.
+/// It may be dropped at any time. The memory of a call's result then goes back to its stream, for later results, and
+/// nothing waits. Any other tensor waits for the work that lowbit has queued, as does a result that has changed streams or
+/// has given its address.
 #[derive(Debug)]
 pub struct Tensor<T> {
     pub(crate) untyped: Untyped,
@@ -33,14 +35,15 @@ impl Stream {
     /// Copies row-major values to a new tensor.
     pub fn upload<T: Element>(&self, values: &[T], shape: impl AsRef<[usize]>) -> Result<Tensor<T>> {
         check_fills(values, shape.as_ref())?;
-        let mut tensor = Tensor::allocate(self, shape.as_ref(), Buffer::new)?;
+        let mut tensor =
+            Tensor::allocate(self, shape.as_ref(), |stream, bytes| Buffer::new(stream.gpu(), bytes))?;
         tensor.untyped.buffer.write(bytemuck::cast_slice(values))?;
         Ok(tensor)
     }
 
     /// A new tensor of zeros.
     pub fn zeros<T: Element>(&self, shape: impl AsRef<[usize]>) -> Result<Tensor<T>> {
-        Tensor::allocate(self, shape.as_ref(), Buffer::zeroed)
+        Tensor::allocate(self, shape.as_ref(), |stream, bytes| Buffer::zeroed(stream.gpu(), bytes))
     }
 }
 
@@ -48,9 +51,9 @@ impl<T: Element> Tensor<T> {
     pub(crate) fn allocate(
         stream: &Stream,
         shape: &[usize],
-        allocator: fn(Option<&Gpu>, usize) -> Result<Buffer>,
+        allocator: fn(&Stream, usize) -> Result<Buffer>,
     ) -> Result<Self> {
-        let buffer = allocator(stream.gpu(), element_count::<T>(shape)? * size_of::<T>())?;
+        let buffer = allocator(stream, element_count::<T>(shape)? * size_of::<T>())?;
         let untyped = Untyped { buffer, dtype: T::DTYPE, shape: shape.to_vec(), stream: stream.clone() };
         Ok(Self { untyped, element: PhantomData })
     }
@@ -81,17 +84,20 @@ impl<T: Element> Tensor<T> {
     pub fn move_to(&mut self, stream: &Stream) -> Result<()> {
         self.stream().check_device("the tensor", stream.gpu())?;
         self.stream().synchronize()?;
+        self.untyped.buffer.share();
         self.untyped.stream = stream.clone();
         Ok(())
     }
 
     /// The first element's device address, a multiple of 256, for the [launch API](crate::launch).
     pub fn address(&self) -> u64 {
+        self.untyped.buffer.share();
         self.untyped.address()
     }
 
     /// The tensor as a matrix of the [launch API](crate::launch).
     pub fn operand(&self) -> Operand {
+        self.untyped.buffer.share();
         self.untyped.operand()
     }
 }

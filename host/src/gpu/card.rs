@@ -164,6 +164,16 @@ pub(super) trait Card: Send + Sync {
     fn allocate(&self, bytes: usize) -> Result<u64>;
     /// First waits for all the work that [`Self::note`] has noted.
     fn free(&self, address: u64);
+    /// Memory that only this stream of our own will use, and which its earlier work may be using still.
+    fn allocate_in_order(&self, _stream: RawStream, bytes: usize) -> Result<u64> {
+        self.allocate(bytes)
+    }
+    /// Takes such memory back, and need not wait.
+    fn free_in_order(&self, _stream: RawStream, address: u64, _bytes: usize) {
+        self.free(address);
+    }
+    /// Frees whatever that has kept.
+    fn release_spares(&self) {}
     fn free_bytes(&self) -> Result<Option<usize>>;
     /// Only the emulator has a use for this.
     fn mark_immutable(&self, _address: u64) -> Result<()> {
@@ -173,6 +183,8 @@ pub(super) trait Card: Send + Sync {
     fn write(&self, address: u64, bytes: &[u8]) -> Result<()>;
     fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()>;
     fn fill(&self, address: u64, bytes: usize, value: u8) -> Result<()>;
+    /// Queues the writing of zeros on a stream that has been entered.
+    fn clear_in_order(&self, stream: RawStream, address: u64, bytes: usize) -> Result<()>;
 
     fn kernel(&self, entry: &str) -> Result<Kernel>;
     /// Loads several kernels, sooner than one after another.

@@ -174,6 +174,10 @@ impl Card for EmulatedCard {
         Ok(self.card.fill(address, bytes, value)?)
     }
 
+    fn clear_in_order(&self, _: RawStream, address: u64, bytes: usize) -> Result<()> {
+        self.fill(address, bytes, 0)
+    }
+
     fn kernel(&self, entry: &str) -> Result<Kernel> {
         let handle = entry_point(entry)? as usize;
         Ok(Kernel { name: intern(entry), handle })

@@ -1,9 +1,14 @@
 //! Device memory.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use super::handle::Gpu;
+use super::stream::GpuStream;
 use crate::error::{Result, ensure};
 
-/// Device memory, at a multiple of 256 bytes. Dropping it waits for the launches that lowbit has queued.
+/// Device memory, at a multiple of 256 bytes. Dropping it waits for the launches that lowbit has queued,
+/// unless only one stream has used it, which then gets it back.
 ///
 /// Its copies have finished when they return, and are ordered with no stream: synchronise any that uses it first.
 #[derive(Debug)]
@@ -11,13 +16,29 @@ pub struct Allocation {
     gpu: Gpu,
     address: u64,
     bytes: usize,
+    /// The stream in whose order it was allocated.
+    home: Option<Arc<GpuStream>>,
+    /// Whether another may have used it.
+    shared: AtomicBool,
 }
 
 impl Gpu {
     /// Memory with unspecified contents. With no bytes, its address is 0.
     pub fn allocate(&self, bytes: usize) -> Result<Allocation> {
         let address = if bytes == 0 { 0 } else { self.card.allocate(bytes)? };
-        Ok(Allocation { gpu: self.clone(), address, bytes })
+        Ok(Allocation { gpu: self.clone(), address, bytes, home: None, shared: AtomicBool::new(true) })
+    }
+
+    /// Memory that only work queued on `stream` from now on may use, until that has been waited for.
+    pub(crate) fn allocate_in_order(&self, stream: &Arc<GpuStream>, bytes: usize) -> Result<Allocation> {
+        let address = if bytes == 0 { 0 } else { self.card.allocate_in_order(stream.raw(), bytes)? };
+        let home = Some(Arc::clone(stream));
+        Ok(Allocation { gpu: self.clone(), address, bytes, home, shared: AtomicBool::new(false) })
+    }
+
+    /// Frees the memory that streams have got back and not used again.
+    pub fn release_spares(&self) {
+        self.card.release_spares();
     }
 
     /// Memory that holds a copy of `values`, ready for any stream.
@@ -72,6 +93,21 @@ impl Allocation {
         self.range(0, self.bytes)?.map_or(Ok(()), |address| self.gpu.card.fill(address, self.bytes, value))
     }
 
+    /// Queues the writing of zeros.
+    pub(crate) fn clear_in_order(&self, stream: &GpuStream) -> Result<()> {
+        let Some(address) = self.range(0, self.bytes)? else { return Ok(()) };
+        let stream = stream.raw();
+        // SAFETY: a borrowed stream is live.
+        unsafe {
+            self.gpu.queue(stream, false, |_| self.gpu.card.clear_in_order(stream, address, self.bytes))
+        }
+    }
+
+    /// Says that any stream may use it from now on.
+    pub(crate) fn share(&self) {
+        self.shared.store(true, Ordering::Relaxed);
+    }
+
     /// The address of a range inside the allocation, unless the range is empty.
     fn range(&self, offset: usize, bytes: usize) -> Result<Option<u64>> {
         ensure!(
@@ -85,8 +121,14 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if self.bytes > 0 {
-            self.gpu.card.free(self.address);
+        if self.bytes == 0 {
+            return;
+        }
+        match &self.home {
+            Some(home) if !*self.shared.get_mut() => {
+                self.gpu.card.free_in_order(home.raw(), self.address, self.bytes);
+            }
+            _ => self.gpu.card.free(self.address),
         }
     }
 }

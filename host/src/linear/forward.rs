@@ -4,9 +4,9 @@ use lowbit_formats::{Float, Half};
 
 use super::input::Input;
 use super::layer::Linear;
-use crate::buffer::Buffer;
 use crate::error::{Result, ensure};
 use crate::launch::{Launch, Routing};
+use crate::stream::Stream;
 use crate::tensor::{Tensor, Untyped};
 
 impl Linear {
@@ -21,13 +21,13 @@ impl Linear {
     pub fn forward_as<'a, Y: Float>(&self, input: impl Into<Input<'a>>) -> Result<Tensor<Y>> {
         let input = input.into();
         self.check_x(input.x)?;
-        let allocator = if input.routing.is_some() { Buffer::zeroed } else { Buffer::new };
+        let allocator = if input.routing.is_some() { Stream::zeroed_result } else { Stream::result };
         let mut y = Tensor::allocate(&input.x.stream, &input.x.shape_with_columns(self.n()), allocator)?;
         self.forward_into(input, &mut y)?;
         Ok(y)
     }
 
-    /// As [`Self::forward_as`], into a tensor that exists, which saves a GPU's slow allocation.
+    /// As [`Self::forward_as`], into a tensor that exists.
     /// Rows that belong to no expert are left as they were.
     pub fn forward_into<'a, Y: Float>(&self, input: impl Into<Input<'a>>, y: &mut Tensor<Y>) -> Result<()> {
         let Input { x, x_scales, c, routing } = input.into();
@@ -40,11 +40,11 @@ impl Linear {
             x_scales,
             c: c.map(Untyped::operand),
             routing: routing.map(|(_, routing)| routing),
-            ..Launch::new(m, x.operand(), y.operand(), x.stream.raw())
+            ..Launch::new(m, x.operand(), y.untyped.operand(), x.stream.raw())
         };
         let bytes = self.workspace_bytes(m)?;
         // SAFETY: every tensor has its shape and belongs to x's stream, as does the workspace, and y is borrowed
-        // mutably. Freeing any of them, or the weights, waits for the work.
+        // mutably. None of them, nor the weights, is freed or used again before the work ends.
         x.stream.run(bytes, |workspace| unsafe { self.launch(&launch.workspace(workspace, bytes)) })
     }
 

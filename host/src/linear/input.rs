@@ -42,13 +42,13 @@ impl<'a> Input<'a> {
     /// Routes packed rows: expert `e` takes those from `sums[e]` up to `sums[e + 1]`.
     #[must_use]
     pub fn prefix_sums(self, sums: &'a Tensor<i32>) -> Self {
-        Self { routing: Some((&sums.untyped, Routing::PrefixSums(sums.address()))), ..self }
+        Self { routing: Some((&sums.untyped, Routing::PrefixSums(sums.untyped.address()))), ..self }
     }
 
     /// Routes a padded `[E, P, K]`: expert `e` takes its first `counts[e]` rows.
     #[must_use]
     pub fn counts(self, counts: &'a Tensor<i32>) -> Self {
-        Self { routing: Some((&counts.untyped, Routing::Counts(counts.address()))), ..self }
+        Self { routing: Some((&counts.untyped, Routing::Counts(counts.untyped.address()))), ..self }
     }
 }
 

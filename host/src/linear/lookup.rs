@@ -4,7 +4,6 @@ use lowbit_formats::op::Ids;
 use lowbit_formats::{DType, ExpertId, Float};
 
 use super::layer::Linear;
-use crate::buffer::Buffer;
 use crate::error::Result;
 use crate::launch::Lookup;
 use crate::stream::Stream;
@@ -50,9 +49,9 @@ impl Linear {
         shape: &[usize],
         ids: Option<(u64, DType)>,
     ) -> Result<Tensor<Y>> {
-        let y = Tensor::allocate(stream, &[shape, &[self.k()]].concat(), Buffer::new)?;
-        let lookup = Lookup { ids, ..Lookup::new(shape.iter().product(), y.operand(), stream.raw()) };
-        // SAFETY: y and the ids have these shapes and belong to the stream. Freeing them, or the weights, waits for the work.
+        let y = Tensor::allocate(stream, &[shape, &[self.k()]].concat(), Stream::result)?;
+        let lookup = Lookup { ids, ..Lookup::new(shape.iter().product(), y.untyped.operand(), stream.raw()) };
+        // SAFETY: y and the ids have these shapes and belong to the stream. None, nor the weights, is freed or used again before the work ends.
         stream.run(0, |_| unsafe { self.launch_lookup(&lookup) })?;
         Ok(y)
     }

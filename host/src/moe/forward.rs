@@ -4,9 +4,9 @@ use lowbit_formats::op::Ids;
 use lowbit_formats::{DType, ExpertId, Float, Half};
 
 use super::block::Moe;
-use crate::buffer::Buffer;
 use crate::error::Result;
 use crate::launch::{ChoicesAt, MoeLaunch};
+use crate::stream::Stream;
 use crate::tensor::{Tensor, Untyped};
 
 /// x, with whatever else a call of a [`Moe`] needs. A plain `&Tensor` converts to one.
@@ -66,12 +66,12 @@ impl Moe {
     pub fn forward_as<'a, Y: Float>(&self, input: impl Into<MoeInput<'a>>) -> Result<Tensor<Y>> {
         let input = input.into();
         self.check_x(input.x)?;
-        let mut y = Tensor::allocate(&input.x.stream, &input.x.shape, Buffer::new)?;
+        let mut y = Tensor::allocate(&input.x.stream, &input.x.shape, Stream::result)?;
         self.forward_into(input, &mut y)?;
         Ok(y)
     }
 
-    /// As [`Self::forward_as`], into a tensor that exists, which saves a GPU's slow allocation.
+    /// As [`Self::forward_as`], into a tensor that exists.
     pub fn forward_into<'a, Y: Float>(
         &self,
         input: impl Into<MoeInput<'a>>,
@@ -84,11 +84,11 @@ impl Moe {
         let launch = MoeLaunch {
             c: c.map(Untyped::operand),
             choices: choices.map(|(ids, weights)| self.check_choices(ids, weights, x)).transpose()?,
-            ..MoeLaunch::new(m, x.operand(), y.operand(), x.stream.raw())
+            ..MoeLaunch::new(m, x.operand(), y.untyped.operand(), x.stream.raw())
         };
         let bytes = self.workspace_bytes(m, self.contract.top_k_of(&launch)?)?;
         // SAFETY: every tensor has its shape and belongs to x's stream, as does the workspace, and y is borrowed
-        // mutably. Freeing any of them, or the weights, waits for the work.
+        // mutably. None of them, nor the weights, is freed or used again before the work ends.
         x.stream.run(bytes, |workspace| unsafe { self.launch(&launch.workspace(workspace, bytes)) })
     }
 
@@ -107,6 +107,6 @@ impl Moe {
             DType::U32 => check(Ids::U32(&ids.download()?)),
             _ => check(Ids::I32(&ids.download()?)),
         };
-        checked.map(|()| ChoicesAt::new(ids.address(), ids.dtype, weights.address(), top_k))
+        checked.map(|()| ChoicesAt::new(ids.address(), ids.dtype, weights.untyped.address(), top_k))
     }
 }

@@ -8,6 +8,7 @@ mod compiled;
 mod layers;
 mod mock;
 mod neighbours;
+mod results;
 
 use std::time::Duration;
 

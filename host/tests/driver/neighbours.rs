@@ -17,6 +17,7 @@ fn building_and_dropping_leave_another_threads_capture_whole() {
         let y = layer.forward(&device.zeros::<lowbit::bf16>([2, 512]).unwrap()).unwrap();
         y.to_vec().unwrap();
         drop((layer, y));
+        device.release_memory();
         assert_eq!(
             mock::calls(c"cuMemFree"),
             mock::calls(c"cuMemAlloc") - 1,

@@ -13,6 +13,7 @@ use super::discover::discover;
 use super::driver::{Driver, call};
 use super::in_flight::InFlight;
 use super::modules::{self, Modules};
+use super::spares::Spares;
 use crate::error::{Error, Result};
 use crate::gpu::card::{Card, CardFacts, Entered, Handle, Kernel, LaunchConfig, RawStream, TensorMapSpec};
 
@@ -22,6 +23,7 @@ pub struct CudaCard {
     facts: CardFacts,
     modules: Modules,
     in_flight: InFlight,
+    spares: Spares,
     /// Copies use this, because the default stream would wait for the application's work and break its captures.
     copies: RawStream,
 }
@@ -48,6 +50,7 @@ impl CudaCard {
             facts,
             modules: Modules::new(),
             in_flight: InFlight::default(),
+            spares: Spares::default(),
             copies: RawStream::DEFAULT,
         };
         card.in_flight.reserve(&card.context)?;
@@ -59,6 +62,20 @@ impl CudaCard {
     fn copy(&self, queue: impl FnOnce(CUstream) -> Result<()>) -> Result<()> {
         self.context.beside_captures(|| queue(stream_of(self.copies)))?;
         self.synchronize(self.copies)
+    }
+
+    fn free_spares(&self, only: Option<RawStream>) {
+        self.spares.take_all(only).into_iter().for_each(|address| self.free(address));
+    }
+
+    /// `None` if there is no room.
+    fn try_allocate(&self, bytes: usize) -> Result<Option<u64>> {
+        let mut address = 0;
+        // SAFETY: it writes one address.
+        match unsafe { cu!(self.context, cuMemAlloc_v2(&mut address, bytes)) } {
+            Err(Error::Cuda { code: abi::ERROR_OUT_OF_MEMORY, .. }) => Ok(None),
+            result => result.map(|()| Some(address)),
+        }
     }
 }
 
@@ -82,14 +99,26 @@ impl Card for CudaCard {
     }
 
     fn allocate(&self, bytes: usize) -> Result<u64> {
-        let mut address = 0;
-        // SAFETY: it writes one address.
-        match unsafe { cu!(self.context, cuMemAlloc_v2(&mut address, bytes)) } {
-            Err(Error::Cuda { code: abi::ERROR_OUT_OF_MEMORY, .. }) => {
-                Err(Error::OutOfMemory { requested: bytes, free: self.free_bytes()? })
-            }
-            result => result.map(|()| address),
+        if let Some(address) = self.try_allocate(bytes)? {
+            return Ok(address);
         }
+        self.release_spares();
+        match self.try_allocate(bytes)? {
+            Some(address) => Ok(address),
+            None => Err(Error::OutOfMemory { requested: bytes, free: self.free_bytes()? }),
+        }
+    }
+
+    fn allocate_in_order(&self, stream: RawStream, bytes: usize) -> Result<u64> {
+        self.spares.take(stream, bytes).map_or_else(|| self.allocate(Spares::block_bytes(bytes)), Ok)
+    }
+
+    fn free_in_order(&self, stream: RawStream, address: u64, bytes: usize) {
+        self.spares.keep(stream, bytes, address);
+    }
+
+    fn release_spares(&self) {
+        self.free_spares(None);
     }
 
     fn free(&self, address: u64) {
@@ -132,6 +161,11 @@ impl Card for CudaCard {
         self.copy(|stream| unsafe {
             call!(self.context.driver, cuMemsetD8Async(address, value, bytes, stream))
         })
+    }
+
+    fn clear_in_order(&self, stream: RawStream, address: u64, bytes: usize) -> Result<()> {
+        // SAFETY: it touches no host memory.
+        unsafe { call!(self.context.driver, cuMemsetD8Async(address, 0, bytes, stream_of(stream))) }
     }
 
     fn kernel(&self, entry: &str) -> Result<Kernel> {
@@ -226,6 +260,7 @@ impl Card for CudaCard {
     }
 
     fn destroy_stream(&self, stream: RawStream) {
+        self.free_spares(Some(stream));
         // SAFETY: the stream is live; the driver lets its work finish.
         let _ = unsafe { cu!(self.context, cuStreamDestroy_v2(stream_of(stream))) };
     }

@@ -8,5 +8,6 @@ mod driver;
 mod forward;
 mod in_flight;
 mod modules;
+mod spares;
 
 pub use card::CudaCard;
