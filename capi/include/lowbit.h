@@ -530,6 +530,16 @@ LowbitStatus lowbit_device_describe(const LowbitDevice *device, char *out, size_
 // Frees the handle. Its layers stay usable.
 void lowbit_device_free(LowbitDevice *device);
 
+// Makes a layer that shares the packed weights, any norm and the settings of `layer`. If `invariant`, a token's bits depend only
+// on that token and the weights: not on M, its place or the tuner. It refuses x that the layer scales by tensor.
+// `lowbit_layer_with_options` keeps this setting.
+LowbitStatus lowbit_layer_batch_invariant(const LowbitLayer *layer,
+                                          bool invariant,
+                                          LowbitLayer **out);
+
+// The same for an expert block.
+LowbitStatus lowbit_moe_batch_invariant(const LowbitMoe *block, bool invariant, LowbitMoe **out);
+
 // The settings with which a layer starts.
 LowbitOptions lowbit_options_default(void);
 
@@ -562,6 +572,12 @@ LowbitStatus lowbit_layer_rms_norm(LowbitLayer *layer,
                                    size_t length,
                                    float epsilon,
                                    bool one_plus);
+
+// Makes a layer that shares the packed int4 weights, any norm and the settings of `layer`, and rounds x to e4m3 in calls of at
+// least `tokens`. That needs Hopper or the CPU, and adds an error of about 3% of y's norm.
+LowbitStatus lowbit_layer_fp8_prompts(const LowbitLayer *layer,
+                                      size_t tokens,
+                                      LowbitLayer **out);
 
 // Gives the layer's sizes.
 LowbitStatus lowbit_layer_sizes(const LowbitLayer *layer, LowbitLayerSizes *out);

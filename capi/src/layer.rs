@@ -175,11 +175,19 @@ pub unsafe extern "C" fn lowbit_layer_with_options(
     out: *mut *mut LowbitLayer,
 ) -> LowbitStatus {
     // SAFETY: the crate's rule.
-    unsafe { create(out, || borrow("options", options)?.apply(&borrow("layer", layer)?.0).map(LowbitLayer)) }
+    unsafe { create(out, || borrow("options", options)?.apply(&borrow("layer", layer)?.0)) }
+}
+
+impl LowbitLayer {
+    /// Refuses bad settings here, and not at the first launch.
+    pub(crate) fn checked(layer: Linear) -> Result<Self> {
+        layer.workspace_bytes(0)?;
+        Ok(Self(layer))
+    }
 }
 
 impl LowbitOptions {
-    fn apply(&self, layer: &Linear) -> Result<Linear> {
+    fn apply(&self, layer: &Linear) -> Result<LowbitLayer> {
         let layer = layer.clone().alpha(self.alpha).beta(self.beta).out_scale(self.out_scale);
         let layer =
             layer.accumulation(accumulation(self.fast_accumulation)).dependent_launch(self.dependent_launch);
@@ -188,9 +196,7 @@ impl LowbitOptions {
             LOWBIT_SCALING_NONE => layer,
             scaling => layer.activation_scaling(activation_scaling(scaling, self.static_scale)?),
         };
-        // Refuses bad settings here, and not at the first launch.
-        layer.workspace_bytes(0)?;
-        Ok(layer)
+        LowbitLayer::checked(layer)
     }
 }
 
@@ -215,6 +221,18 @@ pub unsafe extern "C" fn lowbit_layer_rms_norm(
         layer.0 = with_norm(layer.0.clone(), weight, epsilon)?;
         Ok(())
     })
+}
+
+/// Makes a layer that shares the packed int4 weights, any norm and the settings of `layer`, and rounds x to e4m3 in calls of at
+/// least `tokens`. That needs Hopper or the CPU, and adds an error of about 3% of y's norm.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lowbit_layer_fp8_prompts(
+    layer: *const LowbitLayer,
+    tokens: usize,
+    out: *mut *mut LowbitLayer,
+) -> LowbitStatus {
+    // SAFETY: the crate's rule.
+    unsafe { create(out, || LowbitLayer::checked(borrow("layer", layer)?.0.clone().fp8_prompts(tokens)?)) }
 }
 
 /// Gives the layer's sizes.

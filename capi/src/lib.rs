@@ -11,6 +11,7 @@ mod device;
 mod fp4_tests;
 #[cfg(target_pointer_width = "64")]
 mod frozen;
+mod invariant;
 mod layer;
 mod lookup;
 mod moe;

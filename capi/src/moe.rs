@@ -14,7 +14,7 @@ use crate::status::{LowbitStatus, guard};
 
 /// An expert block on a device, with settings. It gives `y = sum_i w_i E_i(x) + shared(x) + beta * c`, over the experts
 /// that its router or the caller chooses. The same launch gives the same bits.
-pub struct LowbitMoe(Moe);
+pub struct LowbitMoe(pub Moe);
 
 /// A block's settings, each of which starts as zero.
 #[repr(C)]

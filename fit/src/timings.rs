@@ -123,6 +123,7 @@ impl StoredTask {
                 may_gather,
                 byte_output,
                 routed,
+                batch_invariant: false,
             },
         })
     }

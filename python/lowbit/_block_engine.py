@@ -38,9 +38,11 @@ class BlockEngine(Engine):
 
     def _configure(self) -> Handle:
         """beta is a setting of the C library's blocks, so calls with a residual have their own."""
-        block = self._with_beta(self.packed, 0.0)
+        c, block = library(), self._with_beta(self.packed, 0.0)
+        if self.batch_invariant:
+            block = Handle(c.lowbit_moe_batch_invariant, c.lowbit_moe_free, block, True)
         if self.norm is not None:
-            library().lowbit_moe_rms_norm(block, *self.norm.arguments())
+            c.lowbit_moe_rms_norm(block, *self.norm.arguments())
         self.with_residual = self._with_beta(block, self.beta)
         return block
 

@@ -49,6 +49,7 @@ class LayerEngine(Engine):
     n: int
     k: int
     experts: int = 0
+    fp8_prompts: int | None = None
     settings: Settings = dataclasses.field(default_factory=Settings)
 
     def _pack(self) -> Handle:
@@ -64,6 +65,10 @@ class LayerEngine(Engine):
     def _configure(self) -> Handle:
         c, options = library(), ctypes.byref(self.settings.options())
         layer = Handle(c.lowbit_layer_with_options, c.lowbit_layer_free, self.packed, options)
+        if self.fp8_prompts is not None:
+            layer = Handle(c.lowbit_layer_fp8_prompts, c.lowbit_layer_free, layer, self.fp8_prompts)
+        if self.batch_invariant:
+            layer = Handle(c.lowbit_layer_batch_invariant, c.lowbit_layer_free, layer, True)
         if self.norm is not None:
             c.lowbit_layer_rms_norm(layer, *self.norm.arguments())
         return layer

@@ -23,6 +23,7 @@ class Engine(abc.ABC):
 
     device: torch.device
     norm: _operands.Norm | None = None
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
         self.key = _ops.register(self)
@@ -99,6 +100,14 @@ class Module(torch.nn.Module, Generic[Kind]):
     @property
     def device(self) -> torch.device:
         return self._engine.device
+
+    def batch_invariant(self, invariant: bool = True) -> Self:
+        """Makes a token's bits depend only on that token and the weights, and returns the module.
+
+        Call it before `prepare`, and before any graph captures the module.
+        """
+        self._engine = self._engine.with_settings(batch_invariant=invariant)
+        return self
 
     def _get_name(self) -> str:
         """So that a printed model tells these from PyTorch's."""

@@ -125,6 +125,15 @@ class Linear(Module[LayerEngine]):
         self._engine = self._engine.with_settings(norm=norm)
         return self
 
+    def fp8_prompts(self, tokens: int | None) -> "Linear":
+        """Makes this int4 layer round x to e4m3 from this many tokens, or never, and returns it.
+
+        That adds an error of about 3% of y's norm. Call it before `prepare` and any capture.
+        """
+        least = None if tokens is None else size("tokens", tokens)
+        self._engine = self._engine.with_settings(fp8_prompts=least)
+        return self
+
     def prepare(self, max_tokens: int) -> None:
         """Loads every kernel that up to `max_tokens` need."""
         library().lowbit_layer_prepare(self._handle, size("max_tokens", max_tokens))

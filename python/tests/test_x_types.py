@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lowbit
-from lowbit import LowbitError, Weights
+from lowbit import Linear, LowbitError, Weights
 
 N, K = 40, 256
 
@@ -90,3 +90,15 @@ def test_a_bad_id_is_refused_on_the_cpu_and_gives_nan_on_a_gpu(device):
             head.embed(ids)
     else:
         assert head.embed(ids).isnan().all(-1).tolist() == [False, True]
+
+
+def test_only_long_prompts_get_fp8_x(device):
+    layer = Linear(Weights.quantize(torch.randn(64, 512), "int4"), device)
+    x = torch.randn(40, 512).bfloat16().to(device)
+    short, long = layer(x[:39]), layer(x).float()
+    assert layer.fp8_prompts(40) is layer
+    assert torch.equal(layer(x[:39]), short)
+    assert 0.01 < (layer(x).float() - long).norm() / long.norm() < 0.04
+    assert torch.equal(layer.fp8_prompts(None)(x).float(), long)
+    with pytest.raises(LowbitError, match="only int4 ones can"):
+        Linear(Weights.quantize(torch.randn(8, 256), "int8"), device).fp8_prompts(1)

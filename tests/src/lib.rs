@@ -14,6 +14,8 @@ mod experts;
 mod faults;
 mod fp4;
 mod fp8_a16;
+mod fp8_prompts;
+mod invariant;
 mod k_quants;
 mod lookup;
 mod moe;

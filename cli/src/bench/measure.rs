@@ -39,9 +39,9 @@ pub struct Measurement {
 type Call<'a> = (&'a Linear, Launch);
 
 /// Fails if the timed launches leave a wrong result.
-pub fn measure(device: &Device, case: &Case, dependent: bool) -> Result<Measurement> {
+pub fn measure(device: &Device, case: &Case, set_up: impl Fn(Linear) -> Linear) -> Result<Measurement> {
     let (m, experts) = (case.spec.shape[0], case.weights.len());
-    let copy = || layer_for(device, case).map(|layer| layer.dependent_launch(dependent));
+    let copy = || layer_for(device, case).map(&set_up);
     let mut layers = vec![copy()?];
     let weight_bytes =
         if device.kind() == DeviceKind::Cpu { code_bytes(case) } else { layers[0].device_bytes() };
@@ -94,8 +94,10 @@ pub fn measure(device: &Device, case: &Case, dependent: bool) -> Result<Measurem
 fn code_bytes(case: &Case) -> usize {
     let bits = match case.spec.op {
         Op::Ternary => 2,
-        Op::Int4 => 4,
-        Op::Sparse => 5,
+        Op::Int4 | Op::Mxfp4 | Op::Nvfp4 | Op::Q4K | Op::W4a8 => 4,
+        Op::Sparse | Op::Q5K => 5,
+        Op::Q6K => 6,
+        Op::Plain => 16,
         _ => 8,
     };
     let matrices = case.weights.iter().chain(case.gate.iter().flatten());

@@ -3,7 +3,7 @@
 mod measure;
 
 use anyhow::{Context, Result};
-use lowbit::{Accumulation, Device, DeviceKind};
+use lowbit::{Accumulation, Device, DeviceKind, Linear};
 use lowbit_formats::cases::{Case, Spec};
 use serde_json::{Value, json};
 
@@ -22,6 +22,9 @@ pub struct Args {
     /// Turns dependent launch off
     #[arg(long)]
     no_dependent_launch: bool,
+    /// Makes each token's bits independent of the batch
+    #[arg(long)]
+    batch_invariant: bool,
     /// Where to run; with no GPU, auto is the CPU
     #[arg(long, value_name = "D", value_enum, default_value_t)]
     device: DeviceChoice,
@@ -42,6 +45,9 @@ pub fn run(args: Args) -> Result<()> {
             "op            M      N      K    time us     GB/s  TFLOP/s  host us  weights MB  workspace MB  kernel"
         )?;
     }
+    let set_up = |layer: Linear| {
+        layer.dependent_launch(!args.no_dependent_launch).batch_invariant(args.batch_invariant)
+    };
     let mut results = Vec::new();
     for subject in &plan.subjects {
         if let Some(heading) = subject.heading().filter(|_| !args.json) {
@@ -50,7 +56,7 @@ pub fn run(args: Args) -> Result<()> {
         for &m in args.tokens(&device) {
             let failed = || format!("timing {} at M = {m}", subject.title());
             let case = plan.case(subject, m as usize).with_context(failed)?;
-            let measurement = measure(&device, &case, !args.no_dependent_launch).with_context(failed)?;
+            let measurement = measure(&device, &case, set_up).with_context(failed)?;
             if args.json {
                 results.push(as_json(subject, &case, &measurement));
             } else {
@@ -64,6 +70,7 @@ pub fn run(args: Args) -> Result<()> {
             "device": device.kind().to_string(),
             "card": device.gpu().map(|gpu| &gpu.facts().name),
             "dependent_launch": !args.no_dependent_launch,
+            "batch_invariant": args.batch_invariant,
             "results": results,
             "left_out": plan.left_out.iter().map(left_out).collect::<Value>(),
         });

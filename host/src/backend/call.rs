@@ -33,6 +33,8 @@ pub struct Options {
     pub activations: Option<ActivationScaling>,
     /// Whether to use dependent launch where the kernel supports it.
     pub dependent: bool,
+    /// Whether a token's bits must depend only on that token and the weights.
+    pub batch_invariant: bool,
     /// The way to run on a GPU, in place of the planner's.
     pub choice: Option<Choice>,
 }

@@ -13,7 +13,10 @@ pub trait Engine: Send + Sync {
     /// calls has 16-bit x.
     fn with_norm(&self, norm: &RmsNorm) -> Result<Box<dyn Engine>>;
 
-    /// The GPU memory that it takes.
+    /// One that multiplies these int4 weights by x in e4m3, scaled by token, and has no norm. On a GPU it shares them.
+    fn with_fp8_x(&self) -> Result<Box<dyn Engine>>;
+
+    /// The GPU memory that it takes, less any weights of the engine whose x it has changed.
     fn device_bytes(&self) -> usize;
 
     /// The scratch memory that is enough for any call of up to `max_m` tokens.

@@ -72,6 +72,8 @@ pub struct MoeOptions {
     pub accumulation: Accumulation,
     /// Whether to use dependent launch where the card has it.
     pub dependent: bool,
+    /// Whether a token's bits must depend only on that token, its choices and the weights.
+    pub batch_invariant: bool,
     /// The way to run on a GPU, in place of the planner's.
     pub way: Option<ExpertWay>,
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use lowbit_formats::op::{Accumulation, Activation, RmsNorm};
 use lowbit_formats::{ActivationScaling, Weights, pack};
-use lowbit_kernels::catalog::{Job, Method};
+use lowbit_kernels::catalog::{Job, Method, formats};
 use lowbit_kernels::layout::{Accumulator, Input, Quantizer, STEP_X_BYTES, Scaling};
 use lowbit_kernels::params::{
     self, Matrix, Norm, Number, Output, Problem, Routing, SCALE_BLOCK, Scales, VECTOR,
@@ -30,6 +30,7 @@ pub struct PackedLayer<B: Tiled> {
     gpu: Gpu,
     weights: Arc<DeviceWeights>,
     norm: Option<DeviceNorm>,
+    planners: Arc<Planners<B>>,
     planner: Arc<Planner<B>>,
     routed: bool,
 }
@@ -48,7 +49,7 @@ struct CallForm {
 
 impl<B: Tiled> PackedLayer<B> {
     pub fn new(
-        planners: &Planners<B>,
+        planners: &Arc<Planners<B>>,
         up: &[Weights],
         gate: Option<&[Weights]>,
         routed: bool,
@@ -62,9 +63,10 @@ impl<B: Tiled> PackedLayer<B> {
     }
 
     /// From weights that are on the card, and that the back end takes.
-    pub fn over(planners: &Planners<B>, weights: Arc<DeviceWeights>, routed: bool) -> Result<Self> {
+    fn over(planners: &Arc<Planners<B>>, weights: Arc<DeviceWeights>, routed: bool) -> Result<Self> {
         Ok(Self {
             gpu: planners.gpu().clone(),
+            planners: Arc::clone(planners),
             planner: planners.get(weights.shape)?,
             weights,
             norm: None,
@@ -131,8 +133,11 @@ impl<B: Tiled> PackedLayer<B> {
             may_gather: false,
             byte_output: form.byte_output,
             routed: self.routed,
+            batch_invariant: options.batch_invariant,
         };
         let may_quantize = self.quantizer_for(form.x).is_some()
+            // A product adds up a norm's squares in another order than the prologue does.
+            && !(options.batch_invariant && self.norm.is_some())
             && form.aligned
             && self.weights.takes_x_as_it_is()
             && self.x_scaling(options)? == XScaling::BY_TOKEN
@@ -252,9 +257,17 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
             gpu: self.gpu.clone(),
             weights: Arc::clone(&self.weights),
             norm: Some(DeviceNorm::new(&self.gpu, &self.weights, norm)?),
+            planners: Arc::clone(&self.planners),
             planner: Arc::clone(&self.planner),
             routed: self.routed,
         }))
+    }
+
+    fn with_fp8_x(&self) -> Result<Box<dyn Engine>> {
+        if !B::takes(formats::W4A8) {
+            return Err(self.gpu.no_kernel_for("FP8 x"));
+        }
+        Ok(Box::new(Self::over(&self.planners, Arc::new(self.weights.as_w4a8(&self.gpu)?), self.routed)?))
     }
 
     fn device_bytes(&self) -> usize {

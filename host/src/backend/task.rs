@@ -20,6 +20,12 @@ pub(super) const UNIT_RECORD: Record = Record {
 /// The base-2 logarithm of the columns that [`Method::Summed`] adds up before it scales.
 const SUMMED_GROUP_SHIFT: u32 = 7;
 
+/// With a fixed order of sums, a layer of up to this many row tiles halves K, or a few tokens would leave SMs idle.
+/// It is no count of any card's SMs, so that cards with the same kernels agree.
+const MOST_HALVED_TILES: u32 = 128;
+/// With fewer steps than this, many tokens lose more by that than a few gain.
+const LEAST_HALVED_STEPS: u32 = 32;
+
 /// The size and form of a layer's packed weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Shape {
@@ -63,6 +69,8 @@ pub struct Request {
     pub byte_output: bool,
     /// Whether a table on the device says where each expert's tokens are.
     pub routed: bool,
+    /// Whether every choice, at every M, must give a token the same bits.
+    pub batch_invariant: bool,
 }
 
 impl Request {
@@ -124,6 +132,26 @@ impl Task {
             && product.x == self.request.x
             && self.is_served_by(product)
             && product.format == self.shape.format
+            && (self.fixed_parts().is_none() || self.has_the_wanted_arithmetic(product))
+    }
+
+    /// At any width, a method makes the same sums in the same order.
+    fn has_the_wanted_arithmetic(&self, product: &Product) -> bool {
+        let wanted = self.request.method;
+        product.method == wanted || (product.method, wanted) == (Method::Swapped, Method::BlockScaled)
+    }
+
+    /// The parts into which K must be divided, where that may not vary. Two are the most, since only then does it not
+    /// matter who adds them. Integer sums are exact, so any division will do.
+    pub fn fixed_parts(&self) -> Option<u32> {
+        let Shape { format, experts, row_tiles, steps, .. } = self.shape;
+        let is_halved = experts == 1 && row_tiles <= MOST_HALVED_TILES && steps >= LEAST_HALVED_STEPS;
+        match format.accumulator {
+            Accumulator::I32 { .. } => None,
+            Accumulator::F32 | Accumulator::Short => {
+                self.request.batch_invariant.then_some(1 + u32::from(is_halved))
+            }
+        }
     }
 
     fn is_served_by(&self, product: &Product) -> bool {

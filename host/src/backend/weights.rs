@@ -1,11 +1,14 @@
 //! A layer's packed weights on a card.
 
+use std::sync::Arc;
+
 use lowbit_formats::{Int8Scaling, Weights, pack};
+use lowbit_kernels::catalog::formats::{INT4, W4A8};
 use lowbit_kernels::layout::{Scaling, TILE_ROWS};
 use lowbit_kernels::params::{Packed, VECTOR, ZERO_COLUMN};
 
 use super::task::{Shape, UNIT_RECORD};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::gpu::{Allocation, Gpu};
 
 const _: () = assert!(pack::PADDING == ZERO_COLUMN);
@@ -16,9 +19,10 @@ pub struct DeviceWeights {
     pub k: u32,
     /// The columns of x as the product reads it, which a gather can make more than K.
     pub packed_k: u32,
-    codes: Allocation,
-    records: Allocation,
-    channels: Allocation,
+    /// The codes, the records and the channels.
+    arrays: Arc<[Allocation; 3]>,
+    /// Whether those were another's first.
+    is_view: bool,
     /// The prologue's table of columns, if any.
     pub columns: Allocation,
     /// The prologue's table of factors, if any.
@@ -50,12 +54,7 @@ impl DeviceWeights {
     }
 
     /// From immutable codes, records and channels, for an x that has the packed columns already.
-    pub fn over(
-        gpu: &Gpu,
-        shape: Shape,
-        [n, k]: [u32; 2],
-        [codes, records, channels]: [Allocation; 3],
-    ) -> Result<Self> {
+    pub fn over(gpu: &Gpu, shape: Shape, [n, k]: [u32; 2], arrays: [Allocation; 3]) -> Result<Self> {
         let ones: &[f32] = match shape.format.scaling {
             Scaling::ChannelsOrBlocks => &[1.0; TILE_ROWS as usize],
             Scaling::Channels | Scaling::Groups | Scaling::BlockPairs | Scaling::SubBlocks(_) => &[],
@@ -65,9 +64,8 @@ impl DeviceWeights {
             n,
             k,
             packed_k: k,
-            codes,
-            records,
-            channels,
+            arrays: Arc::new(arrays),
+            is_view: false,
             columns: gpu.allocate(0)?,
             factors: gpu.allocate(0)?,
             ones: gpu.upload_immutable(ones)?,
@@ -77,9 +75,51 @@ impl DeviceWeights {
         })
     }
 
+    /// The same int4 arrays as W4A8's. Two steps of the one are a step of the other, in which each code has the same row
+    /// and another column. So x is gathered in that order.
+    pub fn as_w4a8(&self, gpu: &Gpu) -> Result<Self> {
+        let (Shape { record, steps, .. }, step) = (self.shape, W4A8.step_k());
+        ensure!(
+            steps.is_multiple_of(4) && record.group_shift >= step.ilog2(),
+            "FP8 x needs groups of a multiple of 128 that fill a multiple of 256 columns, and this layer's act-order gives others"
+        );
+        let int4_bit = |column: u32| {
+            column / INT4.step_k() * 8 * INT4.step_bytes() + INT4.bit(0, column % INT4.step_k())
+        };
+        // Among a row's codes, the nth lowest bit of one format is that of the other.
+        let by_bit = |bit: &dyn Fn(u32) -> u32| {
+            let mut columns = Vec::from_iter(0..step);
+            columns.sort_by_key(|&column| bit(column));
+            columns
+        };
+        let mut sources = vec![0; step as usize];
+        for (ours, theirs) in by_bit(&|column| W4A8.bit(0, column)).into_iter().zip(by_bit(&int4_bit)) {
+            sources[ours as usize] = theirs;
+        }
+        let logical = |column: u32| match column / step * step + sources[(column % step) as usize] {
+            packed if packed >= self.packed_k => ZERO_COLUMN,
+            packed => self.gather.as_ref().map_or(packed, |gather| gather[packed as usize]),
+        };
+        let packed_k = self.packed_k.next_multiple_of(step);
+        let gather = Vec::from_iter((0..packed_k).map(logical));
+        Ok(Self {
+            shape: Shape { format: W4A8, steps: steps / 2, ..self.shape },
+            packed_k,
+            arrays: Arc::clone(&self.arrays),
+            is_view: true,
+            columns: gpu.upload_immutable(&gather)?,
+            factors: gpu.allocate(0)?,
+            ones: gpu.allocate(0)?,
+            gather: Some(gather),
+            act_scale: None,
+            ..*self
+        })
+    }
+
+    /// A view's are only its own tables.
     pub fn bytes(&self) -> usize {
-        let parts = [&self.codes, &self.records, &self.channels, &self.columns, &self.factors, &self.ones];
-        parts.iter().map(|part| part.bytes()).sum()
+        let arrays = self.arrays.iter().filter(|_| !self.is_view);
+        arrays.chain([&self.columns, &self.factors, &self.ones]).map(Allocation::bytes).sum()
     }
 
     /// Whether the product can read x's own columns, as they are.
@@ -100,19 +140,12 @@ impl DeviceWeights {
     /// As a product takes them.
     pub fn packed(&self) -> Packed {
         let Shape { format, record, row_tiles, steps, .. } = self.shape;
+        let [codes, records, channels] = self.arrays.each_ref().map(Allocation::address);
         let (records, groups, record) = match record.float_bytes {
             0 => (self.ones.address(), 0, UNIT_RECORD),
-            _ => (self.records.address(), record.groups(steps * format.step_k()), record),
+            _ => (records, record.groups(steps * format.step_k()), record),
         };
-        Packed {
-            codes: self.codes.address(),
-            records,
-            channels: self.channels.address(),
-            row_tiles,
-            steps,
-            groups,
-            record: record.into(),
-        }
+        Packed { codes, records, channels, row_tiles, steps, groups, record: record.into() }
     }
 }
 

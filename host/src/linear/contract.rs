@@ -3,11 +3,12 @@
 use lowbit_formats::DType::{Bf16, E4m3, F16, F32, I8, I32, I64, U32};
 use lowbit_formats::limits::check_tokens;
 use lowbit_formats::op::RmsNorm;
-use lowbit_formats::{ActivationScaling, DType, Weights};
+use lowbit_formats::{ActivationScaling, DType, Groups, Weights};
+use lowbit_kernels::catalog::formats::W4A8;
 use lowbit_kernels::layout::{Input, Outputs, Quantizer, Scaling};
 
 use crate::backend::{Call, LookupCall, Operand, Options, Region, RoutingAt, XScaling};
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure};
 use crate::launch::{
     Launch, Lookup, Routing, ScalesAt, check_address, check_in_place, check_outputs_apart, check_workspace,
 };
@@ -30,6 +31,27 @@ pub struct Contract {
     /// Whether it may be f32 besides.
     gives_f32: bool,
     takes_block_scales: bool,
+    /// Why long prompts cannot have FP8 x, if there is a reason.
+    against_fp8_x: Option<&'static str>,
+}
+
+fn against_fp8_x(weights: &Weights) -> Option<&'static str> {
+    const STEP: usize = W4A8.step_k() as usize;
+    let integers = match weights {
+        Weights::Int(integers) if integers.bits() == 4 => integers,
+        _ => return Some("only int4 ones can"),
+    };
+    Some(match integers.groups() {
+        _ if integers.zeros().is_some() => "they have floating-point zeros",
+        _ if integers.act_scale().is_some() => "they have an act_scale",
+        Groups::Size(size) if !size.is_multiple_of(STEP) => "their group size is no multiple of 128",
+        // Only packing finds how many columns these fill.
+        Groups::Indexed { .. } => return None,
+        _ if !weights.k().next_multiple_of(STEP).is_multiple_of(2 * STEP) => {
+            "their K, rounded up to a multiple of 128, is no multiple of 256"
+        }
+        _ => return None,
+    })
 }
 
 impl Contract {
@@ -61,6 +83,7 @@ impl Contract {
             y_types,
             gives_f32: format.y.include_f32(),
             takes_block_scales,
+            against_fp8_x: against_fp8_x(weights),
         }
     }
 
@@ -68,6 +91,13 @@ impl Contract {
     pub fn with_norm(&self, norm: &RmsNorm) -> Result<Self> {
         norm.check_width(self.k)?;
         Ok(Self { normed: true, ..self.clone() })
+    }
+
+    pub fn check_fp8_x(&self) -> Result<()> {
+        let refusal = |reason| {
+            Error::Invalid(format!("these {} weights cannot opt in to FP8 x, since {reason}", self.format))
+        };
+        self.against_fp8_x.map(refusal).map_or(Ok(()), Err)
     }
 
     pub fn check_options(&self, options: &Options) -> Result<()> {
@@ -82,6 +112,11 @@ impl Contract {
         ensure!(
             self.x_types.contains(&E4m3),
             "{format} layers do not quantise x to e4m3; leave out the scaling"
+        );
+        ensure!(
+            !(options.batch_invariant && scaling == ActivationScaling::Tensor),
+            "one scale for all of x depends on every token, so this layer cannot be batch-invariant; \
+             scale x by token, or give it a static scale"
         );
         self.check_block_scales(scaling == ActivationScaling::Block)?;
         XScaling::of(Some(scaling)).map(drop)

@@ -9,7 +9,8 @@ use lowbit_formats::op::{Accumulation, Activation, Epilogue, RmsNorm};
 use lowbit_formats::{ActivationScaling, Experts, Weights};
 
 use super::contract::Contract;
-use crate::backend::{Choice, Engine, Options, Task};
+use super::engines::Engines;
+use crate::backend::{Choice, Options, Task};
 use crate::buffer::Buffer;
 use crate::device::Device;
 use crate::error::{Result, ensure};
@@ -28,10 +29,11 @@ pub struct Linear {
     options: Options,
 }
 
+#[derive(Clone)]
 pub(super) struct Shared {
     pub gpu: Option<Gpu>,
     pub contract: Contract,
-    pub engine: Box<dyn Engine>,
+    pub engines: Engines,
     /// The word in which experts report a bad routing table.
     status: Option<Arc<Buffer>>,
 }
@@ -110,12 +112,13 @@ impl Linear {
             accumulation: Accumulation::default(),
             activations: first.activations(),
             dependent: true,
+            batch_invariant: false,
             choice: None,
         };
         let shared = Shared {
             gpu: gpu.cloned(),
             contract: Contract::of(first, gate.is_some(), routed.then_some(up.len())),
-            engine: device.processor.engine(up, gate, routed)?,
+            engines: Engines::new(device.processor.engine(up, gate, routed)?),
             status: routed.then(|| Buffer::zeroed(gpu, size_of::<u32>()).map(Arc::new)).transpose()?,
         };
         Ok(Self { shared: Arc::new(shared), options })
@@ -149,11 +152,23 @@ impl Linear {
 
     pub(crate) fn with_norm(self, norm: &RmsNorm) -> Result<Self> {
         let shared = Shared {
-            gpu: self.shared.gpu.clone(),
             contract: self.shared.contract.with_norm(norm)?,
-            engine: self.shared.engine.with_norm(norm)?,
-            status: self.shared.status.clone(),
+            engines: self.shared.engines.with_norm(norm)?,
+            ..Shared::clone(&self.shared)
         };
+        Ok(Self { shared: Arc::new(shared), ..self })
+    }
+
+    /// Makes an int4 layer round x to e4m3, with a scale for each token, in calls of at least `tokens`. Hopper's tensor cores
+    /// multiply that at twice the rate, and it adds an error of about 3% of y's norm. A GPU keeps one copy of the weights.
+    ///
+    /// # Errors
+    /// It needs Hopper or the CPU, channel scales or groups of a multiple of 128, no floating-point zeros and no `act_scale`.
+    /// K, rounded up to a multiple of 128, must be a multiple of 256.
+    pub fn fp8_prompts(self, tokens: usize) -> Result<Self> {
+        self.shared.contract.check_fp8_x()?;
+        let shared =
+            Shared { engines: self.shared.engines.with_fp8_from(tokens)?, ..Shared::clone(&self.shared) };
         Ok(Self { shared: Arc::new(shared), ..self })
     }
 
@@ -206,6 +221,27 @@ impl Linear {
         self
     }
 
+    /// Sets whether a token's bits depend only on that token and the weights: not on M, its place in the batch, the tuner or
+    /// the stream's share of the card. It starts off, which is faster. It refuses x that the layer scales by tensor.
+    ///
+    /// ```
+    /// # use lowbit::{Device, Linear, PlainWeights, Scheme, bf16};
+    /// # let device = Device::best()?;
+    /// # let values = |count| (0..count).map(|at| (at as f32).sin());
+    /// # let weights = lowbit::quantize(&PlainWeights::new([64, 256], Vec::from_iter(values(64 * 256)))?, Scheme::Int4, None)?;
+    /// # let tokens = Vec::from_iter(values(100 * 256).map(bf16::from_f32));
+    /// let layer = Linear::new(&device, &weights)?.batch_invariant(true);
+    /// let together = layer.forward(&device.upload(&tokens, [100, 256])?)?.to_vec()?;
+    /// let alone = layer.forward(&device.upload(&tokens[99 * 256..], [1, 256])?)?.to_vec()?;
+    /// assert_eq!(alone, together[99 * 64..]);
+    /// # Ok::<(), lowbit::Error>(())
+    /// ```
+    #[must_use]
+    pub fn batch_invariant(mut self, invariant: bool) -> Self {
+        self.options.batch_invariant = invariant;
+        self
+    }
+
     /// Makes every launch run this way. A launch is refused unless this is one of its [`Self::choices`].
     #[doc(hidden)]
     #[must_use]
@@ -225,7 +261,7 @@ impl Linear {
     pub fn task_and_choices(&self, launch: &Launch) -> Result<Option<(Task, Vec<Choice>)>> {
         self.check_settings(launch.m)?;
         let call = self.shared.contract.reduce(launch, self.options, 0, 0)?;
-        call.map_or(Ok(None), |call| self.shared.engine.choices(&call))
+        call.map_or(Ok(None), |call| self.shared.engines.of(call.m).choices(&call))
     }
 
     /// Output channels.
@@ -240,29 +276,35 @@ impl Linear {
 
     /// The GPU memory that the weights, scales, bias and norm take; 0 on the CPU.
     pub fn device_bytes(&self) -> usize {
-        self.shared.engine.device_bytes()
+        self.shared.engines.device_bytes()
     }
 
     /// Which kernel runs `m` aligned bf16 tokens, and how, for people to read.
     pub fn describe(&self, m: usize) -> Result<String> {
         self.check_settings(m)?;
-        self.shared.engine.describe(m.max(1), &self.options)
+        self.shared.engines.of(m).describe(m.max(1), &self.options)
     }
 
     /// Loads every kernel that up to `max_m` tokens need, so that no launch has to. Change settings before this.
     pub fn prepare(&self, max_m: usize) -> Result<()> {
         self.check_settings(max_m)?;
-        self.shared.engine.prepare(max_m.max(1), &self.options)
+        self.shared.engines.up_to(max_m.max(1)).try_for_each(|(engine, m)| engine.prepare(m, &self.options))
     }
 
     /// The workspace that is enough for any launch of up to `max_m` tokens. Change settings before this.
     pub fn workspace_bytes(&self, max_m: usize) -> Result<usize> {
         self.check_settings(max_m)?;
-        Ok(if max_m == 0 { 0 } else { self.shared.engine.workspace_bytes(max_m, &self.options) })
+        let each =
+            self.shared.engines.up_to(max_m).map(|(engine, m)| engine.workspace_bytes(m, &self.options));
+        Ok(each.max().unwrap_or(0))
     }
 
     fn check_settings(&self, m: usize) -> Result<()> {
         check_tokens(m)?;
+        ensure!(
+            !self.options.batch_invariant || self.shared.engines.is_one(),
+            "FP8 x for only the longer prompts depends on M, so this layer cannot be batch-invariant"
+        );
         self.shared.contract.check_options(&self.options)
     }
 
@@ -276,13 +318,13 @@ impl Linear {
     /// - Each address has the memory that its shape and stride imply, which stays valid until the work ends.
     /// - On the CPU, x's scales do not lie between y's rows, and no other thread uses the gaps in x or y.
     /// - No other stream or thread writes the inputs, or uses y or the workspace, until the work ends.
-    /// - The layer, or a clone of it with the same norm, outlives any graph that captures the launch.
+    /// - The layer, or a clone of it with the same norm and FP8 prompts, outlives any graph that captures the launch.
     pub unsafe fn launch(&self, launch: &Launch) -> Result<()> {
         let workspace_bytes = self.workspace_bytes(launch.m)?;
         let status = self.routing_status().unwrap_or(0);
         match self.shared.contract.reduce(launch, self.options, workspace_bytes, status)? {
             // SAFETY: the caller's promise.
-            Some(call) => unsafe { self.shared.engine.launch(&call) },
+            Some(call) => unsafe { self.shared.engines.of(call.m).launch(&call) },
             None => Ok(()),
         }
     }

@@ -64,7 +64,7 @@ impl Linear {
     pub unsafe fn launch_lookup(&self, lookup: &Lookup) -> Result<()> {
         match self.shared.contract.reduce_lookup(lookup)? {
             // SAFETY: the caller's promise.
-            Some(call) => unsafe { self.shared.engine.look_up(&call) },
+            Some(call) => unsafe { self.shared.engines.own().look_up(&call) },
             None => Ok(()),
         }
     }

@@ -1,6 +1,7 @@
 //! A layer: it validates each call, and hands it to its device's back end.
 
 mod contract;
+mod engines;
 mod forward;
 mod input;
 mod layer;

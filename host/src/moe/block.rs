@@ -64,6 +64,7 @@ impl Moe {
                 beta: 0.0,
                 accumulation: Accumulation::default(),
                 dependent: true,
+                batch_invariant: false,
                 way: None,
             },
         })
@@ -105,6 +106,14 @@ impl Moe {
     #[must_use]
     pub fn dependent_launch(mut self, dependent: bool) -> Self {
         self.options.dependent = dependent;
+        self
+    }
+
+    /// As [`Linear::batch_invariant`](crate::Linear::batch_invariant). Nor do a token's bits then depend on which experts the
+    /// other tokens choose.
+    #[must_use]
+    pub fn batch_invariant(mut self, invariant: bool) -> Self {
+        self.options.batch_invariant = invariant;
         self
     }
 
@@ -160,6 +169,10 @@ impl Moe {
         check_tokens(m)?;
         check_top_k(top_k)?;
         ensure!(self.options.beta.is_finite(), "beta is {}, but must be finite", self.options.beta);
+        ensure!(
+            !self.options.batch_invariant || self.options.way.is_none(),
+            "a batch-invariant block has only one way to run, so it cannot be forced"
+        );
         Ok(())
     }
 

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use lowbit_formats::Weights;
 use lowbit_formats::op::RmsNorm;
+use lowbit_formats::{A8Input, A8Weights, ActivationScaling, Weights};
 
 use super::product::{self, Cpu, Operands};
 use crate::backend::call::{Call, LookupCall, Options};
@@ -12,7 +12,7 @@ use crate::backend::engine::Engine;
 use crate::backend::interface::Backend;
 use crate::backend::operand::ScalesAt;
 use crate::backend::task::Task;
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure};
 
 pub struct CpuLayer {
     up: Arc<[Weights]>,
@@ -31,6 +31,21 @@ impl CpuLayer {
 impl Engine for CpuLayer {
     fn with_norm(&self, norm: &RmsNorm) -> Result<Box<dyn Engine>> {
         Ok(Box::new(Self { up: Arc::clone(&self.up), gate: self.gate.clone(), norm: Some(norm.clone()) }))
+    }
+
+    fn with_fp8_x(&self) -> Result<Box<dyn Engine>> {
+        let convert = |weights: &Weights| -> Result<Weights> {
+            let Weights::Int(integers) = weights.try_clone()? else {
+                return Err(Error::Invalid(format!("{} weights are not int4", weights.format_name())));
+            };
+            Ok(A8Weights::new(integers, A8Input::E4m3(ActivationScaling::Token))?.into())
+        };
+        let all = |matrices: &[Weights]| matrices.iter().map(convert).collect::<Result<Arc<_>>>();
+        Ok(Box::new(Self {
+            up: all(&self.up)?,
+            gate: self.gate.as_deref().map(all).transpose()?,
+            norm: None,
+        }))
     }
 
     fn device_bytes(&self) -> usize {

@@ -58,6 +58,7 @@ pub(super) fn kernel(Task { machine, shape, request }: &Task, normalizes: bool) 
     let serves = |product: &&Product| {
         product.skeleton == Skeleton::Decode(machine.skeleton.target())
             && !request.routed
+            && !request.batch_invariant
             && request.m <= product.tokens
             && product.x == x
             // The precise method rounds the weights to x's type, and f16 x is promised more than bf16 has.

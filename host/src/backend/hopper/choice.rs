@@ -32,6 +32,12 @@ pub struct Choice {
 
 impl Choice {
     pub(super) fn for_each(task: &Task, mut visit: impl FnMut(Self)) {
+        // Turns interleave their steps, which wide tiles cannot do, so only slices make fixed parts.
+        let mut visit = |choice: Self| {
+            if task.fixed_parts().is_none_or(|parts| (choice.k_shift, choice.k_blocks) == (0, parts)) {
+                visit(choice);
+            }
+        };
         for product in task.products() {
             let whole = Self {
                 product,

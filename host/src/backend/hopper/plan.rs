@@ -168,6 +168,7 @@ mod tests {
                 may_gather: false,
                 byte_output: false,
                 routed: false,
+                batch_invariant: false,
             },
         };
         let mut plans = Vec::new();

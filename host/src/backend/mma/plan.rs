@@ -29,9 +29,22 @@ pub struct Plan {
 
 impl Choice {
     pub(super) fn for_each(task: &Task, mut visit: impl FnMut(Self)) {
+        // Every M has the narrowest tile among its choices, so whether that has room for two turns does not depend on M.
+        let has_room =
+            |parts: &u32| task.products().any(|product| Self { product, k_shift: parts.ilog2() }.fits(task));
+        let turns = task.fixed_parts().map(|parts| Some(parts).filter(has_room).unwrap_or(1));
         for product in task.products() {
-            (0..=MMA_WARPS.ilog2()).for_each(|k_shift| visit(Self { product, k_shift }));
+            let choices = (0..=MMA_WARPS.ilog2()).map(|k_shift| Self { product, k_shift });
+            choices.filter(|choice| turns.is_none_or(|turns| choice.turns() == turns)).for_each(&mut visit);
         }
+    }
+
+    fn shared_bytes(self, Task { shape, .. }: &Task) -> u32 {
+        mma_shared_bytes(shape.format, &shape.record, self.product.tokens, self.k_shift)
+    }
+
+    fn fits(self, task: &Task) -> bool {
+        self.shared_bytes(task) <= task.machine.shared_bytes_per_block
     }
 
     pub(super) fn turns(self) -> u32 {
@@ -48,8 +61,7 @@ impl fmt::Display for Choice {
 impl Plan {
     pub(super) fn new(task: &Task, choice: Choice) -> Option<Self> {
         let (shape, tokens) = (&task.shape, choice.product.tokens);
-        let shared_bytes = mma_shared_bytes(shape.format, &shape.record, tokens, choice.k_shift);
-        if shared_bytes > task.machine.shared_bytes_per_block || !task.sums_fit(choice.turns()) {
+        if !choice.fits(task) || !task.sums_fit(choice.turns()) {
             return None;
         }
         let row_sets = (shape.row_tiles * TILE_ROWS).div_ceil(MMA_WARPS / choice.turns() * MMA_WARP_ROWS);
@@ -57,7 +69,12 @@ impl Plan {
         let blocks = checked_blocks(u64::from(token_tiles) * u64::from(row_sets))?;
         Some(Self {
             choice,
-            grid: Grid { blocks, threads: 32 * MMA_WARPS, cluster: 1, shared_bytes },
+            grid: Grid {
+                blocks,
+                threads: 32 * MMA_WARPS,
+                cluster: 1,
+                shared_bytes: choice.shared_bytes(task),
+            },
             token_tiles,
             record_bytes: mma_record_bytes(shape.format, &shape.record),
         })

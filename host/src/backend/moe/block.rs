@@ -6,7 +6,9 @@ use lowbit_kernels::params::{Gating, Number, SLICE_CHANNELS, Visits};
 use super::division::{ProductPlan, ProductTask, no_kernel_fits};
 use super::experts::{DeviceExperts, Group};
 use super::path::{Offers, QueuedLimits, Traffic};
-use super::queue_plan::{MOST_DOWN_SLICES, MOST_SLICED_ROWS, QueuePlan, row_sets, wanted_slices};
+use super::queue_plan::{
+    MOST_DOWN_SLICES, MOST_SLICED_ROWS, QueuePlan, most_tokens_alike, row_sets, wanted_slices,
+};
 use super::router::DeviceRouter;
 use super::stack::Stack;
 use super::whole_plan::WholePlan;
@@ -88,6 +90,15 @@ impl DeviceBlock {
         let queued = widest.min().flatten().filter(|_| groups.iter().all(Group::is_fused));
         let queued = queued.map(|tokens| QueuedLimits { tokens, jobs: groups.iter().map(jobs).sum() });
         let sizes = [visits.m, visits.top_k, visits.experts];
+        if options.batch_invariant {
+            let alike = self.experts.stacks().map(|stack| most_tokens_alike(stack.weights.shape)).min();
+            let queued = queued.zip(alike);
+            let queued =
+                queued.map(|(limits, most)| QueuedLimits { tokens: limits.tokens.min(most), ..limits });
+            let offers = Offers { queued, whole: false };
+            // The one path that takes every M, with down's K undivided.
+            return Traffic::new((machine, x), sizes, offers, Some(ExpertPath::Queued));
+        }
         let offers = Offers { queued, whole: self.whole_plan(machine, visits, x).is_some() };
         let mut traffic = Traffic::new((machine, x), sizes, offers, options.way.map(|way| way.path));
         if traffic.path == ExpertPath::Queued {
@@ -141,6 +152,9 @@ impl DeviceBlock {
             most_tiles: rows.min(rows / traffic.tile_tokens + group.slots.count),
             likely: traffic.likely_tiles(group.slots.count - u32::from(has_shared), has_shared),
         };
+        if options.batch_invariant {
+            return task.plan_in_fixed_turns();
+        }
         task.plan(options.way.and_then(|way| way.division))
     }
 }

@@ -107,14 +107,22 @@ pub fn no_kernel_fits(shape: Shape) -> Error {
 impl ProductTask {
     /// The cheapest plan, unless one with the wanted division fits.
     pub fn plan(&self, wanted: Option<Division>) -> Result<ProductPlan> {
+        self.least(|plan| if Some(plan.work.division) == wanted { 0.0 } else { self.cost(plan) })
+    }
+
+    /// The cheapest plan in which two warps take turns, or one if no such plan fits. Which it is does not depend on M.
+    pub fn plan_in_fixed_turns(&self) -> Result<ProductPlan> {
+        self.least(|plan| (plan.work.division.k_shift != 1, plan.work.division.k_shift, self.cost(plan)))
+    }
+
+    fn least<K: PartialOrd>(&self, key: impl Fn(&ProductPlan) -> K) -> Result<ProductPlan> {
         let kernel = kernel(self.machine.skeleton.target(), self.shape, self.x, self.tile_tokens);
         let most = EXPERT_WARPS.ilog2();
         let divisions = (0..=most)
             .flat_map(|k_shift| (0..=most - k_shift).map(move |row_shift| Division { row_shift, k_shift }));
         let plans = divisions.filter_map(|division| self.plan_as(kernel?, division));
-        let cost =
-            |plan: &ProductPlan| if Some(plan.work.division) == wanted { 0.0 } else { self.cost(plan) };
-        plans.min_by(|a, b| cost(a).total_cmp(&cost(b))).ok_or_else(|| no_kernel_fits(self.shape))
+        let least = plans.reduce(|least, plan| if key(&plan) < key(&least) { plan } else { least });
+        least.ok_or_else(|| no_kernel_fits(self.shape))
     }
 
     fn plan_as(&self, kernel: &'static ExpertProduct, division: Division) -> Option<ProductPlan> {

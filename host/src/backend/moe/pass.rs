@@ -26,7 +26,7 @@ pub unsafe fn run(pass: &Context) -> Result<()> {
     let tokens = (pass.x, pass.visits.m, pass.norm.map(BlockNorm::params).unwrap_or_default());
     // SAFETY: the caller's promise.
     unsafe {
-        pass.block.router.launch(pass.queue, tokens, pass.call.choices.is_none(), pass.workspace.router)?;
+        pass.block.router.launch(pass.queue, tokens, pass.call, pass.workspace.router)?;
         sort(pass)?;
         for group in &pass.block.experts.groups {
             match pass.traffic.path {

@@ -8,6 +8,7 @@ use lowbit_kernels::params::{
     RouterTile, STRIP_ROWS, choose_shared_bytes,
 };
 
+use crate::backend::moe_call::MoeCall;
 use crate::backend::prologue::kernel_for;
 use crate::error::{Error, Result};
 use crate::gpu::{Allocation, Gpu, Grid, Queue};
@@ -79,11 +80,7 @@ impl DeviceRouter {
         self.experts + u32::from(self.has_gate)
     }
 
-    pub fn tile(m: u32) -> RouterTile {
-        if m <= MOST_NARROW_TOKENS { RouterTile::NARROW } else { RouterTile::WIDE }
-    }
-
-    /// Finds any weights of the shared expert, and if it `chooses`, each token's experts.
+    /// Finds any weights of the shared expert, and unless the call has them, each token's experts.
     ///
     /// # Safety
     /// x has `m` rows, and it, the norm and the outputs are valid until the work ends.
@@ -91,18 +88,21 @@ impl DeviceRouter {
         &self,
         queue: &Queue,
         (x, m, norm): (Matrix, u32, Norm),
-        chooses: bool,
+        call: &MoeCall,
         outputs: RouterOutputs,
     ) -> Result<()> {
+        let (chooses, is_invariant) = (call.choices.is_none(), call.options.batch_invariant);
         let skipped = if chooses { 0 } else { self.experts };
         let rows = self.rows() - skipped;
         if rows == 0 {
             return Ok(());
         }
-        let tile = Self::tile(m);
+        let tile =
+            if m <= MOST_NARROW_TOKENS && !is_invariant { RouterTile::NARROW } else { RouterTile::WIDE };
         let row_sets = rows.div_ceil(tile.strips * STRIP_ROWS);
         let tiles = row_sets * m.div_ceil(8 * tile.eights);
-        let wanted_slices = (2 * queue.sm_count / tiles).clamp(1, MOST_SLICES);
+        let wanted_slices =
+            if is_invariant { MOST_SLICES } else { (2 * queue.sm_count / tiles).clamp(1, MOST_SLICES) };
         let slice_columns =
             self.padded_columns.div_ceil(wanted_slices).next_multiple_of(tile.round_columns());
         let logits = PartialLogits {

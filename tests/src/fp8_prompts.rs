@@ -1,0 +1,101 @@
+//! int4 layers whose long prompts get FP8 x, from the same packed weights.
+
+use anyhow::{Result, ensure};
+use lowbit::harness::layer_for;
+use lowbit::{ActivationScaling, DType, Device, DeviceKind, Weights};
+use lowbit_formats::cases::{Case, Data, Op, Spec};
+use lowbit_formats::{A8Input, A8Weights};
+
+use crate::support::{ALIGNED, MISALIGNED, Rig, Trial, base_seed, pairs};
+
+tests!([cpu, emulator, cuda] together: [
+    long_prompts_match_w4a8_and_short_ones_int4,
+    a_norm_may_come_first_or_last,
+    what_has_no_kernel_is_refused_by_its_cause,
+]);
+tests!([emulator_sm80, cuda_sm80] together: [other_cards_are_refused]);
+
+const TOKENS: usize = 20;
+
+/// The same call with the weights as W4A8's, for the reference.
+fn as_w4a8(mut case: Case) -> Result<Case> {
+    for weights in case.weights.iter_mut().chain(case.gate.iter_mut().flatten()) {
+        let Weights::Int(integers) = weights.clone() else { anyhow::bail!("the weights are not int4") };
+        *weights = A8Weights::new(integers, A8Input::E4m3(ActivationScaling::Token))?.into();
+    }
+    Ok(case)
+}
+
+/// A layer that is built as int4, with what its call must give.
+fn trial<'a>(device: &'a Device, spec: &Spec) -> Result<Trial<'a>> {
+    let case = Case::generate(spec)?;
+    let layer = layer_for(device, &case)?;
+    let (bytes, layer) = (layer.device_bytes(), layer.fp8_prompts(TOKENS)?);
+    ensure!(
+        layer.device_bytes() - bytes <= 8 * spec.shape[2].next_multiple_of(256),
+        "the weights were copied"
+    );
+    let case = if spec.shape[0] >= TOKENS { as_w4a8(case)? } else { case };
+    Ok(Trial { layer, ..Trial::new(device, case)? })
+}
+
+fn long_prompts_match_w4a8_and_short_ones_int4(rig: &Rig) {
+    let shapes = [[TOKENS - 1, 70, 512], [TOKENS, 70, 512], [130, 129, 129], [33, 9, 1000], [70, 64, 2048]];
+    let seeds = Vec::from_iter(0..rig.effort(6, 40));
+    rig.each(&pairs(&shapes, &seeds), |device, &(shape, seed)| {
+        let mut spec = Spec::varied(Op::Int4, shape, Data::Real, base_seed() + seed + shape[0] as u64);
+        spec.group_size = [Some(128), None, Some(256)][seed as usize % 3];
+        spec.act_order = seed % 2 == 0 && spec.group_size.is_some() && shape[2].is_multiple_of(256);
+        (spec.zeros, spec.act_scale, spec.norm) = (false, false, seed % 4 >= 2);
+        let trial = trial(device, &spec)?;
+        let is_fp8 = trial.layer.describe(shape[0])?.starts_with("w4a8");
+        ensure!(
+            device.kind() == DeviceKind::Cpu || is_fp8 == (shape[0] >= TOKENS),
+            "it runs the wrong kernel"
+        );
+        trial.check(if seed % 2 == 0 { ALIGNED } else { MISALIGNED }, None).map(drop)
+    });
+}
+
+fn a_norm_may_come_first_or_last(rig: &Rig) {
+    rig.each(&[DType::F16, DType::Bf16], |device, &x| {
+        let mut spec = Spec::new(Op::Int4, [TOKENS, 40, 256], Data::Real, base_seed()).normed();
+        (spec.x, spec.y) = (x, x);
+        let mut trial = trial(device, &spec)?;
+        let norm = trial.case.norm.clone().unwrap();
+        trial.layer = trial.layer.rms_norm(&[1.0; 256], 1.0)?.rms_norm(norm.gains(), norm.epsilon())?;
+        trial.check(ALIGNED, None).map(drop)
+    });
+}
+
+fn refusal(device: &Device, spec: &Spec) -> Result<String> {
+    let layer = layer_for(device, &Case::generate(spec)?)?.batch_invariant(true);
+    let described = layer.fp8_prompts(TOKENS).and_then(|layer| layer.describe(1));
+    described.err().map(|error| error.to_string()).ok_or_else(|| anyhow::anyhow!("it is accepted"))
+}
+
+fn what_has_no_kernel_is_refused_by_its_cause(rig: &Rig) {
+    let with = |change: fn(&mut Spec)| {
+        let mut spec = Spec::new(Op::Int4, [1, 8, 512], Data::Real, 0);
+        change(&mut spec);
+        spec
+    };
+    let causes = [
+        (with(|spec| spec.op = Op::Mxfp4), "only int4"),
+        (with(|spec| spec.zeros = true), "floating-point zeros"),
+        (with(|spec| spec.act_scale = true), "act_scale"),
+        (with(|spec| spec.group_size = Some(64)), "no multiple of 128"),
+        (with(|spec| spec.shape[2] = 384), "no multiple of 256"),
+        (with(|_| ()), "cannot be batch-invariant"),
+    ];
+    rig.each(&causes, |device, (spec, words)| {
+        let message = refusal(device, spec)?;
+        ensure!(message.contains(words), "{message}");
+        Ok(())
+    });
+}
+
+fn other_cards_are_refused(rig: &Rig) {
+    let message = refusal(&rig.target().open(), &Spec::new(Op::Int4, [1, 8, 512], Data::Real, 0)).unwrap();
+    assert!(message.starts_with("FP8 x"), "{message}");
+}
