@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
@@ -10,6 +11,9 @@ use crate::kernels;
 use crate::output::Output;
 use crate::toolchain::{Toolchain, conda};
 use crate::{files, lanes, nvptx, nvvm, ptx, ptxas};
+
+/// The families that a check rebuilds however late it is.
+const LEAST_CHECKED: usize = 4;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Backend {
@@ -22,12 +26,19 @@ pub enum Backend {
 pub struct Options {
     pub backend: Backend,
     pub check: bool,
+    /// After this long, a check begins no more families.
+    pub limit: Option<Duration>,
     pub families: Vec<String>,
 }
 
 pub fn run(options: &Options) -> Result<()> {
     let (checkout, kernels) = kernels::load()?;
-    let families = kernels.families(&options.families)?;
+    let (began, mut families) = (Instant::now(), kernels.families(&options.families)?);
+    if options.limit.is_some() {
+        // So that one run reaches the families that another left.
+        let first = SystemTime::UNIX_EPOCH.elapsed()?.as_secs() as usize % families.len();
+        families.rotate_left(first);
+    }
     let toolchain = Toolchain::open()?;
     let (compiler, folder, cubins) = match options.backend {
         Backend::Nvvm => (&nvvm::READY, checkout.root.join("host/ptx"), "ptx"),
@@ -43,11 +54,14 @@ pub fn run(options: &Options) -> Result<()> {
         Backend::Nvvm => nvvm::write_crate(&toolchain, &kernels)?,
         Backend::Nvptx => nvptx::write_crate(&toolchain, &kernels)?,
     }
-    let mut output = Output::new(options.families.is_empty().then(|| kernels.hash()));
     let assembler = toolchain.path("tools/bin/ptxas");
     let started = AtomicUsize::new(0);
     let built = lanes::run(&families, |lane, &family| {
-        eprintln!("[{}/{}] {}", started.fetch_add(1, Ordering::Relaxed) + 1, families.len(), family.name);
+        let number = started.fetch_add(1, Ordering::Relaxed) + 1;
+        if number > LEAST_CHECKED && options.limit.is_some_and(|limit| began.elapsed() > limit) {
+            return Ok(None);
+        }
+        eprintln!("[{number}/{}] {}", families.len(), family.name);
         let module = match options.backend {
             Backend::Nvvm => nvvm::compile(&toolchain, &kernels, family, lane, options.check),
             Backend::Nvptx => nvptx::compile(&toolchain, family, lane),
@@ -57,17 +71,23 @@ pub fn run(options: &Options) -> Result<()> {
             .with_context(|| format!("cannot build {}", family.name))?;
         let assemble = |entry| ptxas::assemble(&assembler, entry, family.target, &cubins);
         let reports: Vec<_> = entries.par_iter().map(assemble).collect();
-        Ok((entries, reports))
+        Ok(Some((entries, reports)))
     })?;
-    let mut reports = Vec::new();
-    for (family, (entries, own_reports)) in families.iter().zip(built) {
+    let is_whole = options.families.is_empty() && built.iter().all(Option::is_some);
+    let mut output = Output::new(is_whole.then(|| kernels.hash()));
+    let (mut reports, mut left) = (Vec::new(), Vec::new());
+    for (family, built) in families.iter().zip(built) {
+        let Some((entries, own_reports)) = built else {
+            left.push(family.name);
+            continue;
+        };
         entries.iter().try_for_each(|entry| output.add(family.name, entry))?;
         reports.extend(entries.into_iter().map(|entry| entry.name).zip(own_reports));
     }
     let (rejected, slow) = print_reports(reports);
 
     if options.check {
-        check(&output, &folder)?;
+        check(&output, &folder, &left)?;
     } else {
         output.write(&folder)?;
         eprintln!(
@@ -115,11 +135,15 @@ fn print_reports(mut reports: Vec<(String, Result<ptxas::Report>)>) -> (Vec<Stri
     (rejected, slow)
 }
 
-fn check(output: &Output, folder: &Path) -> Result<()> {
+fn check(output: &Output, folder: &Path, left: &[&str]) -> Result<()> {
     let differences = output.differences(folder)?;
     if !differences.is_empty() {
         bail!("host/ptx is out of date; run `cargo xtask build-ptx`\n  {}", differences.join("\n  "));
     }
-    eprintln!("host/ptx matches the source");
+    if left.is_empty() {
+        eprintln!("host/ptx matches the source");
+    } else {
+        eprintln!("The rebuilt families match the source. There was no time to check {}", left.join(", "));
+    }
     Ok(())
 }

@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::{files, process};
 
 /// The source folder, relative to the checkout and to each copy of it.
-const SOURCE: &str = "kernels-gpu/src";
+pub const SOURCE: &str = "kernels-gpu/src";
 
 /// A family's prefix, and the PTX target that it selects.
 const TARGETS: [(&str, &str); 2] = [("sm80-", "sm_80"), ("sm90-", "sm_90a")];

@@ -4,7 +4,7 @@ use std::process::Stdio;
 
 use anyhow::Result;
 
-use crate::kernels::{Family, Kernels};
+use crate::kernels::{Family, Kernels, SOURCE};
 use crate::toolchain::{Step, Toolchain, backend};
 use crate::{files, process};
 
@@ -47,18 +47,33 @@ pub fn compile(
     {
         return Ok(module);
     }
-    let module = first_line + &run_driver(toolchain, family, lane)?;
+    let module = first_line + &run_driver(toolchain, "kernels", family.target, lane, family.name)?;
     files::write(&kept, &module)?;
     Ok(module)
 }
 
-fn run_driver(toolchain: &Toolchain, family: Family, lane: usize) -> Result<String> {
-    let folder = toolchain.path("kernels");
+/// Compiles one file as a crate, in place of the kernels' source and with their dependencies.
+pub fn compile_alone(toolchain: &Toolchain, source: &str, target: &str) -> Result<String> {
+    let folder = toolchain.path("alone");
+    files::write(&folder.join("Cargo.toml"), MANIFEST)?;
+    files::write(&folder.join("Cargo.lock"), LOCK_FILE)?;
+    files::write(&folder.join(SOURCE).join("lib.rs"), source)?;
+    run_driver(toolchain, "alone", target, 0, "")
+}
+
+fn run_driver(
+    toolchain: &Toolchain,
+    name: &str,
+    target: &str,
+    lane: usize,
+    features: &str,
+) -> Result<String> {
+    let folder = toolchain.path(name);
     let ptx = folder.join(format!("lane-{lane}.ptx"));
     let mut driver = backend::command(toolchain, "backend/driver")?;
-    driver.arg(&folder).arg(family.target).arg(&ptx).args(["--locked", "--features", family.name]);
+    driver.arg(&folder).arg(target).arg(&ptx).args(["--locked", "--features", features]);
     // The target is a compiler flag, so in one shared folder each change of it would rebuild `core`.
-    driver.arg("--target-dir").arg(folder.join(format!("{}-{lane}", family.target)));
+    driver.arg("--target-dir").arg(toolchain.path("kernels").join(format!("{target}-{lane}")));
     process::run(driver.stdout(Stdio::null()))?;
     files::read_text(&ptx)
 }
