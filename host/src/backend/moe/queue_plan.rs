@@ -5,8 +5,8 @@ use std::fmt;
 use lowbit_kernels::catalog::{ExpertProduct, Method, QUEUED_PRODUCTS};
 use lowbit_kernels::layout::{Accumulator, Order, STEP_X_BYTES, Scaling};
 use lowbit_kernels::params::{
-    EXPERT_STAGES, HEADER_BYTES, MAILBOX_BYTES, Number, OUTPUT_STAGING_BYTES, QUEUED_THREADS,
-    QUEUED_WARPGROUPS, QueuedLayout, RingLayout, TILE_CHANNEL_BYTES, queued_round_steps,
+    EXPERT_STAGES, HEADER_BYTES, MAILBOX_BYTES, MOST_FEW_TOKENS, Number, OUTPUT_STAGING_BYTES,
+    QUEUED_THREADS, QUEUED_WARPGROUPS, QueuedLayout, RingLayout, TILE_CHANNEL_BYTES, queued_round_steps,
 };
 use lowbit_kernels::target::Target;
 
@@ -17,9 +17,6 @@ use crate::gpu::Grid;
 /// The most slices of down's K, and the most rows that their outputs may take between them.
 pub const MOST_DOWN_SLICES: u32 = 8;
 pub const MOST_SLICED_ROWS: u32 = 4096;
-
-/// The widest tile in which the kernel scales sums.
-const MOST_SUMMING_TOKENS: u32 = 64;
 
 /// The period of x's swizzle.
 const STAGE_ALIGNMENT: u32 = 1024;
@@ -52,7 +49,7 @@ pub fn kernel(target: Target, shape: Shape, x: Number) -> Option<&'static Expert
 pub fn most_tokens_alike(Shape { format, record, .. }: Shape) -> u32 {
     let round_columns = queued_round_steps(format) * format.step_k();
     let has_one_scale = record.group_shift >= round_columns.ilog2() && !record.has_addends;
-    if format.scaling == Scaling::Groups && has_one_scale { MOST_SUMMING_TOKENS } else { u32::MAX }
+    if format.scaling == Scaling::Groups && has_one_scale { MOST_FEW_TOKENS } else { u32::MAX }
 }
 
 fn rounds(shape: Shape) -> u32 {

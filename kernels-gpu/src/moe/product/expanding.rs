@@ -4,7 +4,7 @@ use core::marker::PhantomData;
 
 use super::items::Item;
 use super::span::{OwnSpan, Share, Span, SpanProduct, Sums, STRIPS};
-use crate::layout::{Format, STEP_X_BYTES};
+use crate::layout::{Format, Scaling, STEP_X_BYTES};
 use crate::method::Method;
 use crate::params::{expert_span_steps, ExpertParams, Number};
 use crate::tile::expand::{load_vectors, word_loads, Expand, Words};
@@ -89,9 +89,7 @@ impl<E: Expand, const RUN: u32> Expanding<E, RUN> {
         let seat = |strip: usize| span.seat(first_strip + strip);
         let form = span.record();
         let record = stage + span.records + ((run * RUN) >> form.group_shift) * form.bytes;
-        let first_group = E::group(record, form, seat(0));
-        let other = |strip: usize| if strip < S { E::group(record, form, seat(strip)) } else { first_group };
-        let groups = [first_group, other(1), other(2), other(3)];
+        let groups = Self::groups::<S>(span, record, first_strip);
         // SAFETY: zero bits are a value of every type of sum.
         let mut parts: [[[E::Sum; 4]; EIGHTS]; S] = core::mem::zeroed();
         let pieces = Self::RUN_SLABS / Self::piece_slabs(EIGHTS);
@@ -101,7 +99,13 @@ impl<E: Expand, const RUN: u32> Expanding<E, RUN> {
             rolled(
                 pieces as u32,
                 #[inline(always)]
-                |piece| Self::add_piece(&mut parts, &groups, span, stage, first_strip, slab(piece)),
+                |piece| {
+                    // A K-quant's records are too large to keep from one piece to the next.
+                    let reads_again = matches!(E::FORMAT.scaling, Scaling::SubBlocks(_));
+                    let groups =
+                        if reads_again { Self::groups::<S>(span, record, first_strip) } else { groups };
+                    Self::add_piece(&mut parts, &groups, span, stage, first_strip, slab(piece))
+                },
             );
         } else {
             unroll!(for piece in 2 => {
@@ -119,6 +123,20 @@ impl<E: Expand, const RUN: u32> Expanding<E, RUN> {
                 });
             });
         });
+    }
+
+    /// What a thread needs of a record, for each of `S` strips.
+    #[inline(always)]
+    unsafe fn groups<const S: usize>(span: &Span, record: Shared, first_strip: usize) -> [E::Group; STRIPS] {
+        let first = E::group(record, span.record(), span.seat(first_strip));
+        let other = |strip: usize| {
+            if strip < S {
+                E::group(record, span.record(), span.seat(first_strip + strip))
+            } else {
+                first
+            }
+        };
+        [first, other(1), other(2), other(3)]
     }
 
     #[cfg_attr(target_os = "cuda", inline(always))]

@@ -1,11 +1,10 @@
 //! The warp that draws a block's jobs, and waits until their x exists.
 
 use super::job::{Item, Job, Mailbox};
-use super::rounds::MOST_FEW_TOKENS;
 use crate::arch;
 use crate::layout::Format;
 use crate::moe::tiles::Tile;
-use crate::params::{Phase, QueuedParams, MOST_QUEUED_TOKENS, TOKEN_UNIT};
+use crate::params::{Phase, QueuedParams, MOST_FEW_TOKENS, MOST_QUEUED_TOKENS, TOKEN_UNIT};
 use crate::tile::{divide, rejoin, unroll, zeros};
 
 #[cfg_attr(target_os = "cuda", inline(always))]

@@ -1,13 +1,15 @@
 //! The multiplying warps.
 
 use super::job::Item;
-use super::rounds::{Round, RoundProduct, LARGEST_PARTIAL, MOST_FEW_TOKENS};
+use super::rounds::{Round, RoundProduct, LARGEST_PARTIAL};
 use super::store::{store, store_slice, Outputs};
 use crate::arch;
 use crate::layout::Channel;
 use crate::moe::gating::join;
 use crate::moe::ring::Ring;
-use crate::params::{queued_round_steps, Number, QueuedParams, TILE_CHANNEL_BYTES, TOKEN_UNIT};
+use crate::params::{
+    queued_round_steps, Number, QueuedParams, MOST_FEW_TOKENS, TILE_CHANNEL_BYTES, TOKEN_UNIT,
+};
 use crate::prologue::quantize::sum_factor;
 use crate::target::Sm90a;
 use crate::tile::fragment::{each_cell, Seat};

@@ -18,9 +18,6 @@ use crate::weight_only::load_floats;
 /// The most sums that are promoted at once. A wider tile goes in two parts.
 pub const LARGEST_PARTIAL: usize = 40;
 
-/// The widest tile whose sums the registers can hold twice.
-pub const MOST_FEW_TOKENS: u32 = 64;
-
 /// Beside more sums than this, the registers hold only one step's fragments.
 const MOST_SUMS_BESIDE_TWO_STEPS: usize = 40;
 
@@ -49,7 +46,7 @@ pub trait RoundProduct {
     const METHOD: Method;
     /// The type of x.
     const X: Number;
-    /// What takes its place for up to [`MOST_FEW_TOKENS`], and for one unit of them, if [`Self::has_narrow_loops`].
+    /// What takes its place for up to `MOST_FEW_TOKENS`, and for one unit of them, if [`Self::has_narrow_loops`].
     type ForFew: RoundProduct;
     type ForOneUnit: RoundProduct;
     /// Whether the tensor cores read shared memory themselves.

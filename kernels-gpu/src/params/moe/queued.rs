@@ -14,6 +14,9 @@ pub const QUEUED_THREADS: u32 = 128 * (QUEUED_WARPGROUPS + 1);
 /// An expert's tokens are dealt to its tiles in units of this many.
 pub const TOKEN_UNIT: u32 = 16;
 
+/// The widest tile whose sums the registers can hold twice, and so the widest that may scale sums and not weights.
+pub const MOST_FEW_TOKENS: u32 = 64;
+
 /// The most tokens of any kernel's tile.
 pub const MOST_QUEUED_TOKENS: u32 = 128;
 
