@@ -864,7 +864,7 @@ LowbitStatus lowbit_weights_with_x(const LowbitWeights *weights,
                                    uint32_t dtype,
                                    uint32_t scaling,
                                    float static_scale,
-                                   int32_t zero_point,
+                                   int zero_point,
                                    LowbitWeights **out);
 
 #ifdef __cplusplus

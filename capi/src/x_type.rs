@@ -1,5 +1,7 @@
 //! The same codes and scales, for another type of x.
 
+use std::ffi::c_int;
+
 use lowbit::formats::{A8Input, A8Weights, Fp8A16Weights, Int8Scaling};
 use lowbit::{Error, Result, Weights};
 
@@ -22,7 +24,7 @@ pub unsafe extern "C" fn lowbit_weights_with_x(
     dtype: u32,
     scaling: u32,
     static_scale: f32,
-    zero_point: i32,
+    zero_point: c_int,
     out: *mut *mut LowbitWeights,
 ) -> LowbitStatus {
     // SAFETY: the crate's rule.

@@ -205,7 +205,7 @@ CHECKED: dict[str, list[Any]] = {
     "lowbit_weights_nvfp4": [_N, _N, _P, _P, c_uint32, _P, _P, _P],
     "lowbit_weights_quantize": [_N, _N, _P, c_uint32, _P, _N, _P, _P],
     "lowbit_weights_plain": [_N, _N, _P, c_uint32, _P, _P],
-    "lowbit_weights_with_x": [_P, c_uint32, c_uint32, c_float, ctypes.c_int32, _P],
+    "lowbit_weights_with_x": [_P, c_uint32, c_uint32, c_float, c_int, _P],
     "lowbit_weights_load": [_P, _P, _P],
     "lowbit_weights_sizes": [_P, _P],
     "lowbit_weights_format": [_P, _P, _N],
