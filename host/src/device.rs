@@ -14,6 +14,12 @@ use crate::tensor::Tensor;
 const FORCE_SM80_VARIABLE: &str = "LOWBIT_FORCE_SM80";
 
 /// A GPU, the emulator or the CPU, with a default stream. Clones share both, and any thread may use them.
+///
+/// ```
+/// let device = lowbit::Device::best()?;
+/// println!("{device}, which {} FP8 layers", if device.supports_fp8() { "runs" } else { "refuses" });
+/// # Ok::<(), lowbit::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Device {
     pub(crate) processor: Processor,

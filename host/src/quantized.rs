@@ -13,6 +13,14 @@ use crate::tensor::{Tensor, Untyped};
 /// int8 or e4m3 activations with their f32 scales, on a device.
 ///
 /// The scales of e4m3 multiply. Those of int8 are BitNet's `s`, which divides.
+///
+/// ```
+/// # use lowbit::{Device, bf16};
+/// # let device = Device::best()?;
+/// let x = device.upload(&[1.0, -0.25].map(bf16::from_f32), [1, 2])?.quantize_int8()?;
+/// assert_eq!((x.values().to_vec()?, x.scales().to_vec()?), (vec![127, -32], vec![127.0]));
+/// # Ok::<(), lowbit::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Quantized<T> {
     values: Tensor<T>,

@@ -10,6 +10,14 @@ use crate::gpu::{Gpu, GpuGraph, GpuStream, RawStream};
 ///
 /// Each [`Tensor`](crate::Tensor) belongs to one stream, and a layer runs on the stream of its input. That is what keeps the safe
 /// API free of races. On the CPU and the emulator, work has finished when its call returns.
+///
+/// ```
+/// # let device = lowbit::Device::best()?;
+/// let stream = device.new_stream()?;
+/// let mut x = stream.zeros::<lowbit::bf16>([4, 64])?;
+/// x.move_to(device.stream())?;
+/// # Ok::<(), lowbit::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Stream(Arc<Shared>);
 

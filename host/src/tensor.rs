@@ -16,6 +16,14 @@ use crate::stream::Stream;
 /// It may be dropped at any time. The memory of a call's result then goes back to its stream, for later results, and
 /// nothing waits. Any other tensor waits for the work that lowbit has queued, as does a result that has changed streams or
 /// has given its address.
+///
+/// ```
+/// # let device = lowbit::Device::best()?;
+/// let mut ids = device.upload(&[1, 2, 3, 4], [2, 2])?;
+/// ids.write(&[5, 6, 7, 8])?;
+/// assert_eq!((ids.shape(), ids.to_vec()?), (&[2, 2][..], vec![5, 6, 7, 8]));
+/// # Ok::<(), lowbit::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Tensor<T> {
     pub(crate) untyped: Untyped,

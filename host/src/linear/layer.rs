@@ -23,6 +23,18 @@ use crate::launch::Launch;
 /// `out_scale * v_up * activation(v_gate)`. One packed copy of the weights serves every M.
 ///
 /// Threads and streams may share a layer. A clone shares the weights and has its own settings.
+///
+/// ```
+/// use lowbit::{Device, Input, Linear, PlainWeights, Scheme, bf16};
+///
+/// let weights = lowbit::quantize(&PlainWeights::new([2, 64], vec![0.5; 128])?, Scheme::Int8, None)?;
+/// let device = Device::best()?;
+/// let layer = Linear::new(&device, &weights)?.beta(1.0);
+/// let (x, residual) = (device.upload(&[bf16::ONE; 64], [1, 64])?, device.upload(&[bf16::ONE; 2], [1, 2])?);
+/// let y = layer.forward_as::<bf16>(Input::new(&x).c(&residual))?.to_vec()?;
+/// assert!((y[0].to_f32() - 33.0).abs() <= 0.25);
+/// # Ok::<(), lowbit::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Linear {
     pub(super) shared: Arc<Shared>,
