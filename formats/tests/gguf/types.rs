@@ -44,10 +44,22 @@ proptest! {
         prop_assert_eq!(weights.shape(), [n, k]);
         prop_assert_eq!(rows(&weights).concat(), Vec::from_iter(expected));
         prop_assert!(weights.has_gpu_kernel());
+        prop_assert_eq!(&Weights::from_gguf_blocks(kind.name, [n, k], &bytes).unwrap(), &weights);
         prop_assert_eq!((model.gguf_type("a"), model.stored_bytes("a").unwrap()), (Some(kind.name), bytes.len()));
         let stored = model.tensor("a.weight").unwrap();
         prop_assert_eq!((stored.shape(), stored.bytes()), (&[n, blocks * kind.bytes][..], &bytes[..]));
     }
+}
+
+#[test]
+fn blocks_in_memory_are_checked() {
+    let refusal =
+        |name, shape, bytes: &[u8]| Weights::from_gguf_blocks(name, shape, bytes).unwrap_err().to_string();
+    assert!(refusal("Q8_K", [1, 256], &[0; 292]).contains("Q8_K is unsupported"));
+    assert!(refusal("Q8_0", [0, 32], &[]).contains("N (output channels) is 0"));
+    assert!(refusal("Q8_0", [1, 48], &[0; 51]).contains("whole blocks of 32"));
+    assert!(refusal("Q8_0", [2, 32], &[0; 34]).contains("has 34 elements, but this shape needs 68"));
+    assert!(refusal("Q8_0", [1, 32], &[0xff; 34]).contains("block 0 of row 0 has a scale that is NaN"));
 }
 
 #[test]

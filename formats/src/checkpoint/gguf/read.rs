@@ -6,22 +6,53 @@ use rayon::prelude::*;
 use safetensors::Dtype;
 
 use super::blocks::{Block, fields};
-use super::types::{Coding, Integers, Type};
+use super::types::{self, Coding, Integers, Type};
 use super::{Gguf, Layer, k_blocks};
 use crate::checkpoint::error::Result;
+use crate::error::check_length;
 use crate::limits::check_shape;
 use crate::number::e8m0_to_f32;
 use crate::{
     Codes, Error, Fp4Scales, Fp4Weights, Groups, IntWeights, K_SPAN, KQuantWeights, MXFP4_BLOCK, PlainValues,
-    PlainWeights, Weights, buffer,
+    PlainWeights, Weights, buffer, threads,
 };
 
-/// A layer's rows in the file.
+/// A layer's rows, as GGUF stores them.
 struct StoredRows<'a> {
-    layer: &'a Layer<'a>,
+    /// The stored row for each of the layer's.
+    source: &'a (dyn Fn(usize) -> usize + Sync),
     shape: [usize; 2],
     bytes: &'a [u8],
     row_bytes: usize,
+}
+
+impl Weights {
+    /// Takes the bytes of an `[N, K]` GGUF tensor that is already in memory, without changing a weight. `type_name` is
+    /// GGUF's, such as `Q4_K` or `F16`.
+    ///
+    /// ```
+    /// use lowbit_formats::{Weights, f16};
+    /// let block = [&f16::from_f32(0.5).to_le_bytes()[..], &[6; 32]].concat();
+    /// assert_eq!(Weights::from_gguf_blocks("Q8_0", [1, 32], &block)?.dequantize_row(0), [3.0; 32]);
+    /// # Ok::<(), lowbit_formats::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// A type that lowbit does not read, rows that are not whole blocks, the wrong number of bytes, or a scale that is
+    /// not finite.
+    pub fn from_gguf_blocks(type_name: &str, [n, k]: [usize; 2], bytes: &[u8]) -> crate::Result<Self> {
+        let kind = types::named(type_name)?;
+        check_shape(n, k)?;
+        if !k.is_multiple_of(kind.block_weights) {
+            return Err(Error::Invalid(format!(
+                "K is {k}, but a row of {type_name} is whole blocks of {} weights",
+                kind.block_weights
+            )));
+        }
+        let row_bytes = k / kind.block_weights * kind.block_bytes;
+        check_length("the array of the blocks' bytes", bytes.len(), n * row_bytes)?;
+        threads::run(|| StoredRows { source: &|row| row, shape: [n, k], bytes, row_bytes }.weights(kind))
+    }
 }
 
 pub(super) fn layer(model: &Gguf, layer: &Layer) -> Result<Weights> {
@@ -29,18 +60,15 @@ pub(super) fn layer(model: &Gguf, layer: &Layer) -> Result<Weights> {
     let (kind, stored) = (matrix.kind()?, matrix.stored()?);
     check_shape(shape[0], shape[1]).map_err(|error| matrix.unsupported(error))?;
     let bias = bias(model, layer)?;
-    let rows = StoredRows { layer, shape, bytes: stored.bytes, row_bytes: matrix.row_bytes()? };
-    let weights = match kind.coding {
-        Coding::Plain(Dtype::F16) => rows.plain::<f16>(),
-        Coding::Plain(Dtype::BF16) => rows.plain::<bf16>(),
-        Coding::Plain(_) => rows.plain::<f32>(),
-        Coding::Blocks(integers) => rows.integers(kind, integers).map(Weights::from),
-        Coding::KQuant(bits) => rows.k_quant(kind, bits).map(Weights::from),
-        Coding::Mxfp4 => rows.mxfp4(kind).map(Weights::from),
-    };
-    weights
-        .and_then(|weights| bias.into_iter().try_fold(weights, Weights::with_bias))
-        .map_err(|error| stored.refused(error))
+    StoredRows {
+        source: &|row| layer.source(row),
+        shape,
+        bytes: stored.bytes,
+        row_bytes: matrix.row_bytes()?,
+    }
+    .weights(kind)
+    .and_then(|weights| bias.into_iter().try_fold(weights, Weights::with_bias))
+    .map_err(|error| stored.refused(error))
 }
 
 /// Also refuses any other companion of the matrix, such as a `.scale`.
@@ -77,8 +105,19 @@ fn bias(model: &Gguf, layer: &Layer) -> Result<Option<Vec<f32>>> {
 }
 
 impl StoredRows<'_> {
+    fn weights(&self, kind: &Type) -> crate::Result<Weights> {
+        match kind.coding {
+            Coding::Plain(Dtype::F16) => self.plain::<f16>(),
+            Coding::Plain(Dtype::BF16) => self.plain::<bf16>(),
+            Coding::Plain(_) => self.plain::<f32>(),
+            Coding::Blocks(integers) => self.integers(kind, integers).map(Weights::from),
+            Coding::KQuant(bits) => self.k_quant(kind, bits).map(Weights::from),
+            Coding::Mxfp4 => self.mxfp4(kind).map(Weights::from),
+        }
+    }
+
     fn row(&self, row: usize) -> &[u8] {
-        &self.bytes[self.layer.source(row) * self.row_bytes..][..self.row_bytes]
+        &self.bytes[(self.source)(row) * self.row_bytes..][..self.row_bytes]
     }
 
     fn plain<T: Pod + Send>(&self) -> crate::Result<Weights>
@@ -93,7 +132,7 @@ impl StoredRows<'_> {
     }
 
     fn bad_scale(&self, row: usize, block: usize) -> Error {
-        let row = self.layer.source(row);
+        let row = (self.source)(row);
         Error::Invalid(format!(
             "block {block} of row {row} has a scale that is NaN, or that makes a weight infinite"
         ))

@@ -95,14 +95,21 @@ pub(super) fn with_id(id: u32) -> Option<&'static Type> {
     TYPES.iter().find(|kind| kind.id == id)
 }
 
+pub(super) fn named(name: &str) -> crate::Result<&'static Type> {
+    TYPES.iter().find(|kind| kind.name == name).ok_or_else(|| {
+        crate::Error::Invalid(format!("the GGUF type {name} is unsupported; lowbit reads {}", all_names()))
+    })
+}
+
 /// Why a tensor of this type cannot be read.
 pub(super) fn refusal(id: u32) -> String {
     let shown = match OTHERS.iter().find(|(other, _)| *other == id) {
         Some((_, name)) => format!("{name} ({id}), which is unsupported"),
         None => format!("{id}, which is unknown"),
     };
-    format!(
-        "its GGUF type is {shown}; lowbit reads {}",
-        Vec::from_iter(TYPES.iter().map(|kind| kind.name)).join(", ")
-    )
+    format!("its GGUF type is {shown}; lowbit reads {}", all_names())
+}
+
+fn all_names() -> String {
+    Vec::from_iter(TYPES.iter().map(|kind| kind.name)).join(", ")
 }
