@@ -1,4 +1,4 @@
-"""Writes tiny random models for the chat example's tests, each as a folder and as GGUF, with transformers' logits.
+"""Writes tiny random models, each as a folder and as GGUF, with the logits of transformers.
 
 Usage: python make_models.py LLAMA_CPP_FOLDER
 """
@@ -31,7 +31,12 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
+EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "norm_topk_prob": True,
+}
 MODELS: dict[str, dict[str, Any]] = {
     "llama": {"model_type": "llama", "rope_parameters": LLAMA3_ROPE},
     "qwen3": {"model_type": "qwen3", "tie_word_embeddings": True},
@@ -53,7 +58,9 @@ def randomize(parameter: torch.Tensor) -> None:
 def convert(folder: Path, architecture: str) -> None:
     """With llama.cpp's own converter, but for the tokenizer, which these models lack."""
     converter, gguf = importlib.import_module("conversion"), importlib.import_module("gguf")
-    model = converter.get_model_class(architecture)(folder, gguf.LlamaFileType.MOSTLY_Q8_0, folder / "model.gguf")
+    model = converter.get_model_class(architecture)(
+        folder, gguf.LlamaFileType.MOSTLY_Q8_0, folder / "model.gguf"
+    )
     model.set_vocab = model._set_vocab_none
     model.write()
 
