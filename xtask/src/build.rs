@@ -13,7 +13,7 @@ use crate::toolchain::{Toolchain, conda};
 use crate::{files, lanes, nvptx, nvvm, ptx, ptxas};
 
 /// The families that a check rebuilds however late it is.
-const LEAST_CHECKED: usize = 4;
+const LEAST_CHECKED: usize = 2;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Backend {

@@ -1,6 +1,6 @@
 //! The ways to run a validated call. Each is a [`Backend`], with its own choices, plans and costs.
 //!
-//! The layers above see only a [`Processor`], and the [`Engine`] that it builds from their weights.
+//! The layers above see only a `Processor`, and the `Engine` that it builds from their weights.
 
 pub mod bitnet;
 mod call;
