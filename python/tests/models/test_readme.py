@@ -1,6 +1,7 @@
 """The README's Python lines, on a tiny model in place of the one that they name."""
 
 import re
+import runpy
 import shutil
 from pathlib import Path
 
@@ -20,5 +21,6 @@ def test_its_lines_generate_text(tmp_path, capsys):
 
     [lines] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert NAMED in lines
-    exec(lines.replace(NAMED, str(folder)))
+    (program := tmp_path / "lines.py").write_text(lines.replace(NAMED, str(folder)))
+    runpy.run_path(str(program))
     assert re.search(r"'generated_text': 'Once upon a time ?word\d", capsys.readouterr().out)
