@@ -4,11 +4,8 @@ mod attention;
 mod candle_layers;
 mod config;
 mod conversation;
-#[allow(
-    dead_code,
-    unused_imports,
-    reason = "a link to the module of the `lowbit` program, which uses more of it"
-)]
+#[allow(dead_code, unused_imports, reason = "it is a module of the `lowbit` program, which uses more of it")]
+#[path = "../../../cli/src/hub/mod.rs"]
 mod hub;
 mod lowbit_layers;
 mod model;

@@ -137,9 +137,16 @@ fn the_token_and_the_caches_place_follow_the_usual_variables() {
 fn a_mistyped_path_is_not_sent_and_offline_nothing_is() {
     let site = Site::serving(&plain(8).save());
     fs::create_dir(site.home.path().join("models")).unwrap();
-    for given in
-        ["absent", "./a/b", "a/b/", "a/b/c", "../a", "models/absent", "a/model.safetensors", "a/b@../c"]
-    {
+    for given in [
+        "absent",
+        "./a/b",
+        "a/b/",
+        "a/b/c",
+        "../absent-model",
+        "models/absent",
+        "a/model.safetensors",
+        "a/b@../c",
+    ] {
         assert_line(
             &finish(&mut site.lowbit(&format!("inspect {given}")), 1),
             &[given, "no such file or folder"],
