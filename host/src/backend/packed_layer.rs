@@ -27,7 +27,6 @@ use crate::error::{Error, Result};
 use crate::gpu::{Gpu, Queue};
 
 pub struct PackedLayer<B: Tiled> {
-    gpu: Gpu,
     weights: Arc<DeviceWeights>,
     norm: Option<DeviceNorm>,
     planners: Arc<Planners<B>>,
@@ -65,7 +64,6 @@ impl<B: Tiled> PackedLayer<B> {
     /// From weights that are on the card, and that the back end takes.
     fn over(planners: &Arc<Planners<B>>, weights: Arc<DeviceWeights>, routed: bool) -> Result<Self> {
         Ok(Self {
-            gpu: planners.gpu().clone(),
             planners: Arc::clone(planners),
             planner: planners.get(weights.shape)?,
             weights,
@@ -79,6 +77,10 @@ impl<B: Tiled> PackedLayer<B> {
         let name = weights.format_name();
         let format = pack::format_of(weights).map_err(|refusal| Error::Unsupported(refusal.to_string()))?;
         if B::takes(format) { Ok(()) } else { Err(gpu.no_kernel_for(name)) }
+    }
+
+    fn gpu(&self) -> &Gpu {
+        self.planners.gpu()
     }
 
     /// The bytes of a row of x's copy in the workspace.
@@ -254,9 +256,8 @@ impl<B: Tiled> PackedLayer<B> {
 impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
     fn with_norm(&self, norm: &RmsNorm) -> Result<Box<dyn Engine>> {
         Ok(Box::new(Self {
-            gpu: self.gpu.clone(),
             weights: Arc::clone(&self.weights),
-            norm: Some(DeviceNorm::new(&self.gpu, &self.weights, norm)?),
+            norm: Some(DeviceNorm::new(self.gpu(), &self.weights, norm)?),
             planners: Arc::clone(&self.planners),
             planner: Arc::clone(&self.planner),
             routed: self.routed,
@@ -265,9 +266,9 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
 
     fn with_fp8_x(&self) -> Result<Box<dyn Engine>> {
         if !B::takes(formats::W4A8) {
-            return Err(self.gpu.no_kernel_for("FP8 x"));
+            return Err(self.gpu().no_kernel_for("FP8 x"));
         }
-        Ok(Box::new(Self::over(&self.planners, Arc::new(self.weights.as_w4a8(&self.gpu)?), self.routed)?))
+        Ok(Box::new(Self::over(&self.planners, Arc::new(self.weights.as_w4a8(self.gpu())?), self.routed)?))
     }
 
     fn device_bytes(&self) -> usize {
@@ -288,15 +289,15 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
 
     fn prepare(&self, max_m: usize, options: &Options) -> Result<()> {
         let (quantizer, normed) = (self.weights.shape.format.x.quantizer(), self.norm.is_some());
-        let mut kernels = BTreeSet::from_iter(prologue::kernels(&self.gpu, quantizer, normed)?);
+        let mut kernels = BTreeSet::from_iter(prologue::kernels(self.gpu(), quantizer, normed)?);
         if quantizer.is_some() {
             let scaling = self.x_scaling(options)?;
-            kernels.extend(prologue::scale_kernels(&self.gpu, scaling, normed)?.into_iter().flatten());
+            kernels.extend(prologue::scale_kernels(self.gpu(), scaling, normed)?.into_iter().flatten());
         }
-        kernels.insert(prologue::kernel_for(&self.gpu, Job::Lookup)?);
+        kernels.insert(prologue::kernel_for(self.gpu(), Job::Lookup)?);
         if !normed {
             // For x that is quantised already, but misaligned.
-            kernels.insert(prologue::kernel(&self.gpu, None, false)?);
+            kernels.insert(prologue::kernel(self.gpu(), None, false)?);
         }
         kernels.extend(
             options
@@ -311,7 +312,7 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
                 kernels.extend(choice.map(|choice| B::product(choice).name));
             }
         }
-        self.gpu.load(&Vec::from_iter(kernels))
+        self.gpu().load(&Vec::from_iter(kernels))
     }
 
     fn describe(&self, m: usize, options: &Options) -> Result<String> {
@@ -322,7 +323,7 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
             byte_output: false,
         };
         let request = self.request(m as u32, form, options)?;
-        let (choice, plan) = self.planner.plan(request, self.gpu.facts().sm_count, options.choice)?;
+        let (choice, plan) = self.planner.plan(request, self.gpu().facts().sm_count, options.choice)?;
         let grid = B::grid(&plan);
         let norm = match (&self.norm, B::readies_x(choice)) {
             (None, _) => "",
@@ -339,7 +340,7 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
 
     unsafe fn look_up(&self, call: &LookupCall) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { super::lookup::launch(&self.gpu, &self.weights, call) }
+        unsafe { super::lookup::launch(self.gpu(), &self.weights, call) }
     }
 
     unsafe fn launch(&self, call: &Call) -> Result<()> {
@@ -363,7 +364,7 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
             }
         };
         // SAFETY: the caller's promise.
-        unsafe { self.gpu.queue(call.stream, call.options.dependent, work) }
+        unsafe { self.gpu().queue(call.stream, call.options.dependent, work) }
     }
 }
 
