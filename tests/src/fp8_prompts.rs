@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use lowbit::harness::layer_for;
-use lowbit::{ActivationScaling, DType, Device, DeviceKind, Weights};
+use lowbit::{ActivationScaling, DType, Device, DeviceKind, Gated, Linear, Weights};
 use lowbit_formats::cases::{Case, Data, Op, Spec};
 use lowbit_formats::{A8Input, A8Weights};
 
@@ -12,6 +12,7 @@ tests!([cpu, emulator, cuda] together: [
     long_prompts_match_w4a8_and_short_ones_int4,
     a_norm_may_come_first_or_last,
     what_has_no_kernel_is_refused_by_its_cause,
+    zeros_in_only_the_gate_are_refused_too,
 ]);
 tests!([emulator_sm80, cuda_sm80] together: [other_cards_are_refused]);
 
@@ -93,6 +94,17 @@ fn what_has_no_kernel_is_refused_by_its_cause(rig: &Rig) {
         ensure!(message.contains(words), "{message}");
         Ok(())
     });
+}
+
+fn zeros_in_only_the_gate_are_refused_too(rig: &Rig) {
+    let [up, gate] = &[false, true].map(|zeros| {
+        let mut spec = Spec::new(Op::Int4, [1, 8, 512], Data::Real, 0);
+        spec.zeros = zeros;
+        Case::generate(&spec).unwrap().weights.remove(0)
+    });
+    let layer = Linear::gated(&rig.target().open(), Gated { up, gate }).unwrap();
+    let message = layer.fp8_prompts(TOKENS).unwrap_err().to_string();
+    assert!(message.contains("floating-point zeros"), "{message}");
 }
 
 fn other_cards_are_refused(rig: &Rig) {

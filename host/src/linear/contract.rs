@@ -55,7 +55,9 @@ fn against_fp8_x(weights: &Weights) -> Option<&'static str> {
 }
 
 impl Contract {
-    pub fn of(weights: &Weights, gated: bool, experts: Option<usize>) -> Self {
+    /// `up` is not empty, and all the matrices match one another, but for their zeros.
+    pub fn of(up: &[Weights], gate: Option<&[Weights]>, routed: bool) -> Self {
+        let weights = &up[0];
         let (format, [n, k]) = (weights.format(), weights.shape());
         let x_types: &[DType] = match format.x {
             Input::Half | Input::Quantized(Quantizer::AffineInt8) => HALVES,
@@ -74,16 +76,16 @@ impl Contract {
         Self {
             n,
             k,
-            experts,
+            experts: routed.then_some(up.len()),
             format: weights.format_name(),
-            gated,
+            gated: gate.is_some(),
             normed: false,
             has_act_scale: matches!(weights, Weights::Int(integers) if integers.act_scale().is_some()),
             x_types,
             y_types,
             gives_f32: format.y.include_f32(),
             takes_block_scales,
-            against_fp8_x: against_fp8_x(weights),
+            against_fp8_x: up.iter().chain(gate.unwrap_or_default()).find_map(against_fp8_x),
         }
     }
 

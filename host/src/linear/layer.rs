@@ -129,7 +129,7 @@ impl Linear {
         };
         let shared = Shared {
             gpu: gpu.cloned(),
-            contract: Contract::of(first, gate.is_some(), routed.then_some(up.len())),
+            contract: Contract::of(up, gate, routed),
             engines: Engines::new(device.processor.engine(up, gate, routed)?),
             status: routed.then(|| Buffer::zeroed(gpu, size_of::<u32>()).map(Arc::new)).transpose()?,
         };
