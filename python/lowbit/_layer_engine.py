@@ -3,20 +3,17 @@
 import ctypes
 import dataclasses
 import functools
-import struct
 from typing import Any, NamedTuple, Self
 
 import torch
 
 from . import _operands, _ops, _tensors
+from ._dense import DenseCalls
 from ._library import Handle, Launch, LayerSizes, LowbitError, Options, library, pointers
 from ._module import Engine
 from ._stored import Kept
-from ._tensors import ACTIVATIONS, BLOCK, DTYPES, Activation, Scaling
+from ._tensors import ACTIVATIONS, BLOCK, Activation, Scaling
 from .weights import Weights
-
-# A `Launch` without scales or routing. Filling that struct field by field is far slower.
-DENSE_LAUNCH = struct.Struct("N" + "PNI" * 3 + "0P32xPNP")
 
 
 class Settings(NamedTuple):
@@ -104,40 +101,8 @@ class LayerEngine(Engine):
         return sizes.device_bytes
 
     @functools.cached_property
-    def _workspace_bytes(self) -> dict[int, int]:
-        """By the number of tokens."""
-        return {}
-
-    def run_dense(self, x: torch.Tensor, c: torch.Tensor | None) -> torch.Tensor | None:
-        """A model's usual call, on contiguous 16-bit tensors. It is None for any other."""
-        n, k, device, shape, dtype = self.n, self.k, self.device, x.shape, x.dtype
-        if not (shape and shape[-1] == k and dtype in _tensors.HALVES):
-            return None
-        if x.device != device or not x.is_contiguous():
-            return None
-        y = x.new_empty((*shape[:-1], n))
-        m, code, c_address = x.numel() // k, DTYPES[dtype], 0
-        if c is not None:
-            if (c.shape, c.dtype, c.device) != (y.shape, dtype, device) or not c.is_contiguous():
-                return None
-            c_address = c.data_ptr()
-        if (needed := self._workspace_bytes.get(m)) is None:
-            answer = ctypes.c_size_t()
-            library().lowbit_layer_workspace_bytes(self.handle, m, ctypes.byref(answer))
-            needed = self._workspace_bytes[m] = answer.value
-        # PyTorch's allocator orders its reuse by stream, and inside a graph.
-        workspace = x.new_empty(needed, dtype=torch.uint8) if needed else None
-        launch = DENSE_LAUNCH.pack(
-            m,
-            *(x.data_ptr(), k, code),
-            *(y.data_ptr(), n, code),
-            *((0, 0, 0) if c is None else (c_address, n, code)),
-            0 if workspace is None else workspace.data_ptr(),
-            needed,
-            _tensors.current_stream(device) or 0,
-        )
-        library().lowbit_layer_launch(self.handle, launch)
-        return y
+    def dense(self) -> DenseCalls:
+        return DenseCalls(self.handle, self.device, self.n, self.k)
 
     def run(self, x: torch.Tensor, out: torch.Tensor, *others: torch.Tensor | None) -> torch.Tensor:
         """`others` are as for `operands`."""
@@ -196,7 +161,7 @@ def _real(
 ) -> torch.Tensor:
     engine = _ops.engine_of(key)
     is_dense = initial is None and x_scales is None and prefix_sums is None and counts is None
-    if is_dense and (y := engine.run_dense(x, c)) is not None:
+    if is_dense and (y := engine.dense.run(x, c)) is not None:
         return y
     return engine.run(x, output(x, initial, n), x_scales, c, prefix_sums, counts)
 

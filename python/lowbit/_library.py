@@ -292,7 +292,7 @@ def library() -> ctypes.CDLL:
 
     def check(status: Any, *_: Any) -> Any:
         if status:
-            raise LowbitError(loaded.lowbit_last_error().decode(), status)
+            raise last_error(status)
 
     for name, arguments in (CHECKED | UNCHECKED).items():
         function = getattr(loaded, name)
@@ -300,6 +300,11 @@ def library() -> ctypes.CDLL:
         if name in CHECKED:
             function.restype, function.errcheck = c_int, check
     return loaded
+
+
+def last_error(status: int) -> LowbitError:
+    """For the call that has just failed on this thread."""
+    return LowbitError(library().lowbit_last_error().decode(), status)
 
 
 class Handle:

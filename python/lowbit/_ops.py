@@ -10,7 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from ._library import LowbitError
 
@@ -41,15 +48,15 @@ def engine_of(key: str) -> Any:
 
 def is_watched(*tensors: torch.Tensor | None) -> bool:
     """Whether anything must see the call. If not, it may skip the dispatcher, which is slow."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return True
     if forward_ad._current_level >= 0:
         _refuse_tangents(tensors)
     if (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
     ):
         return True
     for tensor in tensors:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
+from torch._C import _is_any_autocast_enabled
 
 from . import _layer_engine, _lookup, _operands, _ops, _tensors
 from ._layer_engine import LayerEngine, Settings
@@ -164,12 +165,14 @@ class Linear(Module[LayerEngine]):
         Experts take int32 `prefix_sums` over packed rows, or `counts` over `[E, P, K]`.
         """
         engine = self._engine
+        is_dense = out is None and x_scales is None and prefix_sums is None and counts is None
+        if is_dense and not _ops.is_watched(x, c):
+            y = engine.dense.run(_tensors.autocast(x) if _is_any_autocast_enabled() else x, c)
+            if y is not None:
+                return y
         is_watched = _ops.is_watched(x, x_scales, c, prefix_sums, counts, out)
         if out is None:
             x = _tensors.autocast(x)
-            is_dense = x_scales is None and prefix_sums is None and counts is None
-            if is_dense and not is_watched and (y := engine.run_dense(x, c)) is not None:
-                return y
         if x_scales is None and engine.experts and x.dtype == torch.float8_e4m3fn:
             # Any other layer refuses this, but the release's own tests call experts so.
             warnings.warn("x is e4m3 with no x_scales, so its scale is taken to be 1", stacklevel=2)

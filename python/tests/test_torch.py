@@ -1,7 +1,6 @@
 """What PyTorch does with a module either works on lowbit's, or is an error."""
 
 import copy
-import ctypes
 import gc
 import io
 import pickle
@@ -11,8 +10,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import lowbit
-from lowbit import Expert, Linear, LowbitError, Moe, MoeWeights, Router, Weights, _layer_engine
-from lowbit._library import Launch, Matrix
+from lowbit import Expert, Linear, LowbitError, Moe, MoeWeights, Router, Weights
 
 H = 64
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -247,10 +245,3 @@ def test_replacing_warns_of_experts_that_it_leaves_and_hooks_that_it_drops():
         assert lowbit.replace_linears(model, "int4") == ["q"]
     experts, hooks = (str(each.message) for each in warnings)
     assert experts.startswith("75% of the model's bytes") and hooks.endswith("hooks of q")
-
-
-def test_the_dense_calls_bytes_are_the_launch_struct():
-    x, y, c = Matrix(2, 3, 4), Matrix(5, 6, 7), Matrix(8, 9, 10)
-    launch = Launch(m=1, x=x, y=y, c=c, workspace=11, workspace_bytes=12, stream=13)
-    packed = _layer_engine.DENSE_LAUNCH.pack(*range(1, 14))
-    assert packed == ctypes.string_at(ctypes.byref(launch), ctypes.sizeof(launch))
