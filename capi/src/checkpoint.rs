@@ -25,7 +25,7 @@ pub const LOWBIT_LIST_FILES: u32 = 2;
 /// A model on disk. Its files are memory-mapped, and must not change while it, or a block's weights from it, live.
 /// FP8 layers that were made for 16-bit x keep it so, where `lowbit_weights_load` has them quantise x.
 pub struct LowbitCheckpoint {
-    model: Arc<Checkpoint>,
+    pub(crate) model: Arc<Checkpoint>,
     layers: Vec<CString>,
     blocks: Vec<CString>,
     files: Vec<CString>,
@@ -153,7 +153,9 @@ pub unsafe extern "C" fn lowbit_checkpoint_moe(
 ) -> LowbitStatus {
     // SAFETY: the crate's rule.
     unsafe {
-        create(out, || LowbitMoeWeights::open(&borrow("checkpoint", checkpoint)?.model, text("name", name)?))
+        create(out, || {
+            LowbitMoeWeights::open(&borrow("checkpoint", checkpoint)?.model, text("name", name)?, None)
+        })
     }
 }
 

@@ -23,6 +23,7 @@ mod pointer;
 mod read_limit;
 mod reshape;
 mod saved;
+mod slices;
 mod status;
 #[cfg(test)]
 mod tests;

@@ -1,6 +1,7 @@
 //! The logical weights of an expert block, from host memory or a checkpoint.
 
 use std::ffi::c_char;
+use std::ops::Range;
 use std::sync::Arc;
 
 use lowbit::formats::limits::MAX_EXPERTS;
@@ -34,13 +35,20 @@ impl LowbitMoeWeights {
         Self { block, model: None }
     }
 
-    pub(crate) fn open(model: &Arc<Checkpoint>, name: &str) -> Result<Self> {
+    /// The whole block, or only these experts.
+    pub(crate) fn open(model: &Arc<Checkpoint>, name: &str, ids: Option<Range<usize>>) -> Result<Self> {
         if let Some(saved) = model.saved_moe(name) {
-            return Ok(Self::in_memory(saved?));
+            return Ok(Self::in_memory(
+                ids.into_iter().try_fold(saved?, |block, ids| block.slice_experts(ids))?,
+            ));
         }
         // SAFETY: the block's borrow of the model holds, since an `Arc` never moves it, each handle with the block or
         // one made from it has a share of the model, and `block` lends for no longer than that.
-        let block = unsafe { &*Arc::as_ptr(model) }.moe(name)?;
+        let borrowed = unsafe { &*Arc::as_ptr(model) };
+        let block = match ids {
+            Some(ids) => borrowed.moe_experts(name, ids)?,
+            None => borrowed.moe(name)?,
+        };
         Ok(Self { block, model: Some(Arc::clone(model)) })
     }
 
@@ -254,7 +262,11 @@ pub unsafe extern "C" fn lowbit_moe_weights_load(
     // SAFETY: the crate's rule.
     unsafe {
         create(out, || {
-            LowbitMoeWeights::open(&Arc::new(Checkpoint::open(text("path", path)?)?), text("name", name)?)
+            LowbitMoeWeights::open(
+                &Arc::new(Checkpoint::open(text("path", path)?)?),
+                text("name", name)?,
+                None,
+            )
         })
     }
 }

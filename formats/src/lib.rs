@@ -47,6 +47,7 @@ pub use int::IntWeights;
 pub use k_quant::{K_SPAN, KQuantWeights, KScales};
 pub use number::{DType, E4m3, Element, ExpertId, Float, Half};
 pub use plain::{PlainValues, PlainWeights};
+pub use reshape::Slice;
 pub use sparse::SparseWeights;
 pub use ternary::TernaryWeights;
 pub use weights::{Experts, Weights};

@@ -12,6 +12,7 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use lowbit_formats::Slice;
 use lowbit_formats::checkpoint::{Checkpoint, CheckpointErrorKind, Dtype, Export};
 use lowbit_formats::pack::pack;
 use lowbit_formats::quantize::Scheme;
@@ -115,7 +116,21 @@ fn loading_and_packing_take_under_three_layers_of_heap() {
 }
 
 #[test]
-fn going_through_an_expert_block_takes_under_two_experts_of_heap() {
+fn an_eighth_of_a_layer_takes_under_three_quarters_of_its_heap() {
+    let _turn = TURN.lock();
+    for_each_format([1024, 1024], |format, folder, layer_bytes| {
+        let checkpoint = Checkpoint::open(folder.path()).unwrap();
+        for slice in [Slice::N(128..256), Slice::K(128..256)] {
+            let peak = peak_heap(|| drop(checkpoint.linear_slice("layers.0.proj", &slice).unwrap()));
+            let ratio = peak as f64 / layer_bytes as f64;
+            let is_read_whole = ["compressed-tensors 2:4", "BitNet"].contains(&format);
+            assert_eq!(ratio > 0.75, is_read_whole, "{slice:?} of {format} took {ratio:.2} layers");
+        }
+    });
+}
+
+#[test]
+fn going_through_a_quarter_of_each_expert_takes_under_half_an_expert_of_heap() {
     const EXPERTS: usize = 16;
     let _turn = TURN.lock();
     let layer = int4([512, 512], 128).gptq("gptq");
@@ -134,7 +149,7 @@ fn going_through_an_expert_block_takes_under_two_experts_of_heap() {
     });
     let ratio = peak as f64 / expert_bytes as f64;
     println!("a rank's slice of {EXPERTS} experts: {ratio:.2} experts");
-    assert!((1.0..2.0).contains(&ratio), "it took {ratio:.2} experts");
+    assert!((0.25..0.5).contains(&ratio), "it took {ratio:.2} experts");
 }
 
 #[test]

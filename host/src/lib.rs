@@ -57,7 +57,8 @@ pub use lowbit_formats::moe::MoeWeights;
 pub use lowbit_formats::op::{Accumulation, Activation};
 pub use lowbit_formats::quantize::{Scheme, quantize};
 pub use lowbit_formats::{
-    ActivationScaling, DType, E4m3, Element, ExpertId, Experts, Float, Half, PlainWeights, Weights, bf16, f16,
+    ActivationScaling, DType, E4m3, Element, ExpertId, Experts, Float, Half, PlainWeights, Slice, Weights,
+    bf16, f16,
 };
 pub use moe::{Moe, MoeInput};
 pub use quantized::Quantized;

@@ -7,10 +7,11 @@ use super::config::Config;
 use super::error::{CheckpointError, Result, suggest};
 use super::layer::{self, Layer};
 use super::shards::{self, Shards};
+use super::slices::Part;
 use super::stacks::Stacks;
 use super::tensor::StoredTensor;
 use super::{file, head, in_numerical_order, output, read};
-use crate::{Weights, threads};
+use crate::{Slice, Weights, threads};
 
 #[derive(Debug)]
 pub(super) struct Folder {
@@ -31,14 +32,20 @@ impl Folder {
     }
 
     pub fn linear(&self, name: &str) -> Result<Weights> {
-        let layer = self.layer(name)?;
+        Ok(self.part(name, None)?.weights)
+    }
+
+    pub fn part(&self, name: &str, wanted: Option<&Slice>) -> Result<Part> {
+        let mut layer = self.layer(name)?;
+        layer.wanted = wanted.cloned();
         if let Some(expert) = layer.expert {
             expert.check(&self.shards, &layer)?;
         }
-        Ok(match threads::run(|| read::layer(&layer, &self.shards, &self.config))? {
+        let weights = match threads::run(|| read::layer(&layer, &self.shards, &self.config))? {
             Weights::Fp8A16(weights) if !self.keeps_16_bit_x => weights.into_fp8().into(),
             weights => weights,
-        })
+        };
+        Ok(Part { whole: layer.extent(&weights).0, weights })
     }
 
     /// How many experts a module has. Going by the highest number makes a missing one an error, not a shorter stack.

@@ -1,5 +1,7 @@
 //! The tensors that make up one layer.
 
+use std::ops::Range;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -7,7 +9,8 @@ use super::error::{CheckpointError, Result};
 use super::shards::Shards;
 use super::stacks::{Expert, Share};
 use super::tensor::StoredTensor;
-use crate::MXFP4_BLOCK;
+use crate::format::Window;
+use crate::{MXFP4_BLOCK, Slice, Weights};
 
 /// What each format calls a layer's matrix.
 pub(super) const MATRICES: [&str; 4] = ["qweight", "weight_packed", "compressed", "weight"];
@@ -25,6 +28,10 @@ pub(super) struct Layer<'a> {
     pub is_tied_head: bool,
     /// Its place in a stack, if it is not stored alone.
     pub expert: Option<&'a Expert>,
+    /// All that is needed of it. A reader that cannot keep to that reads it whole.
+    pub wanted: Option<Slice>,
+    /// The whole layer's N and K, and the part of that to which a reader has kept.
+    narrowed: OnceLock<([usize; 2], Window)>,
     companions: Vec<Companion<'a>>,
 }
 
@@ -50,6 +57,11 @@ impl Rows {
         Self { start: 0, step: 1, count }
     }
 
+    /// Some of these rows.
+    pub fn part(&self, rows: &Range<usize>) -> Self {
+        Self { start: self.source(rows.start), step: self.step, count: rows.len() }
+    }
+
     /// The place in the matrix of the `row`th of these rows.
     pub fn source(&self, row: usize) -> usize {
         self.start + row * self.step
@@ -69,6 +81,8 @@ impl<'a> Layer<'a> {
             row_shards: 1,
             is_tied_head: false,
             expert: None,
+            wanted: None,
+            narrowed: OnceLock::new(),
             companions: Vec::new(),
         };
         Some(match name {
@@ -88,6 +102,8 @@ impl<'a> Layer<'a> {
             row_shards: 1,
             is_tied_head: false,
             expert: Some(expert),
+            wanted: None,
+            narrowed: OnceLock::new(),
             companions: Vec::new(),
         }
     }
@@ -143,6 +159,19 @@ impl<'a> Layer<'a> {
     /// N and K of a layer whose matrix is not packed.
     pub fn shape(&self) -> Result<[usize; 2]> {
         self.stored_shape().map(|[stored, k]| [self.rows(stored).count, k])
+    }
+
+    /// The part of a layer of this shape that the caller must keep to. It can cut K only at multiples of `k_unit`.
+    pub fn narrow(&self, shape: [usize; 2], k_unit: usize) -> Window {
+        match self.wanted.as_ref().and_then(|slice| slice.window(shape, k_unit)) {
+            Some(window) => self.narrowed.get_or_init(|| (shape, window)).1.clone(),
+            None => Window::whole(shape),
+        }
+    }
+
+    /// The whole layer's N and K, and the part of it that a reader's weights are.
+    pub fn extent(&self, read: &Weights) -> ([usize; 2], Window) {
+        self.narrowed.get().cloned().unwrap_or_else(|| (read.shape(), Window::whole(read.shape())))
     }
 
     /// A companion, which the caller must apply to the weights.

@@ -17,6 +17,7 @@ mod patterns;
 mod read;
 mod settings;
 mod shards;
+mod slices;
 mod stacks;
 mod tensor;
 mod writer;
@@ -123,11 +124,16 @@ impl Checkpoint {
     /// gives it.
     ///
     /// Every expert must be there, but the block keeps none: [`MoeWeights::expert`] reads one each time, and
-    /// [`MoeWeights::load`] all. So damage inside a later expert shows only then, as [`crate::Error::Checkpoint`].
+    /// [`MoeWeights::load`] all. So damage inside an expert may show only then, as [`crate::Error::Checkpoint`].
     pub fn moe(&self, name: &str) -> Result<MoeWeights<'_>> {
+        self.moe_from(name, 0)
+    }
+
+    /// As [`moe`](Self::moe), for a caller that will keep only experts from `first` on.
+    fn moe_from(&self, name: &str, first: usize) -> Result<MoeWeights<'_>> {
         match &self.source {
-            Source::Folder(folder) => folder.moe(name),
-            Source::Gguf(gguf) => gguf.moe(name, self.moe_names()),
+            Source::Folder(folder) => folder.moe(name, first),
+            Source::Gguf(gguf) => gguf.moe(name, first, self.moe_names()),
         }
     }
 

@@ -35,6 +35,7 @@ pub(crate) enum Joining {
 }
 
 /// A part of a matrix that has `n` rows.
+#[derive(Clone)]
 pub(crate) struct Window {
     pub n: usize,
     pub rows: Range<usize>,
@@ -42,6 +43,10 @@ pub(crate) struct Window {
 }
 
 impl Window {
+    pub fn whole([n, k]: [usize; 2]) -> Self {
+        Self { n, rows: 0..n, columns: 0..k }
+    }
+
     pub fn shape(&self) -> [usize; 2] {
         [self.rows.len(), self.columns.len()]
     }
@@ -56,7 +61,11 @@ impl Window {
     }
 
     /// These columns of the window's rows, from a table of any width.
-    pub fn table<T: Copy>(&self, table: &[T], columns: &Range<usize>) -> Result<Vec<T>> {
+    pub fn table<T: Copy + Send + Sync>(&self, table: &[T], columns: &Range<usize>) -> Result<Vec<T>> {
+        let width = table.len() / self.n;
+        if columns.len() == width {
+            return buffer::try_copied(&table[self.rows.start * width..self.rows.end * width]);
+        }
         buffer::try_concat(self.rows_of(table).map(|row| &row[columns.clone()]))
     }
 

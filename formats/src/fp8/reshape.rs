@@ -4,19 +4,27 @@ use super::{Fp8Scales, Fp8Weights};
 use crate::format::{FP8_BLOCK, Joining, Reshape, Window, covering, join};
 use crate::{Result, buffer};
 
+impl Fp8Scales {
+    pub(crate) fn k_unit(&self) -> usize {
+        if self.are_by_block() { FP8_BLOCK } else { 1 }
+    }
+
+    pub(crate) fn slice(&self, window: &Window) -> Result<Self> {
+        Ok(match self {
+            Self::Tensor(scale) => Self::Tensor(*scale),
+            Self::Channel(scales) => Self::Channel(window.channels(scales)?),
+            Self::Block(scales) => Self::Block(window.table(scales, &covering(&window.columns, FP8_BLOCK))?),
+        })
+    }
+}
+
 impl Reshape for Fp8Weights {
     fn k_unit(&self) -> usize {
-        if self.scales.are_by_block() { FP8_BLOCK } else { 1 }
+        self.scales.k_unit()
     }
 
     fn slice(&self, window: &Window) -> Result<Self> {
-        let scales = match &self.scales {
-            Fp8Scales::Tensor(scale) => Fp8Scales::Tensor(*scale),
-            Fp8Scales::Channel(scales) => Fp8Scales::Channel(window.channels(scales)?),
-            Fp8Scales::Block(scales) => {
-                Fp8Scales::Block(window.table(scales, &covering(&window.columns, FP8_BLOCK))?)
-            }
-        };
+        let scales = self.scales.slice(window)?;
         let values = window.table(&self.values, &window.columns)?;
         Ok(Self { shape: window.shape(), values, scales, activations: self.activations, bias: None })
     }

@@ -51,16 +51,7 @@ impl Expert {
     /// [`ActivationScaling::Tensor`] becomes [`ActivationScaling::Token`], which is never coarser. Otherwise a token's
     /// result would depend on which other tokens chose its experts.
     pub fn new(mut gate: Weights, mut up: Weights, mut down: Weights) -> Result<Self> {
-        let [width, hidden] = gate.shape();
-        for (name, weights, needed) in [("up", &up, [width, hidden]), ("down", &down, [hidden, width])] {
-            if weights.shape() != needed {
-                return Err(Error::Invalid(format!(
-                    "an expert's gate is {:?}, so its {name} must be {needed:?}, but is {:?}",
-                    gate.shape(),
-                    weights.shape()
-                )));
-            }
-        }
+        Self::sizes([&gate, &up, &down].map(Weights::shape))?;
         for weights in [&mut gate, &mut up, &mut down] {
             if let Some(scaling @ ActivationScaling::Tensor) = weights.inner_mut().activations_mut() {
                 *scaling = ActivationScaling::Token;
@@ -94,15 +85,36 @@ impl Expert {
         self.gate.n()
     }
 
+    /// The shapes of gate, up and down, for this H and I.
+    pub(crate) fn shapes([hidden, width]: [usize; 2]) -> [[usize; 2]; 3] {
+        [[width, hidden], [width, hidden], [hidden, width]]
+    }
+
+    /// The H and I that these shapes of gate, up and down agree on.
+    pub(crate) fn sizes([gate, up, down]: [[usize; 2]; 3]) -> Result<[usize; 2]> {
+        let [width, hidden] = gate;
+        for (name, shape, needed) in [("up", up, gate), ("down", down, [hidden, width])] {
+            if shape != needed {
+                return Err(Error::Invalid(format!(
+                    "an expert's gate is {gate:?}, so its {name} must be {needed:?}, but is {shape:?}"
+                )));
+            }
+        }
+        Ok([hidden, width])
+    }
+
     /// Checks it against its block's H and I.
-    pub(crate) fn check_sizes(&self, id: usize, [hidden, width]: [usize; 2]) -> Result<()> {
-        if [self.hidden_size(), self.width()] == [hidden, width] {
+    pub(crate) fn check_sizes(&self, id: usize, block: [usize; 2]) -> Result<()> {
+        Self::check_in_block(id, [self.hidden_size(), self.width()], block)
+    }
+
+    pub(crate) fn check_in_block(id: usize, own: [usize; 2], [hidden, width]: [usize; 2]) -> Result<()> {
+        if own == [hidden, width] {
             return Ok(());
         }
         Err(Error::Invalid(format!(
             "expert {id} has a hidden size of {} and an inner width of {}, but its block has {hidden} and {width}",
-            self.hidden_size(),
-            self.width()
+            own[0], own[1]
         )))
     }
 }

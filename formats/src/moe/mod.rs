@@ -20,10 +20,13 @@ pub use expert::{Expert, Gating, SharedExpert};
 pub use router::{Router, Scoring, Selection};
 
 use crate::limits::{MAX_EXPERTS, check_range, check_shape};
-use crate::{Error, Result};
+use crate::{Error, Result, Slice, Weights};
 
 /// Gives an expert by its id.
 type Source<'a> = Arc<dyn Fn(usize) -> Result<Arc<Expert>> + Send + Sync + 'a>;
+
+/// Reads all or a slice of one layer, by its expert's id and its place among gate, up and down.
+type Layers<'a> = Arc<dyn Fn(usize, usize, Option<&Slice>) -> Result<Weights> + Send + Sync + 'a>;
 
 /// An expert block, or one rank's part of it. Clones share their weights.
 ///
@@ -38,6 +41,8 @@ pub struct MoeWeights<'a> {
     pub(crate) shared: Option<Arc<SharedExpert>>,
     pub(crate) gating: Gating,
     source: Source<'a>,
+    /// The same experts, where a slice of one can be had without the rest.
+    layers: Option<Layers<'a>>,
 }
 
 impl<'a> MoeWeights<'a> {
@@ -67,9 +72,30 @@ impl<'a> MoeWeights<'a> {
         Ok(Self::over(count, [hidden, width], Arc::new(checked)))
     }
 
+    /// As [`lazy`](Self::lazy), from [`Layers`] of the right shapes.
+    pub(crate) fn by_layer(
+        sizes: [usize; 3],
+        read: impl Fn(usize, usize, Option<&Slice>) -> Result<Weights> + Send + Sync + 'a,
+    ) -> Result<Self> {
+        let read: Layers = Arc::new(read);
+        let layers = Some(Arc::clone(&read));
+        let whole = move |id| Expert::new(read(id, 0, None)?, read(id, 1, None)?, read(id, 2, None)?);
+        Ok(Self { layers, ..Self::lazy(sizes, whole)? })
+    }
+
     fn over(expert_count: usize, [hidden, width]: [usize; 2], source: Source<'a>) -> Self {
         let held = 0..expert_count;
-        Self { expert_count, hidden, width, held, router: None, shared: None, gating: Gating::SWIGLU, source }
+        Self {
+            expert_count,
+            hidden,
+            width,
+            held,
+            router: None,
+            shared: None,
+            gating: Gating::SWIGLU,
+            source,
+            layers: None,
+        }
     }
 
     /// Sets the router, which must be `[E, H]`.
@@ -150,9 +176,9 @@ impl<'a> MoeWeights<'a> {
     /// The same block with its experts in memory, so that calls neither read nor slice them again.
     pub fn load(&self) -> Result<MoeWeights<'static>> {
         let experts = self.held_experts().map(|id| self.expert(id)).collect::<Result<_>>()?;
-        let Self { expert_count, hidden, width, held, router, shared, gating, source: _ } = self.clone();
+        let Self { expert_count, hidden, width, held, router, shared, gating, .. } = self.clone();
         let source = in_memory(experts, held.start);
-        Ok(MoeWeights { expert_count, hidden, width, held, router, shared, gating, source })
+        Ok(MoeWeights { expert_count, hidden, width, held, router, shared, gating, source, layers: None })
     }
 }
 

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Expert, MoeWeights, SharedExpert};
-use crate::{Error, Result, Weights};
+use super::{Expert, MoeWeights, SharedExpert, Source};
+use crate::{Error, Result, Slice, Weights};
 
 impl MoeWeights<'_> {
     /// The experts with these ids, for expert parallelism. They keep their ids, and the router stays whole.
@@ -19,19 +19,40 @@ impl MoeWeights<'_> {
     /// These columns of every expert's inner width, for tensor parallelism. The slice from 0 keeps down's bias, and
     /// cuts must suit down as in [`Weights::slice_k`].
     ///
-    /// The shared expert is cut in proportion, at places that its own format allows.
+    /// A block from a checkpoint reads only that slice of each routed expert. The shared expert is cut in proportion,
+    /// at places that its own format allows.
     pub fn slice_width(&self, columns: Range<usize>) -> Result<Self> {
         check_part("the inner width", &columns, &(0..self.width))?;
         let shared = match &self.shared {
             Some(shared) => shared.in_proportion(&columns, self.width)?.map(Arc::new),
             None => None,
         };
-        let (whole, width) = (Arc::clone(&self.source), columns.len());
-        let source = Arc::new(move |id| whole(id)?.cut(columns.clone()).map(Arc::new));
-        let part = Self { width, shared, source, ..self.clone() };
+        let width = columns.len();
+        let source: Source = match self.layers.clone() {
+            Some(read) => {
+                let (rows, columns) = (Slice::N(columns.clone()), Slice::K(columns));
+                Arc::new(move |id| {
+                    let down = read(id, 2, Some(&columns))?;
+                    Expert::new(read(id, 0, Some(&rows))?, read(id, 1, Some(&rows))?, down).map(Arc::new)
+                })
+            }
+            None => {
+                let whole = Arc::clone(&self.source);
+                Arc::new(move |id| whole(id)?.cut(columns.clone()).map(Arc::new))
+            }
+        };
+        let part = Self { width, shared, source, layers: None, ..self.clone() };
         // A cut that the format forbids should fail here, and not halfway through loading.
         part.expert(part.held.start)?;
         Ok(part)
+    }
+
+    /// [`slice_width`](Self::slice_width) at a multiple of this leaves the first held expert's groups of scales whole.
+    pub fn width_multiple(&self) -> Result<usize> {
+        Ok(match &self.layers {
+            Some(read) => read(self.held.start, 2, Some(&Slice::N(0..1)))?.k_multiple(),
+            None => self.expert(self.held.start)?.down.k_multiple(),
+        })
     }
 }
 

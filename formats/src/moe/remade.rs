@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Expert, MoeWeights, SharedExpert, check_expert_count, in_memory};
-use crate::quantize::{Scheme, quantize};
-use crate::{Error, Result, Weights};
+use super::{Expert, Layers, MoeWeights, SharedExpert, check_expert_count, in_memory};
+use crate::quantize::{Scheme, quantize, quantize_if_plain, quantize_slice};
+use crate::{Error, Result, Slice, Weights};
 
 impl MoeWeights<'_> {
     /// The block with each expert's plain layers [quantised](quantize) as it is read, the shared one's too. Layers that
@@ -20,9 +20,19 @@ impl MoeWeights<'_> {
         };
         let plain = Arc::clone(&self.source);
         let source = Arc::new(move |id| expert(&*plain(id)?).map(Arc::new));
-        let block = Self { shared: self.shared_expert().map(shared).transpose()?, source, ..self.clone() };
+        let layers = self.layers.clone().map(|read| -> Layers {
+            Arc::new(move |id, projection, wanted| match wanted {
+                Some(slice) => quantize_slice(|part| read(id, projection, part), slice, scheme, group_size),
+                None => quantize_if_plain(read(id, projection, None)?, scheme, group_size),
+            })
+        });
+        let block =
+            Self { shared: self.shared_expert().map(shared).transpose()?, source, layers, ..self.clone() };
         // A group size that the scheme lacks should fail here, and not halfway through loading.
-        block.expert(block.held.start)?;
+        match &block.layers {
+            Some(read) => read(block.held.start, 2, Some(&Slice::N(0..1))).map(drop)?,
+            None => block.expert(block.held.start).map(drop)?,
+        }
         Ok(block)
     }
 

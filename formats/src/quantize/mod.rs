@@ -4,12 +4,14 @@
 //! exact in bf16, and in f16 unless tiny, which the GPU's fastest path and 16-bit checkpoints both need.
 
 pub mod activations;
+mod slice;
 
 use std::fmt;
 use std::str::FromStr;
 
 use rayon::prelude::*;
 
+pub(crate) use self::slice::{quantize_if_plain, quantize_slice};
 pub use crate::fp4::quantize::{mxfp4, nvfp4};
 pub use crate::fp8::quantize::{Granularity, fp8};
 pub use crate::int::quantize::{int4, int4_symmetric, int8};
@@ -22,6 +24,9 @@ use crate::{
 
 /// The rows whose errors are held at once, so that measuring needs no buffer of a layer's size.
 const ROWS_AT_ONCE: usize = 512;
+
+/// The columns that share an int4 scale, unless the caller says.
+const INT4_GROUP: usize = 128;
 
 /// A way to quantise weights.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -99,7 +104,7 @@ impl FromStr for Scheme {
 /// ```
 pub fn quantize(weights: &PlainWeights, scheme: Scheme, group_size: Option<usize>) -> Result<Weights> {
     Ok(match (scheme, group_size) {
-        (Scheme::Int4, _) => int4(weights, Groups::Size(group_size.unwrap_or(128)))?.into(),
+        (Scheme::Int4, _) => int4(weights, Groups::Size(group_size.unwrap_or(INT4_GROUP)))?.into(),
         (Scheme::Int8, _) => int8(weights, group_size.map_or(Groups::PerChannel, Groups::Size))?.into(),
         (Scheme::Ternary, None) => ternary(weights)?.into(),
         (Scheme::Fp8, None) => fp8(weights, Granularity::Channel)?.into(),

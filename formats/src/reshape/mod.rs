@@ -4,3 +4,5 @@
 mod fuse;
 mod slice;
 mod unit;
+
+pub use slice::Slice;

@@ -5,7 +5,36 @@ use std::ops::Range;
 use crate::format::Window;
 use crate::{Error, Experts, Result, Weights};
 
+/// One rank's part of a layer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Slice {
+    /// These output channels, as in [`Weights::slice_n`].
+    N(Range<usize>),
+    /// These input channels, as in [`Weights::slice_k`].
+    K(Range<usize>),
+}
+
+impl Slice {
+    /// `None` unless it lies within a matrix of this shape, and cuts K only at multiples of `k_unit`.
+    pub(crate) fn window(&self, [n, k]: [usize; 2], k_unit: usize) -> Option<Window> {
+        let (rows, columns) = match self {
+            Self::N(rows) => (rows.clone(), 0..k),
+            Self::K(columns) => (0..n, columns.clone()),
+        };
+        let is_within = !rows.is_empty() && rows.end <= n && !columns.is_empty() && columns.end <= k;
+        (is_within && cuts_at_multiples(&columns, k, k_unit)).then_some(Window { n, rows, columns })
+    }
+}
+
 impl Weights {
+    /// [`slice_n`](Self::slice_n) or [`slice_k`](Self::slice_k).
+    pub fn sliced(&self, slice: &Slice) -> Result<Self> {
+        match slice {
+            Slice::N(rows) => self.slice_n(rows.clone()),
+            Slice::K(columns) => self.slice_k(columns.clone()),
+        }
+    }
+
     /// These output channels, for a column-parallel layer. The ranks' results join side by side.
     ///
     /// Any range works, for every format. To cut a fused layer, slice each part and then fuse.
@@ -22,7 +51,7 @@ impl Weights {
     pub fn slice_k(&self, columns: Range<usize>) -> Result<Self> {
         check_range("K", &columns, self.k())?;
         let unit = self.inner().k_unit();
-        if [columns.start, columns.end].iter().any(|&cut| !cut.is_multiple_of(unit) && cut != self.k()) {
+        if !cuts_at_multiples(&columns, self.k(), unit) {
             return Err(Error::Invalid(format!(
                 "this {} layer cannot be cut at columns {columns:?}; cut K at multiples of {unit}",
                 self.format_name()
@@ -58,6 +87,10 @@ impl Experts {
             self.as_slice().iter().map(|expert| expert.slice_k(columns.clone())).collect::<Result<_>>()?,
         )
     }
+}
+
+fn cuts_at_multiples(columns: &Range<usize>, k: usize, unit: usize) -> bool {
+    [columns.start, columns.end].iter().all(|&cut| cut.is_multiple_of(unit) || cut == k)
 }
 
 fn check_range(axis: &str, range: &Range<usize>, size: usize) -> Result<()> {

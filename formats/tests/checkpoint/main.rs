@@ -9,6 +9,7 @@ mod labels;
 mod model;
 mod reshape;
 mod samples;
+mod slices;
 mod stacks;
 mod targets;
 mod unapplied;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
+use lowbit_formats::Slice;
 use lowbit_formats::checkpoint::{Checkpoint, CheckpointError, Dtype};
 use lowbit_formats::{Weights, bf16, f16};
 use safetensors::tensor::TensorView;
@@ -197,6 +198,26 @@ impl Model {
 
 pub fn load(path: &Path) -> Result<Weights, CheckpointError> {
     Checkpoint::open(path)?.linear(LAYER)
+}
+
+/// Reading a slice gives what slicing the whole layer does, errors included.
+#[track_caller]
+pub fn check_slices(checkpoint: &Checkpoint, name: &str, case: &str) {
+    let whole = checkpoint.linear(name).unwrap();
+    let ranges = |size: usize| {
+        let cuts = [0, 1, 8, 13, 32, 128, 256, size / 2, size, size + 1]
+            .into_iter()
+            .filter(move |&cut| cut <= size + 1);
+        cuts.clone()
+            .flat_map(move |start| cuts.clone().filter(move |&end| start <= end).map(move |end| start..end))
+    };
+    for slice in ranges(whole.n()).map(Slice::N).chain(ranges(whole.k()).map(Slice::K)) {
+        assert!(checkpoint.linear_slice(name, &slice) == whole.sliced(&slice), "{case}: {name}, {slice:?}");
+    }
+    assert!(
+        checkpoint.first_row(name).unwrap() == (whole.n(), whole.slice_n(0..1).unwrap()),
+        "{case}: {name}"
+    );
 }
 
 pub fn rows(weights: &Weights) -> Vec<Vec<f64>> {

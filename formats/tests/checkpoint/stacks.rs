@@ -5,7 +5,7 @@ use lowbit_formats::checkpoint::Checkpoint;
 use lowbit_formats::checkpoint::Dtype::{BF16, F32, I32, U8};
 use serde_json::json;
 
-use crate::model::{LAYER, Model, Tensor, assert_error, rows};
+use crate::model::{LAYER, Model, Tensor, assert_error, check_slices, rows};
 use crate::samples::{WHOLE, bytes};
 
 const BLOCK: &str = "model.layers.0.mlp";
@@ -34,6 +34,7 @@ fn check(model: &Model, experts: &[Model], projections: &[&str], source: impl Fn
             assert!(rows(&weights).iter().eq(own.clone().map(|row| &expert.expected[row])), "{name}");
             let bias = expert.expected_bias.as_ref().map(|bias| own.map(|row| bias[row]).collect::<Vec<_>>());
             assert_eq!(weights.bias(), bias.as_deref(), "{name}");
+            check_slices(&checkpoint, &name, "a stack");
             stored_bytes += checkpoint.stored_bytes(&name).unwrap();
         }
     }

@@ -7,7 +7,7 @@ use lowbit_formats::quantize::Scheme;
 use tempfile::TempDir;
 
 use crate::file::{self, File, array, string};
-use crate::model::{assert_error, rows};
+use crate::model::{assert_error, check_slices, rows};
 use crate::testdata;
 
 #[test]
@@ -93,6 +93,7 @@ fn hugging_faces_names_give_its_order_of_rows_and_biases() {
         [&q, &k, &v, "blk.0.attn_q"].map(|name| order(&llama, name).unwrap()),
         ["02134657", "02461357", "01234567", "01234567"]
     );
+    check_slices(&llama.open().unwrap(), &q, "rows in another order");
     assert_eq!(order(&attention("qwen3"), &q).unwrap(), "01234567");
     assert_error(order(&attention("granite"), &q), &["`granite`", "ask for `blk.0.attn_q`"]);
     for heads in [0, 3, 8] {

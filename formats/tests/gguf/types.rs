@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use crate::definition::{TYPES, Type};
 use crate::file::File;
-use crate::model::{assert_error, rows};
+use crate::model::{assert_error, check_slices, rows};
 use crate::testdata;
 
 /// Any bytes, but for finite scales. Many of those are zero, subnormal, the greatest or negative.
@@ -48,6 +48,16 @@ proptest! {
         prop_assert_eq!((model.gguf_type("a"), model.stored_bytes("a").unwrap()), (Some(kind.name), bytes.len()));
         let stored = model.tensor("a.weight").unwrap();
         prop_assert_eq!((stored.shape(), stored.bytes()), (&[n, blocks * kind.bytes][..], &bytes[..]));
+    }
+}
+
+#[test]
+fn every_type_gives_the_wholes_slices() {
+    for kind in TYPES {
+        let bytes = random_blocks(*kind, 9 * 512 / kind.weights, &mut StdRng::seed_from_u64(1));
+        let file =
+            File::default().tensor("a.weight", &[9, 512], kind.id, bytes).counting("a.bias", &[9], 1.0);
+        check_slices(&file.open().unwrap(), "a", kind.name);
     }
 }
 

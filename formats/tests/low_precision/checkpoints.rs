@@ -11,7 +11,7 @@ use rand::{Rng, SeedableRng};
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
-use crate::model::{LAYER, Model, Tensor, assert_error, rows};
+use crate::model::{LAYER, Model, Tensor, assert_error, check_slices, rows};
 use crate::{product, relative_error};
 
 const GROUP: &str = "config_groups/group_0";
@@ -58,6 +58,7 @@ fn each_gives_its_writers_output() {
         let model = Checkpoint::open(folder(name)).unwrap().with_16_bit_x();
         let weights = model.linear(case["layer"].as_str().unwrap()).unwrap();
         assert_eq!(weights.format_name(), format);
+        check_slices(&model, case["layer"].as_str().unwrap(), name);
         if let Weights::Fp4(fp4) = &weights {
             assert_eq!(fp4.made_for_4_bit_x(), name != "ct-nvfp4-a16");
         }
@@ -191,6 +192,14 @@ fn damaged_and_unsupported_layers_are_refused_by_name() {
         ),
     ] {
         assert_error(model.load(), &phrases);
+    }
+}
+
+#[test]
+fn gpt_oss_gives_the_wholes_slices() {
+    let model = Checkpoint::open(folder("../moe/gpt-oss-mxfp4")).unwrap();
+    for projection in ["gate_proj", "up_proj", "down_proj"] {
+        check_slices(&model, &format!("{}.experts.1.{projection}", model.moe_names()[0]), "gpt-oss");
     }
 }
 

@@ -7,6 +7,7 @@ use lowbit_formats::checkpoint::Checkpoint;
 use lowbit_formats::checkpoint::CheckpointErrorKind::{self, Malformed, NotFound, Unsupported};
 use lowbit_formats::checkpoint::Dtype::{BF16, F16, F32};
 use lowbit_formats::moe::{Gating, MoeWeights};
+use lowbit_formats::quantize::Scheme;
 use serde_json::{Value, json};
 
 use crate::model::{Model, Tensor, assert_error, rows};
@@ -244,4 +245,34 @@ fn damage_in_a_later_expert_shows_only_when_it_is_read() {
         (Malformed, Some(&*format!("{BLOCK}.experts.1.up_proj.bias")))
     );
     assert_error(block.expert(2), &[BLOCK, "expert 2", "inner width of 8"]);
+}
+
+#[test]
+fn a_rank_reads_nothing_of_another_ranks_experts() {
+    let whole = read(&unquantised());
+    let folder = unquantised().beside(&format!("{BLOCK}.experts.0.gate_proj.bias"), zeros(&[15])).save();
+    let model = Checkpoint::open(folder.path()).unwrap();
+    let part = model.moe_experts(BLOCK, 1..3).unwrap();
+    assert_eq!(part.held_experts(), 1..3);
+    (1..3).for_each(|id| assert_eq!(part.expert(id).unwrap(), whole.expert(id).unwrap()));
+    assert_error(model.moe_experts(BLOCK, 0..1), &["experts.0.gate_proj.bias"]);
+}
+
+#[test]
+fn a_slice_of_the_width_is_what_cutting_whole_experts_gives() {
+    let folder = qwen3(|shape, seed| bytes(shape, [1, 1]).reseeded(seed).plain(BF16).with_bias()).save();
+    let model = Checkpoint::open(folder.path()).unwrap();
+    let plain = model.moe(BLOCK).unwrap();
+    let schemes = [(Scheme::Int4, Some(8), 8), (Scheme::Int8, None, 1), (Scheme::Ternary, None, 1)];
+    let quantised =
+        schemes.map(|(scheme, size, multiple)| (plain.quantized(scheme, size).unwrap(), multiple));
+    for (block, multiple) in quantised.into_iter().chain([(plain, 1)]) {
+        assert_eq!(block.width_multiple().unwrap(), multiple);
+        for columns in [0..8, 8..16] {
+            let [read, cut] =
+                [&block, &block.load().unwrap()].map(|of| of.slice_width(columns.clone()).unwrap());
+            (0..3).for_each(|id| assert_eq!(read.expert(id).unwrap(), cut.expert(id).unwrap()));
+        }
+    }
+    assert_error(model.moe_experts(BLOCK, 3..4), &["3..4", "within 0..3"]);
 }

@@ -26,8 +26,9 @@ use super::error::{CheckpointError, Result, suggest};
 use super::file::no_such_tensor;
 use super::layer::Rows;
 use super::shards::starting_with;
+use super::slices::Part;
 use super::tensor::StoredTensor;
-use crate::{Weights, threads};
+use crate::{Slice, Weights, threads};
 
 #[derive(Debug)]
 pub(super) struct Gguf {
@@ -75,8 +76,12 @@ impl Gguf {
     }
 
     pub fn linear(&self, name: &str) -> Result<Weights> {
+        Ok(self.part(name, None)?.weights)
+    }
+
+    pub fn part(&self, name: &str, wanted: Option<&Slice>) -> Result<Part> {
         let layer = self.layer(name)?;
-        threads::run(|| read::layer(self, &layer))
+        threads::run(|| read::layer(self, &layer, wanted))
     }
 
     /// In no order.

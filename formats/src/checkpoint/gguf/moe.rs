@@ -4,8 +4,9 @@ use super::keys::Keys;
 use super::{Gguf, names};
 use crate::checkpoint::error::{CheckpointError, CheckpointErrorKind, Result, suggest};
 use crate::checkpoint::moe::{GPT_OSS_ALPHA, GPT_OSS_LIMIT, USUAL_PROJECTIONS};
+use crate::checkpoint::slices::{Part, StoredExperts};
 use crate::moe::{Expert, Gating, MoeWeights, Router, Scoring, Selection, SharedExpert};
-use crate::{PlainWeights, Weights};
+use crate::{PlainWeights, Slice, Weights};
 
 const ARCHITECTURES: &str = "llama, qwen2moe, qwen3moe, qwen3next, deepseek2, gpt-oss";
 
@@ -82,7 +83,8 @@ fn as_stated(keys: &Keys, architecture: &str, usual: &Selection) -> Result<Selec
 }
 
 impl Gguf {
-    pub fn moe(&self, name: &str, known: Vec<&str>) -> Result<MoeWeights<'_>> {
+    /// The shared expert goes with expert 0, so it is left out unless that is `first`.
+    pub fn moe(&self, name: &str, first: usize, known: Vec<&str>) -> Result<MoeWeights<'_>> {
         let block = Block { model: self, name: names::in_gguf(name).unwrap_or_else(|| name.to_owned()) };
         if !known.contains(&block.name.as_str()) {
             let advice = suggest(name, known.into_iter());
@@ -94,15 +96,13 @@ impl Gguf {
         let family = Family::of(self.keys())?;
         let router = block.router(&family)?;
         block.check_tensors(&family)?;
-        let shared = block.shared(family.shared)?;
-        let first = block.routed(0)?;
-        let reader = block.clone();
-        MoeWeights::lazy([family.experts, first.hidden_size(), first.width()], move |id| {
-            Ok(reader.routed(id)?)
-        })
-        .and_then(|weights| weights.with_router(router)?.with_gating(family.gating))
-        .and_then(|weights| shared.into_iter().try_fold(weights, MoeWeights::with_shared))
-        .map_err(|error| block.refused(error))
+        let shared = if first == 0 { block.shared(family.shared)? } else { None };
+        block
+            .lazy(family.experts, first)?
+            .with_router(router)
+            .and_then(|weights| weights.with_gating(family.gating))
+            .and_then(|weights| shared.into_iter().try_fold(weights, MoeWeights::with_shared))
+            .map_err(|error| block.refused(error))
     }
 }
 
@@ -111,6 +111,16 @@ impl Gguf {
 struct Block<'a> {
     model: &'a Gguf,
     name: String,
+}
+
+impl StoredExperts for Block<'_> {
+    fn part(&self, id: usize, projection: usize, wanted: Option<&Slice>) -> Result<Part> {
+        self.model.part(&self.full(&format!("experts.{id}.{}", USUAL_PROJECTIONS[projection])), wanted)
+    }
+
+    fn blame(&self, _: Option<usize>, error: crate::Error) -> CheckpointError {
+        self.refused(error)
+    }
 }
 
 impl Block<'_> {
@@ -146,13 +156,9 @@ impl Block<'_> {
         Router::new(self.unquantised(ROUTER)?, selection).map_err(|error| self.refused(error))
     }
 
-    fn mlp(&self, parts: [impl AsRef<str>; 3]) -> Result<Expert> {
-        let layer = |which: usize| self.model.linear(&self.full(parts[which].as_ref()));
+    fn mlp(&self, parts: [&str; 3]) -> Result<Expert> {
+        let layer = |which: usize| self.model.linear(&self.full(parts[which]));
         Expert::new(layer(0)?, layer(1)?, layer(2)?).map_err(|error| self.refused(error))
-    }
-
-    fn routed(&self, id: usize) -> Result<Expert> {
-        self.mlp(USUAL_PROJECTIONS.map(|projection| format!("experts.{id}.{projection}")))
     }
 
     fn shared(&self, shared: Shared) -> Result<Option<SharedExpert>> {

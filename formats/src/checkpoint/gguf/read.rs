@@ -1,5 +1,7 @@
 //! Turns a layer's rows into logical weights, without changing a value.
 
+use std::ops::Range;
+
 use bytemuck::Pod;
 use half::{bf16, f16};
 use rayon::prelude::*;
@@ -9,12 +11,14 @@ use super::blocks::{Block, fields};
 use super::types::{self, Coding, Integers, Type};
 use super::{Gguf, Layer, k_blocks};
 use crate::checkpoint::error::Result;
+use crate::checkpoint::slices::Part;
 use crate::error::check_length;
+use crate::format::Window;
 use crate::limits::check_shape;
 use crate::number::e8m0_to_f32;
 use crate::{
     Codes, Error, Fp4Scales, Fp4Weights, Groups, IntWeights, K_SPAN, KQuantWeights, MXFP4_BLOCK, PlainValues,
-    PlainWeights, Weights, buffer, threads,
+    PlainWeights, Slice, Weights, buffer, threads,
 };
 
 /// A layer's rows, as GGUF stores them.
@@ -23,7 +27,10 @@ struct StoredRows<'a> {
     source: &'a (dyn Fn(usize) -> usize + Sync),
     shape: [usize; 2],
     bytes: &'a [u8],
-    row_bytes: usize,
+    /// From one stored row to the next.
+    stride: usize,
+    /// The bytes of each that hold the layer's columns.
+    kept: Range<usize>,
 }
 
 impl Weights {
@@ -51,23 +58,31 @@ impl Weights {
         }
         let row_bytes = k / kind.block_weights * kind.block_bytes;
         check_length("the array of the blocks' bytes", bytes.len(), n * row_bytes)?;
-        threads::run(|| StoredRows { source: &|row| row, shape: [n, k], bytes, row_bytes }.weights(kind))
+        threads::run(|| {
+            StoredRows { source: &|row| row, shape: [n, k], bytes, stride: row_bytes, kept: 0..row_bytes }
+                .weights(kind)
+        })
     }
 }
 
-pub(super) fn layer(model: &Gguf, layer: &Layer) -> Result<Weights> {
+pub(super) fn layer(model: &Gguf, layer: &Layer, wanted: Option<&Slice>) -> Result<Part> {
     let (matrix, shape) = (layer.matrix, [layer.rows.count, layer.matrix.columns()]);
     let (kind, stored) = (matrix.kind()?, matrix.stored()?);
     check_shape(shape[0], shape[1]).map_err(|error| matrix.unsupported(error))?;
-    let bias = bias(model, layer)?;
+    let window = wanted.and_then(|slice| slice.window(shape, kind.block_weights));
+    let Window { rows, columns, .. } = window.unwrap_or(Window::whole(shape));
+    let bias = bias(model, layer)?.filter(|_| columns.start == 0).map(|bias| bias[rows.clone()].to_vec());
+    let bytes_before = |column: usize| column / kind.block_weights * kind.block_bytes;
     StoredRows {
-        source: &|row| layer.source(row),
-        shape,
+        source: &|row| layer.source(rows.start + row),
+        shape: [rows.len(), columns.len()],
         bytes: stored.bytes,
-        row_bytes: matrix.row_bytes()?,
+        stride: matrix.row_bytes()?,
+        kept: bytes_before(columns.start)..bytes_before(columns.end),
     }
     .weights(kind)
     .and_then(|weights| bias.into_iter().try_fold(weights, Weights::with_bias))
+    .map(|weights| Part { weights, whole: shape })
     .map_err(|error| stored.refused(error))
 }
 
@@ -117,7 +132,7 @@ impl StoredRows<'_> {
     }
 
     fn row(&self, row: usize) -> &[u8] {
-        &self.bytes[(self.source)(row) * self.row_bytes..][..self.row_bytes]
+        &self.bytes[(self.source)(row) * self.stride..][self.kept.clone()]
     }
 
     fn plain<T: Pod + Send>(&self) -> crate::Result<Weights>

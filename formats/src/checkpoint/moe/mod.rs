@@ -10,9 +10,10 @@ use super::config::CONFIG_FILE;
 use super::error::{CheckpointError, CheckpointErrorKind, Result, suggest};
 use super::folder::Folder;
 use super::layer::{Layer, last_part};
+use super::slices::{Part, StoredExperts};
 use super::{StoredTensor, blocks_among, read};
 use crate::moe::{Expert, MoeWeights, Router, SharedExpert};
-use crate::{PlainWeights, Weights};
+use crate::{PlainWeights, Slice, Weights};
 
 /// Gate, up and down.
 type Projections = [&'static str; 3];
@@ -23,7 +24,8 @@ const MIXTRAL_PROJECTIONS: Projections = ["w1", "w3", "w2"];
 const ROUTER_PARTS: [&str; 6] = ["weight", "bias", "weight_shape", "input_scale", "_amax", "_extra_state"];
 
 impl Folder {
-    pub fn moe(&self, name: &str) -> Result<MoeWeights<'_>> {
+    /// The shared expert goes with expert 0, so it is left out unless that is `first`.
+    pub fn moe(&self, name: &str, first: usize) -> Result<MoeWeights<'_>> {
         let experts = format!("{name}.experts.");
         if self.shards.under(&experts).next().is_none() && self.stacks.names_under(&experts).next().is_none()
         {
@@ -37,12 +39,11 @@ impl Folder {
         // The router comes first, since its rows bound the number of experts to look for.
         let router = block.router(&family)?;
         block.check_tensors(&family)?;
-        let shared = family.shared.map(|names| block.shared(names)).transpose()?;
-        let sizes = block.mlp("experts.0").map(|first| [first.hidden_size(), first.width()])?;
-        let reader = block.clone();
-        let read = move |id| reader.routed(id, sizes).map_err(crate::Error::from);
-        MoeWeights::lazy([family.experts, sizes[0], sizes[1]], read)
-            .and_then(|weights| weights.with_router(router)?.with_gating(family.gating))
+        let shared = family.shared.filter(|_| first == 0).map(|names| block.shared(names)).transpose()?;
+        block
+            .lazy(family.experts, first)?
+            .with_router(router)
+            .and_then(|weights| weights.with_gating(family.gating))
             .and_then(|weights| shared.into_iter().try_fold(weights, MoeWeights::with_shared))
             .map_err(|error| block.refused("", error))
     }
@@ -69,6 +70,16 @@ struct Block<'a> {
     model: &'a Folder,
     name: String,
     projections: Projections,
+}
+
+impl StoredExperts for Block<'_> {
+    fn part(&self, id: usize, projection: usize, wanted: Option<&Slice>) -> Result<Part> {
+        self.model.part(&self.full(&format!("experts.{id}.{}", self.projections[projection])), wanted)
+    }
+
+    fn blame(&self, id: Option<usize>, error: crate::Error) -> CheckpointError {
+        self.refused(&id.map_or(String::new(), |id| format!("experts.{id}")), error)
+    }
 }
 
 impl Block<'_> {
@@ -113,12 +124,6 @@ impl Block<'_> {
         let layer =
             |which: usize| self.model.linear(&self.full(&format!("{part}.{}", self.projections[which])));
         Expert::new(layer(0)?, layer(1)?, layer(2)?).map_err(|error| self.refused(part, error))
-    }
-
-    fn routed(&self, id: usize, sizes: [usize; 2]) -> Result<Expert> {
-        let expert = self.mlp(&format!("experts.{id}"))?;
-        expert.check_sizes(id, sizes).map_err(|error| self.refused("", error))?;
-        Ok(expert)
     }
 
     fn shared(&self, names: SharedNames) -> Result<SharedExpert> {

@@ -8,6 +8,7 @@ use super::packing::{self, Word, field, words};
 use super::{checked_shape, matrix};
 use crate::checkpoint::error::Result;
 use crate::checkpoint::layer::Layer;
+use crate::format::{Window, covering};
 use crate::{IntWeights, Weights};
 
 const BITS: u32 = 4;
@@ -26,19 +27,17 @@ pub(super) fn read(layer: &Layer, settings: &Packing, needs_zero_points: bool) -
     let zero_points =
         zeros.map(|zeros| packing::zero_points(zeros, BITS, shape, &groups, read_field)).transpose()?;
 
-    let codes =
-        pack_along_k(words(&packed), across).and_then(|words| packing::codes_from_words(BITS, shape, words));
-    let weights = layer.checked(codes.and_then(|codes| IntWeights::new(codes, groups, scales)))?;
-    match zero_points {
-        Some(points) => layer.checked(weights.with_zero_points(points)).map(Weights::from),
-        None => Ok(weights.into()),
-    }
+    let window = layer.narrow(shape, 1);
+    let weights = pack_along_k(words(&packed), across, &window)
+        .and_then(|words| packing::codes_from_words(BITS, window.shape(), words))
+        .and_then(|codes| IntWeights::in_window(&window, k, codes, groups, scales, zero_points));
+    layer.checked(weights).map(Weights::from)
 }
 
-/// Turns `[K, N / 8]` words into `[N, K / 8]`.
-fn pack_along_k(words: &[Word], across: usize) -> crate::Result<Vec<Word>> {
-    let depth = (words.len() / across).div_ceil(8);
-    let mut result = matrix::transpose_padded(words, across, 8 * depth)?;
+/// Turns a window of `[K, N / 8]` words into `[N, K / 8]`.
+fn pack_along_k(words: &[Word], across: usize, window: &Window) -> crate::Result<Vec<Word>> {
+    let (depth, eights) = (window.columns.len().div_ceil(8), covering(&window.rows, 8));
+    let mut result = matrix::transpose_part(words, across, [&window.columns, &eights], 8 * depth)?;
     // Each row now holds eight channels, which are separated where they lie.
     result.par_chunks_mut(8 * depth).for_each_init(Vec::new, |mixed, channels| {
         channels.clone_into(mixed);
@@ -49,6 +48,8 @@ fn pack_along_k(words: &[Word], across: usize) -> crate::Result<Vec<Word>> {
             }
         }
     });
+    result.drain(..window.rows.start % 8 * depth);
+    result.truncate(window.rows.len() * depth);
     Ok(result)
 }
 

@@ -10,6 +10,7 @@ use super::{Shape, checked_shape};
 use crate::checkpoint::error::Result;
 use crate::checkpoint::layer::Layer;
 use crate::checkpoint::tensor::StoredTensor;
+use crate::format::{Window, covering};
 use crate::fp8::check_no_nan;
 use crate::{
     ActivationScaling, Codes, E4m3, Error, Fp8Scales, Fp8Weights, Groups, IntWeights, SparseWeights, Weights,
@@ -21,22 +22,22 @@ pub(super) fn read(config: &Compressed, layer: &Layer) -> Result<Weights> {
     match scheme.kind {
         Kind::Int { bits, symmetric, act_order, input } => {
             super::refuse_stack(layer)?;
-            let codes = if layer.matrix_kind() == "weight" {
+            let (shape, window, codes) = if layer.matrix_kind() == "weight" {
                 unpacked_codes(layer, bits)
             } else {
                 packed_codes(layer, bits)
             }?;
-            let shape = codes.shape();
             let grid = Grid { shape, block: scheme.block };
             let scales = grid.check(layer.required("weight_scale")?, grid.size())?.finite()?;
             let scales = layer.checked(grid.for_each_row(scales))?;
             let groups = packing::groups(layer, "weight_g_idx", shape, &grid.natural_groups(), act_order)?;
-            let mut weights = layer.checked(IntWeights::new(codes, groups, scales))?;
+            let mut points = None;
             if !symmetric || layer.optional("weight_zero_point").is_some() {
-                let points = grid.zero_points(layer.required("weight_zero_point")?, bits)?;
-                weights = layer
-                    .checked(grid.for_each_row(points).and_then(|points| weights.with_zero_points(points)))?;
+                let stored = grid.zero_points(layer.required("weight_zero_point")?, bits)?;
+                points = Some(layer.checked(grid.for_each_row(stored))?);
             }
+            let weights =
+                layer.checked(IntWeights::in_window(&window, shape[1], codes, groups, scales, points))?;
             match input {
                 Some(input) => input.apply(layer, weights),
                 None => Ok(weights.into()),
@@ -46,34 +47,49 @@ pub(super) fn read(config: &Compressed, layer: &Layer) -> Result<Weights> {
         Kind::Fp8(input) if layer.matrix_kind() == "compressed" => {
             read_sparse(layer, &Fp8::new(scheme.block, input))
         }
-        Kind::Fp8(input) => {
+        Kind::Fp8(input) if config.pruned_two_of_four => {
+            // The same values on a faster kernel. A layer that pruning skipped stays dense, and only all of it can tell.
             let fp8 = Fp8::new(scheme.block, input);
-            let dense = fp8.read_dense(layer)?;
-            // The same values on a faster kernel. A layer that pruning skipped stays dense.
-            match config.pruned_two_of_four.then(|| SparseWeights::from_dense(&dense)) {
-                Some(Ok(sparse)) => Ok(sparse.into()),
-                Some(Err(error @ Error::OutOfMemory { .. })) => Err(layer.matrix.refused(error)),
-                _ => Ok(fp8.for_its_input(dense)),
+            let dense = fp8.read_dense(layer, |shape, _| Window::whole(shape))?;
+            match SparseWeights::from_dense(&dense) {
+                Ok(sparse) => Ok(sparse.into()),
+                Err(error @ Error::OutOfMemory { .. }) => Err(layer.matrix.refused(error)),
+                Err(_) => Ok(fp8.for_its_input(dense)),
             }
         }
+        Kind::Fp8(input) => Fp8::new(scheme.block, input).read(layer),
     }
 }
 
-fn packed_codes(layer: &Layer, bits: u32) -> Result<Codes> {
+/// The layer's N and K, the part of it that was read, and that part's codes.
+type CodesRead = ([usize; 2], Window, Codes);
+
+fn packed_codes(layer: &Layer, bits: u32) -> Result<CodesRead> {
     let packed = layer.matrix_named("weight_packed")?.of_type(Dtype::I32)?;
     let shape = checked_shape(layer, layer.required("weight_shape")?.dimensions()?)?;
     let because = format_args!("{} at {bits} bits", Shape(shape));
     packed.shaped(&[shape[0], shape[1].div_ceil(fields_per_word(bits))], because)?;
-    layer.checked(
-        buffer::try_copied(words(&packed)).and_then(|words| packing::codes_from_words(bits, shape, words)),
-    )
+    let window = layer.narrow(shape, fields_per_word(bits));
+    let words =
+        layer.checked(window.table(words(&packed), &covering(&window.columns, fields_per_word(bits))))?;
+    let codes = layer.checked(packing::codes_from_words(bits, window.shape(), words))?;
+    Ok((shape, window, codes))
 }
 
 /// `int-quantized` has a signed byte for each weight, even of 4 bits.
-fn unpacked_codes(layer: &Layer, bits: u32) -> Result<Codes> {
+fn unpacked_codes(layer: &Layer, bits: u32) -> Result<CodesRead> {
     let stored = layer.matrix.of_type(Dtype::I8)?;
     let shape = checked_shape(layer, stored.matrix()?)?;
-    layer.checked(Codes::from_signed(bits, shape, bytemuck::cast_slice(stored.bytes)))
+    let (window, values) = (layer.narrow(shape, 1), bytemuck::cast_slice(stored.bytes));
+    let codes = match window.shape() {
+        [n, k] if k == shape[1] => {
+            Codes::from_signed(bits, [n, k], &values[window.rows.start * k..][..n * k])
+        }
+        part => {
+            window.table(values, &window.columns).and_then(|values| Codes::from_signed(bits, part, &values))
+        }
+    };
+    Ok((shape, window, layer.checked(codes)?))
 }
 
 fn read_sparse(layer: &Layer, fp8: &Fp8) -> Result<Weights> {

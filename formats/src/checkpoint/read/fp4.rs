@@ -6,6 +6,7 @@ use super::{Shape, checked_shape, refuse_stack};
 use crate::checkpoint::error::Result;
 use crate::checkpoint::layer::Layer;
 use crate::checkpoint::tensor::StoredTensor;
+use crate::format::{Window, covering};
 use crate::{Codes, Fp4Scales, Fp4Weights, MXFP4_BLOCK, NVFP4_BLOCK, Weights, buffer};
 
 /// Layers that are stored alone.
@@ -41,18 +42,24 @@ impl Fp4 {
         let because = format_args!("{} in blocks of {}", Shape(shape), self.block_size());
         let stored = layer.required("weight_scale")?.shaped(&[n, k.div_ceil(self.block_size())], because)?;
         let tensor_scale = |part| layer.required(part)?.shaped(&[1], "a scale for the whole tensor");
+        let window = layer.narrow(shape, self.block_size());
         let scales = match self.layout {
             Layout::CompressedMx => {
-                Fp4Scales::Mx(layer.checked(buffer::try_copied(exponents(stored)?.bytes))?)
+                let blocks = covering(&window.columns, MXFP4_BLOCK);
+                Fp4Scales::Mx(layer.checked(window.table(exponents(stored)?.bytes, &blocks))?)
             }
             Layout::CompressedNv => {
-                two_levels(layer, stored, n, tensor_scale("weight_global_scale")?.reciprocals()?[0])?
+                two_levels(layer, stored, &window, tensor_scale("weight_global_scale")?.reciprocals()?[0])?
             }
-            Layout::ModelOptNv => two_levels(layer, stored, n, tensor_scale("weight_scale_2")?.finite()?[0])?,
+            Layout::ModelOptNv => {
+                two_levels(layer, stored, &window, tensor_scale("weight_scale_2")?.finite()?[0])?
+            }
         };
         // It serves only to round x to 4 bits.
         layer.optional("input_global_scale");
-        let codes = buffer::try_copied(packed.bytes).and_then(|bytes| Codes::from_bytes(4, shape, bytes));
+        let codes = window
+            .table(packed.bytes, &covering(&window.columns, 2))
+            .and_then(|bytes| Codes::from_bytes(4, window.shape(), bytes));
         let weights =
             Fp4Weights::new(layer.checked(codes)?, scales).map_err(|error| stored.refused(error))?;
         Ok(Fp4Weights { made_for_4_bit_x: self.made_for_4_bit_x, ..weights }.into())
@@ -76,13 +83,17 @@ pub(super) fn read_gpt_oss(layer: &Layer) -> Result<Weights> {
     let shape = checked_shape(layer, layer.shape()?)?;
     let stored =
         exponents(layer.required("scales")?)?.shaped(&[stored_rows, blocks], Shape(layer.stored_shape()?))?;
-    let rows = layer.rows(stored_rows);
-    let own_rows = |tensor: StoredTensor| {
-        let width = tensor.bytes.len() / stored_rows;
-        buffer::try_concat((0..rows.count).map(|row| &tensor.bytes[rows.source(row) * width..][..width]))
+    let window = layer.narrow(shape, MXFP4_BLOCK);
+    let rows = layer.rows(stored_rows).part(&window.rows);
+    // Each of the tensor's bytes stands for this many columns.
+    let part = |tensor: StoredTensor, columns: usize| {
+        let (width, kept) = (tensor.bytes.len() / stored_rows, covering(&window.columns, columns));
+        buffer::try_concat((0..rows.count).map(|row| &tensor.bytes[rows.source(row) * width..][kept.clone()]))
     };
-    let codes = layer.checked(own_rows(packed).and_then(|bytes| Codes::from_bytes(4, shape, bytes)))?;
-    let weights = own_rows(stored).and_then(|exponents| Fp4Weights::new(codes, Fp4Scales::Mx(exponents)));
+    let codes =
+        layer.checked(part(packed, 2).and_then(|bytes| Codes::from_bytes(4, window.shape(), bytes)))?;
+    let weights =
+        part(stored, MXFP4_BLOCK).and_then(|exponents| Fp4Weights::new(codes, Fp4Scales::Mx(exponents)));
     weights.map(Weights::from).map_err(|error| stored.refused(error))
 }
 
@@ -91,10 +102,10 @@ fn exponents(stored: StoredTensor) -> Result<StoredTensor> {
     if stored.dtype == Dtype::F8_E8M0 { Ok(stored) } else { stored.of_type(Dtype::U8) }
 }
 
-fn two_levels(layer: &Layer, blocks: StoredTensor, n: usize, tensor: f32) -> Result<Fp4Scales> {
-    let blocks = buffer::try_copied(bytemuck::cast_slice(blocks.of_type(Dtype::F8_E4M3)?.bytes));
+fn two_levels(layer: &Layer, blocks: StoredTensor, window: &Window, tensor: f32) -> Result<Fp4Scales> {
+    let blocks = bytemuck::cast_slice(blocks.of_type(Dtype::F8_E4M3)?.bytes);
     Ok(Fp4Scales::Nv {
-        blocks: layer.checked(blocks)?,
-        channels: layer.checked(buffer::try_filled(tensor, n))?,
+        blocks: layer.checked(window.table(blocks, &covering(&window.columns, NVFP4_BLOCK)))?,
+        channels: layer.checked(buffer::try_filled(tensor, window.rows.len()))?,
     })
 }

@@ -3,11 +3,12 @@
 use safetensors::Dtype;
 
 use super::fp8_scales::{self, PER_CHANNEL, PER_TENSOR};
-use super::matrix;
 use super::unapplied::check_keys;
+use super::{checked_shape, matrix};
 use crate::checkpoint::error::Result;
 use crate::checkpoint::json::Section;
 use crate::checkpoint::layer::Layer;
+use crate::format::Window;
 use crate::{ActivationScaling, E4m3, FP8_BLOCK, Fp8A16Weights, Fp8Scales, Fp8Weights, Weights};
 
 /// What writers call the weights' scales, and the calibrated scale of x.
@@ -84,14 +85,20 @@ impl Fp8 {
     }
 
     pub fn read(&self, layer: &Layer) -> Result<Weights> {
-        self.read_dense(layer).map(|dense| self.for_its_input(dense))
+        self.read_dense(layer, |shape, k_unit| layer.narrow(shape, k_unit))
+            .map(|dense| self.for_its_input(dense))
     }
 
     pub(super) fn for_its_input(&self, dense: Fp8Weights) -> Weights {
         if self.input == Input::Unquantised { Fp8A16Weights::new(dense).into() } else { dense.into() }
     }
 
-    pub(super) fn read_dense(&self, layer: &Layer) -> Result<Fp8Weights> {
+    /// `part` chooses what is read, as [`Layer::narrow`] does.
+    pub(super) fn read_dense(
+        &self,
+        layer: &Layer,
+        part: impl FnOnce([usize; 2], usize) -> Window,
+    ) -> Result<Fp8Weights> {
         if layer.matrix.dtype != Dtype::F8_E4M3 {
             return Err(layer.matrix.unsupported(format_args!(
                 "its type is {}, but lowbit reads FP8 layers only as F8_E4M3: not e5m2, packed 4-bit floats, or \
@@ -99,9 +106,12 @@ impl Fp8 {
                 layer.matrix.dtype
             )));
         }
-        let (shape, codes) = matrix::elements::<1, E4m3>(layer)?;
+        let shape = checked_shape(layer, layer.shape()?)?;
         let scales = self.scales(layer, layer.stored_shape()?)?;
-        let mut weights = layer.checked(Fp8Weights::new(shape, codes, scales))?;
+        let window = part(shape, scales.k_unit());
+        let (codes, scales) =
+            (matrix::elements::<1, E4m3>(layer, &window)?, layer.checked(scales.slice(&window))?);
+        let mut weights = layer.checked(Fp8Weights::new(window.shape(), codes, scales))?;
         weights.activations = self.activations(layer, &weights.scales)?;
         Ok(weights)
     }

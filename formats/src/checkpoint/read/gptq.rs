@@ -3,11 +3,12 @@
 use safetensors::Dtype;
 
 use super::integer::Packing;
-use super::packing::{self, field, words};
+use super::packing::{self, field, fields_per_word, words};
 use super::{checked_shape, matrix};
 use crate::checkpoint::error::Result;
 use crate::checkpoint::layer::Layer;
 use crate::checkpoint::tensor::StoredTensor;
+use crate::format::covering;
 use crate::{IntWeights, Weights};
 
 /// `version_1` is the label's word that zero points are stored less one.
@@ -21,9 +22,11 @@ pub(super) fn read(layer: &Layer, settings: &Packing, version_1: bool) -> Result
     let offset = zero_offset(zeros, settings, version_1);
     let read_point = |word: u32, index| field(word.wrapping_add(offset), bits, index);
     let zero_points = packing::zero_points(zeros, bits, shape, &groups, read_point)?;
-    let weights = matrix::transpose(words(&packed), n)
-        .and_then(|words| packing::codes_from_words(bits, shape, words))
-        .and_then(|codes| IntWeights::new(codes, groups, scales)?.with_zero_points(zero_points));
+    let window = layer.narrow(shape, fields_per_word(bits));
+    let depths = covering(&window.columns, fields_per_word(bits));
+    let weights = matrix::transpose_part(words(&packed), n, [&depths, &window.rows], depths.len())
+        .and_then(|words| packing::codes_from_words(bits, window.shape(), words))
+        .and_then(|codes| IntWeights::in_window(&window, shape[1], codes, groups, scales, Some(zero_points)));
     layer.checked(weights).map(Weights::from)
 }
 

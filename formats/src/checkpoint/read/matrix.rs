@@ -1,28 +1,35 @@
-//! Copies matrices out of a file: some of their rows, from either orientation.
+//! Copies matrices out of a file: some of their rows and columns, from either orientation.
+
+use std::ops::Range;
 
 use bytemuck::Pod;
 use rayon::prelude::*;
 
-use super::checked_shape;
 use crate::buffer;
 use crate::checkpoint::error::Result;
 use crate::checkpoint::layer::{Layer, Rows};
+use crate::format::Window;
 
-/// The shape and row-major elements of a layer whose matrix is not packed. `T` has `BYTES` bytes.
-pub(super) fn elements<const BYTES: usize, T: Pod + Send>(layer: &Layer) -> Result<([usize; 2], Vec<T>)> {
+/// The row-major elements in a window of a layer whose matrix is not packed. `T` has `BYTES` bytes.
+pub(super) fn elements<const BYTES: usize, T: Pod + Send>(layer: &Layer, window: &Window) -> Result<Vec<T>> {
     let [stored_rows, k] = layer.stored_shape()?;
-    let rows = layer.rows(stored_rows);
-    let shape = checked_shape(layer, layer.shape()?)?;
-    let mut values = layer.checked(buffer::try_zeroed::<T>(rows.count * k))?;
+    let (rows, columns) = (layer.rows(stored_rows).part(&window.rows), &window.columns);
+    let width = columns.len();
+    let mut values = layer.checked(buffer::try_zeroed::<T>(rows.count * width))?;
     // The file's elements need not be aligned.
     let (stored, out) = (layer.matrix.bytes.as_chunks::<BYTES>().0, bytemuck::cast_slice_mut(&mut values));
     if layer.transposed {
-        gather_columns(stored, stored_rows, rows, out);
+        gather_columns(
+            &stored[columns.start * stored_rows..columns.end * stored_rows],
+            stored_rows,
+            rows,
+            out,
+        );
     } else {
-        let lines = out.par_chunks_mut(k).with_min_len(buffer::SHARE.div_ceil(k)).enumerate();
-        lines.for_each(|(row, out)| out.copy_from_slice(&stored[rows.source(row) * k..][..k]));
+        let lines = out.par_chunks_mut(width).with_min_len(buffer::SHARE.div_ceil(width)).enumerate();
+        lines.for_each(|(row, out)| out.copy_from_slice(&stored[rows.source(row) * k..][columns.clone()]));
     }
-    Ok((shape, values))
+    Ok(values)
 }
 
 /// Keeps the layer's own of the values that there are for each stored row.
@@ -35,17 +42,20 @@ pub(super) fn own_rows(layer: &Layer, mut values: Vec<f32>) -> Vec<f32> {
 
 /// The transpose of a non-empty row-major matrix.
 pub(super) fn transpose<T: Pod + Send + Sync>(matrix: &[T], columns: usize) -> crate::Result<Vec<T>> {
-    transpose_padded(matrix, columns, matrix.len() / columns)
+    let rows = matrix.len() / columns;
+    transpose_part(matrix, columns, [&(0..rows), &(0..columns)], rows)
 }
 
-/// The transpose, once rows of zeros have brought the matrix to `rows` rows.
-pub(super) fn transpose_padded<T: Pod + Send + Sync>(
+/// The transpose of some rows and columns of a matrix that is `width` wide. Zeros bring each new row to `length`.
+pub(super) fn transpose_part<T: Pod + Send + Sync>(
     matrix: &[T],
-    columns: usize,
-    rows: usize,
+    width: usize,
+    [rows, columns]: [&Range<usize>; 2],
+    length: usize,
 ) -> crate::Result<Vec<T>> {
-    let mut result = buffer::try_zeroed(rows * columns)?;
-    gather_columns(matrix, columns, Rows::all(columns), &mut result);
+    let mut result = buffer::try_zeroed(length * columns.len())?;
+    let band = &matrix[rows.start * width..rows.end * width];
+    gather_columns(band, width, Rows::all(width).part(columns), &mut result);
     Ok(result)
 }
 

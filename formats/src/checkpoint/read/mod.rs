@@ -33,6 +33,7 @@ use super::json::Section;
 use super::layer::Layer;
 use super::settings::Settings;
 use super::shards::Shards;
+use crate::format::Window;
 use crate::limits::check_shape;
 use crate::{PlainValues, PlainWeights, Weights, threads};
 
@@ -107,9 +108,9 @@ fn own_tensors(layer: &Layer, config: &Config) -> Result<Weights> {
     let weights = match config.method.as_ref().map(|method| method.as_ref().map(|method| &method.reader)) {
         Ok(Some(Reader::Bitnet(bitnet))) if bitnet.has_master_weights(layer)? => bitnet.ternarise(layer)?,
         Ok(Some(Reader::Compressed(compressed))) if layer.is_plain() => {
-            compressed.check_plain(layer).and_then(|()| plain(layer))?.into()
+            compressed.check_plain(layer).and_then(|()| wanted_plain(layer))?.into()
         }
-        _ if layer.is_plain() => plain(layer)?.into(),
+        _ if layer.is_plain() => wanted_plain(layer)?.into(),
         Ok(Some(Reader::Integer(integer))) => integer.read(layer)?,
         Ok(Some(Reader::Compressed(compressed))) => compressed::read(compressed, layer)?,
         Ok(Some(Reader::Fp8(fp8))) => fp8.read(layer)?,
@@ -131,25 +132,41 @@ fn own_tensors(layer: &Layer, config: &Config) -> Result<Weights> {
 
 fn add_bias(layer: &Layer, weights: Weights, factor: f32) -> Result<Weights> {
     let Some(bias) = layer.optional("bias") else { return Ok(weights) };
-    let shape = if layer.expert.is_some() { layer.stored_shape()? } else { weights.shape() };
+    let (whole, window) = layer.extent(&weights);
+    let shape = if layer.expert.is_some() { layer.stored_shape()? } else { whole };
     let mut values = matrix::own_rows(layer, bias.shaped(&[shape[0]], Shape(shape))?.finite()?);
+    if window.columns.start > 0 {
+        return Ok(weights);
+    }
+    values.truncate(window.rows.end);
+    values.drain(..window.rows.start);
     values.iter_mut().for_each(|value| *value *= factor);
     weights.with_bias(values).map_err(|error| bias.refused(error))
 }
 
 /// The matrix of a layer that [is plain](Layer::is_plain), without its bias.
 pub(super) fn plain(layer: &Layer) -> Result<PlainWeights> {
-    fn read<const BYTES: usize, T: bytemuck::Pod + Send>(layer: &Layer) -> Result<PlainWeights>
+    plain_window(layer, &Window::whole(checked_shape(layer, layer.shape()?)?))
+}
+
+fn wanted_plain(layer: &Layer) -> Result<PlainWeights> {
+    plain_window(layer, &layer.narrow(checked_shape(layer, layer.shape()?)?, 1))
+}
+
+fn plain_window(layer: &Layer, window: &Window) -> Result<PlainWeights> {
+    fn read<const BYTES: usize, T: bytemuck::Pod + Send>(
+        layer: &Layer,
+        window: &Window,
+    ) -> Result<PlainWeights>
     where
         PlainValues: From<Vec<T>>,
     {
-        let (shape, values) = matrix::elements::<BYTES, T>(layer)?;
-        layer.checked(PlainWeights::new(shape, values))
+        layer.checked(PlainWeights::new(window.shape(), matrix::elements::<BYTES, T>(layer, window)?))
     }
     threads::run(|| match layer.matrix.dtype {
-        Dtype::F16 => read::<2, f16>(layer),
-        Dtype::BF16 => read::<2, bf16>(layer),
-        _ => layer.matrix.of_type(Dtype::F32).and_then(|_| read::<4, f32>(layer)),
+        Dtype::F16 => read::<2, f16>(layer, window),
+        Dtype::BF16 => read::<2, bf16>(layer, window),
+        _ => layer.matrix.of_type(Dtype::F32).and_then(|_| read::<4, f32>(layer, window)),
     })
 }
 

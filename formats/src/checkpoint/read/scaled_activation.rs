@@ -24,7 +24,7 @@ pub(super) fn apply(layer: &Layer, shards: &Shards, mut weights: Weights) -> Res
     let Some((mlp, own)) = layer.name.rsplit_once('.') else { return Ok(weights) };
     let is_second = SECOND_LAYERS.contains(&own);
     for stored in activation_scales(shards, mlp) {
-        let shape = weights.shape();
+        let (shape, window) = layer.extent(&weights);
         let fitted = stored.shaped(&[shape[1]], super::Shape(shape));
         if FIRST_LAYERS.contains(&own) || (!is_second && fitted.is_err()) {
             continue;
@@ -32,9 +32,10 @@ pub(super) fn apply(layer: &Layer, shards: &Shards, mut weights: Weights) -> Res
         let factors = fitted?.reciprocals()?;
         weights = match weights {
             unchanged if factors.iter().all(|&factor| factor == 1.0) => unchanged,
-            Weights::Int(int) if is_second && int.act_scale().is_none() => {
-                int.with_act_scale(factors).map_err(|error| stored.refused(error))?.into()
-            }
+            Weights::Int(int) if is_second && int.act_scale().is_none() => int
+                .with_act_scale(factors[window.columns].to_vec())
+                .map_err(|error| stored.refused(error))?
+                .into(),
             _ => {
                 return Err(stored.unsupported(format_args!(
                     "it could divide the input of `{}`; lowbit applies it only to int4 and int8 layers named {}",
