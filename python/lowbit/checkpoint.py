@@ -5,21 +5,40 @@ import functools
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import torch
 
-from ._library import Handle, LowbitError, StoredTensor, c_text, library
-from ._tensors import DTYPES
+from ._library import Handle, LowbitError, StoredTensor, WeightsSizes, c_text, library, size
+from ._tensors import DTYPES, constant
 from .moe_weights import MoeWeights
-from .weights import Weights
+from .weights import Scheme, Weights
 
 LIST_LAYERS, LIST_BLOCKS, LIST_FILES = range(3)
 STATUS_CHECKPOINT = 6
+AXES = {"n": 0, "k": 1}
 STORED_DTYPES = {code: dtype for dtype, code in DTYPES.items()} | {
     6: torch.int32,
     7: torch.uint32,
     8: torch.int64,
 }
+
+
+Axis = Literal["n", "k"]
+
+
+class Sizes(NamedTuple):
+    """What `Weights` have under the same names."""
+
+    shape: tuple[int, int]
+    k_multiple: int
+    has_bias: bool
+
+
+def _quantizer(scheme: Scheme | None, group_size: int | None) -> tuple[bytes | None, int]:
+    if scheme is None and group_size is not None:
+        raise LowbitError("group_size is given, so quantize must be too")
+    return None if scheme is None else c_text(scheme), size("group_size", group_size or 0)
 
 
 class Checkpoint:
@@ -79,15 +98,59 @@ class Checkpoint:
         weights._remake = functools.partial(self.linear, name)
         return weights
 
+    def sizes(
+        self, name: str, *, quantize: Scheme | None = None, group_size: int | None = None
+    ) -> Sizes:
+        """What is needed to choose a `slice`. It reads only the layer's scales and first row."""
+        self._check_files()
+        sizes, quantizer = WeightsSizes(), _quantizer(quantize, group_size)
+        library().lowbit_checkpoint_sizes(
+            self._handle, c_text(name), *quantizer, ctypes.byref(sizes)
+        )
+        return Sizes((sizes.n, sizes.k), sizes.k_multiple, sizes.has_bias)
+
+    def slice(
+        self,
+        name: str,
+        axis: Axis,
+        start: int,
+        end: int,
+        *,
+        quantize: Scheme | None = None,
+        group_size: int | None = None,
+    ) -> Weights:
+        """What `slice_n` or `slice_k` makes of a layer, without reading the rest of it.
+
+        With `quantize`, a plain layer's slice has the codes and scales that it has in the whole.
+        """
+        self._check_files()
+        cut = constant("axis", AXES, axis), size("start", start), size("end", end)
+        read, quantizer = library().lowbit_checkpoint_slice, _quantizer(quantize, group_size)
+        weights = Weights(read, self._handle, c_text(name), *cut, *quantizer)
+        weights._remake = functools.partial(
+            self.slice, name, axis, start, end, quantize=quantize, group_size=group_size
+        )
+        return weights
+
     def fused(self, names: Iterable[str]) -> Weights:
         """Layers that share an input, such as q, k and v, as one."""
         return Weights.fuse([self.linear(name) for name in names])
 
-    def moe(self, name: str) -> MoeWeights:
-        """An expert block, with the routing that the config gives it."""
+    def moe(self, name: str, *, experts: tuple[int, int] | None = None) -> MoeWeights:
+        """An expert block, with the routing that the config gives it.
+
+        `experts` is the start and end of a `slice_experts`, and nothing of another is read.
+        """
         self._check_files()
-        weights = MoeWeights(library().lowbit_checkpoint_moe, self._handle, c_text(name))
-        weights._remake = functools.partial(self.moe, name)
+        if experts is None:
+            weights = MoeWeights(library().lowbit_checkpoint_moe, self._handle, c_text(name))
+        else:
+            read, ids = (
+                library().lowbit_checkpoint_moe_experts,
+                (size("experts", at) for at in experts),
+            )
+            weights = MoeWeights(read, self._handle, c_text(name), *ids)
+        weights._remake = functools.partial(self.moe, name, experts=experts)
         weights._check_files = self._check_files
         return weights
 

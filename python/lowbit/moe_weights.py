@@ -153,6 +153,12 @@ class MoeWeights(Stored):
         """These columns of each expert's inner width, and the same share of the shared one's."""
         return self._derived("slice_width", size("start", start), size("end", end))
 
+    def width_multiple(self) -> int:
+        """A cut of the width at a multiple of this leaves every group of scales whole."""
+        multiple = ctypes.c_size_t()
+        library().lowbit_moe_weights_width_multiple(self._readable(), ctypes.byref(multiple))
+        return multiple.value
+
     def quantized(self, scheme: Scheme, *, group_size: int | None = None) -> "MoeWeights":
         """With each expert's plain layers quantised as it is read. The router stays as it is."""
         return self._derived("quantized", c_text(scheme), size("group_size", group_size or 0))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lowbit import Checkpoint, Linear, LowbitError, Moe, Weights
+from lowbit import Checkpoint, Linear, LowbitError, Moe, MoeWeights, Weights
 
 DATA = Path(__file__).parents[2] / "formats/testdata"
 LLAMA = DATA / "tiny-llama"
@@ -77,9 +77,40 @@ def test_a_gguf_block_is_read():
         (lambda model: model.linear(QKV[0]).slice_n(0, 65), "no slice of N"),
         (lambda model: model.linear(QKV[0]).slice_k(-1, 8), "from 0"),
         (lambda model: model.linear(QKV[0]).quantized("mxfp4").slice_k(0, 8), "multiples of 32"),
+        (lambda model: model.slice(QKV[0], "n", 0, 65), "no slice of N = 64"),
+        (lambda model: model.slice(QKV[0], "m", 0, 8), "axis is 'm'"),
+        (lambda model: model.slice(QKV[0], "k", 0, 8, quantize="mxfp4"), "multiples of 32"),
+        (lambda model: model.sizes(QKV[0], group_size=32), "quantize must be too"),
         (lambda model: Weights.from_bytes(torch.zeros(40, dtype=torch.uint8)), "damaged"),
     ],
 )
 def test_bad_input_is_explained(call, reason):
     with pytest.raises(LowbitError, match=reason):
         call(Checkpoint(LLAMA))
+
+
+@pytest.mark.parametrize("scheme", [None, "int4", "int8", "ternary"])
+@pytest.mark.parametrize("axis", ["n", "k"])
+def test_a_slice_is_the_wholes_and_is_read_again_to_be_saved(axis, scheme):
+    model, size = Checkpoint(LLAMA), 16 if scheme == "int4" else None
+    whole = model.linear(QKV[0])
+    whole = whole.quantized(scheme, group_size=size) if scheme else whole
+    sizes = model.sizes(QKV[0], quantize=scheme, group_size=size)
+    assert sizes == (whole.shape, whole.k_multiple, True)
+    layer = Linear(model.slice(QKV[0], axis, 16, 48, quantize=scheme, group_size=size), "cpu")
+    expected = getattr(whole, f"slice_{axis}")(16, 48)
+    assert torch.equal(layer.state_dict()["weight"], expected.to_bytes())
+
+
+@pytest.mark.parametrize("path", ["mixtral-awq", "qwen3-gguf/model.gguf"])
+def test_a_ranks_part_of_a_block_is_what_cutting_it_in_memory_gives(path):
+    model = Checkpoint(DATA / "moe" / path)
+    block = model.moe(name := model.moe_names()[0])
+    whole, unit = MoeWeights.from_bytes(block.to_bytes()), block.width_multiple()
+    assert unit == block.expert(0).down.k_multiple
+    for read, cut in [
+        (model.moe(name, experts=(0, 2)), whole.slice_experts(0, 2)),
+        (model.moe(name, experts=(2, 4)), whole.slice_experts(2, 4)),
+        (block.slice_width(0, unit), whole.slice_width(0, unit)),
+    ]:
+        assert torch.equal(read.to_bytes(), cut.to_bytes())

@@ -19,10 +19,11 @@ from .._library import LowbitError
 from ..checkpoint import Checkpoint
 from ..linear import Linear, is_expert_stack, unpacked_engine
 from . import decoder, parallel, shell
-from .families import BLOCKS, FAMILIES, class_name
+from .families import BLOCKS, FAMILIES, Family, class_name
 from .gguf import Gguf
 from .modules import Block, RowParallel
-from .plan import Job, Planner, Request, has_part, shape_of
+from .plan import Job, Planner, Request, has_part
+from .reader import Reader, blaming
 from .report import Entry, Report
 
 # Mistral's repositories hold a second copy of the weights, under other names.
@@ -139,8 +140,8 @@ class Builder:
         device: torch.device,
         ranks: parallel.Ranks | None,
     ) -> None:
-        self.model, self.skeleton, self.checkpoint = model, skeleton, checkpoint
-        self.request, self.device, self.ranks = request, device, ranks
+        self.model, self.skeleton, self.device, self.ranks = model, skeleton, device, ranks
+        self.reader = Reader(checkpoint, skeleton, request)
         self.report = Report()
         self.is_split = False
 
@@ -149,12 +150,10 @@ class Builder:
         layer = self.model.get_submodule(owner)
         family = FAMILIES.get(class_name(layer))
         inner = {job: job.module.removeprefix(f"{owner}.") for job in jobs}
-        weights = {inner[job]: self._read(job, sizes[job.stored]) for job in jobs}
-        summed = set()
-        if self.ranks is not None and family is not None:
-            summed = parallel.split(layer, family, weights, self.ranks)
-            self.is_split |= bool(summed)
-        modules = [self._place(job, weights[name], name in summed) for job, name in inner.items()]
+        cuts = {} if family is None else self._cuts(layer, family, inner)
+        self.is_split |= bool(cuts)
+        weights = {job: self._read(job, cuts.get(inner[job]), sizes[job.stored]) for job in jobs}
+        modules = [self._place(job, weights[job], cuts.get(inner[job])) for job in jobs]
 
         joined = set()
         if family is not None:
@@ -164,35 +163,35 @@ class Builder:
             self.report.fused_halves += len(halves)
         for job, module in zip(jobs, modules, strict=True):
             # A layer that runs only joined to others is packed if a hook ever needs it alone.
-            with _blaming(job):
+            with blaming(job):
                 module._engine.ready(module not in joined)
 
-    def _read(self, job: Job, stored_bytes: int) -> Any:
-        weights: Any = (self.checkpoint.moe if job.is_block else self.checkpoint.linear)(job.stored)
-        if job.quantize:
-            with _blaming(job):
-                weights = weights.quantized(self.request.scheme, group_size=self.request.group_size)
+    def _cuts(self, layer: Any, family: Family, inner: dict[Job, str]) -> dict[str, parallel.Cut]:
+        if self.ranks is None:
+            return {}
+        layers = {name: self.reader.sizes(job) for job, name in inner.items() if not job.is_block}
+        blocks = (
+            self.reader.block_sizes(job, self.ranks.by_expert) for job in inner if job.is_block
+        )
+        return parallel.split(layer, family, layers, next(blocks, None), self.ranks)
+
+    def _read(self, job: Job, cut: parallel.Cut | None, stored_bytes: int) -> Any:
+        weights: Any
         if job.is_block:
-            outcome = f"expert blocks in {weights.expert(0).down.format}"
+            weights = self.reader.block(job, cut)
+            first = cut.start if cut is not None and cut.axis == "n" else 0
+            outcome = f"expert blocks in {weights.expert(first).down.format}"
         else:
+            weights = self.reader.layer(job, cut)
             outcome = f"layers in {weights.format}"
-            self._check_layer(job, weights)
         self.report.entries.append(Entry(job.module, True, outcome, stored_bytes))
         return weights
 
-    def _check_layer(self, job: Job, weights: Any) -> None:
-        module = self.skeleton.get_submodule(job.module)
-        if weights.shape != (needed := shape_of(module)):
-            raise LowbitError(
-                f"`{job.stored}` is {weights.shape}, but the config makes it {needed}"
-            )
-        if module.bias is not None and not weights.has_bias:
-            raise LowbitError(f"the model needs `{job.stored}.bias`, which the checkpoint lacks")
-
-    def _place(self, job: Job, weights: Any, is_summed: bool) -> Any:
+    def _place(self, job: Job, weights: Any, cut: parallel.Cut | None) -> Any:
+        is_summed = cut is not None and cut.is_summed
         module: Any
         if job.is_block:
-            with _blaming(job):
+            with blaming(job):
                 module = Block(weights, self.device)
             original = self.skeleton.get_submodule(job.module)
             module.gives_pair = BLOCKS[class_name(original)]
@@ -217,14 +216,6 @@ class Builder:
         if any(isinstance(module, Block) for module in model.modules()):
             model.register_forward_pre_hook(_refuse_router_logits, with_kwargs=True)
         model.lowbit_report = self.report
-
-
-@contextlib.contextmanager
-def _blaming(job: Job) -> Iterator[None]:
-    try:
-        yield
-    except LowbitError as error:
-        raise LowbitError(f"`{job.stored}`: {error}", error.status) from None
 
 
 def _refuse_router_logits(model: Any, values: object, options: dict[str, Any]) -> None:

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 import torch.distributed as dist
 
 from .._library import LowbitError
-from ..moe_weights import MoeWeights
+from ..checkpoint import Axis, Sizes
 from .families import Family
 
 OUTPUT, GATE, UP, DOWN = "self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
@@ -55,8 +55,27 @@ def join(parallel: str | None, group: Any) -> Ranks | None:
     return Ranks(dist.get_rank(group), dist.get_world_size(group), parallel == "expert", group)
 
 
-def split(layer: Any, family: Family, weights: dict[str, Any], ranks: Ranks) -> set[str]:
-    """Cuts `weights`, which are named within the layer, and gives those whose results add up.
+class Cut(NamedTuple):
+    """A rank's part of a layer. Of a block, "n" counts its experts, and "k" their width."""
+
+    axis: Axis
+    start: int
+    end: int
+    # The ranks' results add up.
+    is_summed: bool = False
+
+
+class BlockSizes(NamedTuple):
+    """A block's experts or their width, whichever the ranks share, and the unit of a cut."""
+
+    whole: int
+    multiple: int
+
+
+def split(
+    layer: Any, family: Family, sizes: dict[str, Sizes], block: BlockSizes | None, ranks: Ranks
+) -> dict[str, Cut]:
+    """This rank's parts of lowbit's modules, which are named within the layer.
 
     An attention or an MLP with a layer that stays PyTorch's is whole on every rank.
     """
@@ -66,49 +85,36 @@ def split(layer: Any, family: Family, weights: dict[str, Any], ranks: Ranks) -> 
         )
     attention: Any = getattr(layer, "self_attn", None)
     by_head = [f"self_attn.{name}" for name in family.by_head if getattr(attention, name, None)]
-    cuts = [
-        (rows, last)
-        for rows, last in [(by_head, OUTPUT), ([GATE, UP], DOWN)]
-        if {*rows, last} <= set(weights)
-    ]
     pieces: dict[str, int] = {}
-    for _, last in cuts:
-        pieces |= _pieces(
-            f"the columns of {last}", weights[last].shape[1], weights[last].k_multiple
-        )
+    cuts: dict[str, Cut] = {}
+    for rows, last in [(by_head, OUTPUT), ([GATE, UP], DOWN)]:
+        if not {*rows, last} <= set(sizes):
+            continue
+        cuts |= {name: Cut("n", *ranks.share(sizes[name].shape[0])) for name in rows}
+        (_, columns), multiple, _ = sizes[last]
+        cuts[last] = Cut("k", *ranks.share(columns), is_summed=True)
+        pieces |= _pieces(f"the columns of {last}", columns, multiple)
         if last == OUTPUT:
             pieces["query heads"] = attention.config.num_attention_heads
             pieces["key-value heads"] = attention.config.num_key_value_heads
-    block = weights.get("mlp")
     if block is not None:
-        pieces |= _block_pieces(block, ranks)
+        cuts["mlp"] = Cut(
+            "n" if ranks.by_expert else "k", *ranks.share(block.whole), is_summed=True
+        )
+        pieces |= (
+            {"experts": block.whole} if ranks.by_expert else _pieces("an expert's width", *block)
+        )
     _check(pieces, ranks.count)
 
-    for rows, last in cuts:
-        for name in rows:
-            weights[name] = weights[name].slice_n(*ranks.share(weights[name].shape[0]))
-        weights[last] = weights[last].slice_k(*ranks.share(weights[last].shape[1]))
-        if last == OUTPUT and (sinks := getattr(attention, "sinks", None)) is not None:
-            attention.sinks = torch.nn.Parameter(sinks[slice(*ranks.share(len(sinks)))].clone())
-    if block is None:
-        return {last for _, last in cuts}
-    if ranks.by_expert:
-        weights["mlp"] = block.slice_experts(*ranks.share(block.experts))
-    else:
-        weights["mlp"] = block.slice_width(*ranks.share(block.width))
-    return {"mlp"} | {last for _, last in cuts}
+    if OUTPUT in cuts and (sinks := getattr(attention, "sinks", None)) is not None:
+        attention.sinks = torch.nn.Parameter(sinks[slice(*ranks.share(len(sinks)))].clone())
+    return cuts
 
 
 def _pieces(what: str, columns: int, multiple: int) -> dict[str, int]:
     if columns % multiple:
         return {f"piece of {what}, whose last group of {multiple} is short": 1}
     return {f"groups of {multiple} in {what}": columns // multiple}
-
-
-def _block_pieces(block: MoeWeights, ranks: Ranks) -> dict[str, int]:
-    if ranks.by_expert:
-        return {"experts": block.experts}
-    return _pieces("an expert's width", block.width, block.expert(0).down.k_multiple)
 
 
 def _check(pieces: dict[str, int], count: int) -> None:

@@ -33,7 +33,9 @@ dist.init_process_group(backend, (work / "meeting").as_uri(), rank=rank, world_s
 results = {}
 for name, (folder, options) in json.loads((work / "cases.json").read_text()).items():
     try:
-        results[name] = run(folder, options, "cuda" if backend == "nccl" else "cpu")
+        results[name] = run(
+            folder.replace("RANK", str(rank)), options, "cuda" if backend == "nccl" else "cpu"
+        )
     except lowbit.LowbitError as error:
         results[name] = str(error)
 torch.save(results, work / f"{rank}.pt")

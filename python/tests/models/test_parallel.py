@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from samples import TOKENS, TOLERANCE, distance, load, logits, plain_model
 
 INT4 = {"quantize": "int4", "group_size": 32}
@@ -19,6 +21,8 @@ SPLITS = {
     ]
     for family in families
 } | {"unfused": ("llama", INT4 | {"parallel": "tensor", "fuse": False})}
+# Each rank loads these from a folder of its own, in which the other's weights are NaN.
+SPOILT = ["llama by tensor", "qwen2_moe by tensor", "mixtral by expert", "deepseek_v3 by expert"]
 REFUSALS = {
     "a group": ("llama", {"quantize": "int4", "group_size": 64, "parallel": "tensor"}),
     "a head": ("one head", INT4 | {"parallel": "tensor"}),
@@ -45,6 +49,26 @@ def run_ranks(work, cases, backend, count):
     return [torch.load(work / f"{rank}.pt") for rank in range(count)]
 
 
+def spoil(folder, copy, other, by_expert):
+    """A rank may look at the first row of a layer that it shares, and that is all."""
+    tensors = load_file(shutil.copytree(folder, copy) / "model.safetensors")
+    routed = [name for name in tensors if ".experts." in name]
+    ids = {name: int(name.split(".experts.")[1].split(".")[0]) for name in routed}
+    for name, value in tensors.items():
+        layer = name.split(".")[-2]
+        if value.dim() != 2 or "shared_expert" in name:
+            continue
+        if by_expert and name in ids:
+            if 2 * ids[name] // (max(ids.values()) + 1) == other:
+                value.fill_(torch.nan)
+        elif layer in ("o_proj", "down_proj"):
+            value[1:].chunk(2, 1)[other].fill_(torch.nan)
+        elif layer in ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"):
+            value.chunk(2)[other][1 - other :].fill_(torch.nan)
+    assert sum(each.isnan().sum() for each in tensors.values()) > 10_000
+    save_file(tensors, copy / "model.safetensors", {"format": "pt"})
+
+
 @pytest.fixture(scope="module")
 def results(saved, tmp_path_factory):
     work = tmp_path_factory.mktemp("ranks")
@@ -53,6 +77,13 @@ def results(saved, tmp_path_factory):
         name: (str(work / family if family == "one head" else saved(family)[1]), options)
         for name, (family, options) in (SPLITS | REFUSALS).items()
     }
+    for name in SPOILT:
+        family, options = SPLITS[name]
+        for rank in range(2):
+            spoil(
+                saved(family)[1], work / f"{name} {rank}", 1 - rank, options["parallel"] == "expert"
+            )
+        cases[f"spoilt {name}"] = str(work / f"{name} RANK"), options
     return run_ranks(work, cases, "gloo", 2)
 
 
@@ -69,6 +100,13 @@ def test_two_ranks_give_the_single_models_logits(saved, results, case):
         assert "only a part of the model" in rank["saving"]
         # Some layers are whole on each rank: DeepSeek's first projections, and Qwen's recurrence.
         assert rank["bytes"] < (0.95 if "next" in case else 0.65) * whole
+
+
+@pytest.mark.parametrize("case", SPOILT)
+def test_a_rank_does_not_read_the_others_weights(results, case):
+    """The quantiser would refuse a NaN."""
+    for rank in results:
+        assert torch.equal(rank[f"spoilt {case}"]["logits"], rank[case]["logits"])
 
 
 @pytest.mark.parametrize(
