@@ -21,7 +21,7 @@ from ..linear import Linear, is_expert_stack, unpacked_engine
 from . import decoder, parallel, shell
 from .families import BLOCKS, FAMILIES, Family, class_name
 from .gguf import Gguf
-from .modules import Block, RowParallel
+from .modules import Block, ColumnParallel, RowParallel
 from .plan import Job, Planner, Request, has_part
 from .reader import Reader, blaming
 from .report import Entry, Report
@@ -189,6 +189,7 @@ class Builder:
 
     def _place(self, job: Job, weights: Any, cut: parallel.Cut | None) -> Any:
         is_summed = cut is not None and cut.is_summed
+        is_gathered = cut is not None and cut.is_gathered
         module: Any
         if job.is_block:
             with blaming(job):
@@ -197,9 +198,9 @@ class Builder:
             module.gives_pair = BLOCKS[class_name(original)]
             module.absorb(original)
         else:
-            kind = RowParallel if is_summed else Linear
+            kind = RowParallel if is_summed else ColumnParallel if is_gathered else Linear
             module = kind._over(unpacked_engine(weights, self.device))
-        if is_summed:
+        if is_summed or is_gathered:
             module.ranks = self.ranks
         self.model.set_submodule(job.module, module)
         return module

@@ -29,6 +29,15 @@ class RowParallel(Linear):
         return self.ranks.sum(super().forward(x, **operands))
 
 
+class ColumnParallel(Linear):
+    """One rank's rows of a layer. It gives all ranks' results, side by side."""
+
+    ranks: Ranks
+
+    def forward(self, x: torch.Tensor, **operands: Any) -> torch.Tensor:
+        return self.ranks.gather(super().forward(x, **operands))
+
+
 class Sealed(torch.nn.Module):
     """Its submodules are only names, so it refuses to have one replaced."""
 

@@ -28,6 +28,17 @@ class Ranks:
         dist.all_reduce(part, group=self.group)
         return part
 
+    def gather(self, part: torch.Tensor) -> torch.Tensor:
+        """All ranks' columns, side by side."""
+        part = part.contiguous()
+        parts = [torch.empty_like(part) for _ in range(self.count)]
+        dist.all_gather(parts, part, group=self.group)
+        return torch.cat(parts, -1)
+
+    def gather_input(self, module: torch.nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+        """A forward pre-hook."""
+        return self.gather(inputs[0])
+
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
@@ -63,6 +74,8 @@ class Cut(NamedTuple):
     end: int
     # The ranks' results add up.
     is_summed: bool = False
+    # The ranks' results join side by side.
+    is_gathered: bool = False
 
 
 class BlockSizes(NamedTuple):
@@ -79,21 +92,25 @@ def split(
 
     An attention or an MLP with a layer that stays PyTorch's is whole on every rank.
     """
-    if family.inside_attention or family.inside_mlp:
-        raise LowbitError(
-            f"{type(layer).__name__} normalises across all heads, so it cannot be split"
-        )
     attention: Any = getattr(layer, "self_attn", None)
     by_head = [f"self_attn.{name}" for name in family.by_head if getattr(attention, name, None)]
     pieces: dict[str, int] = {}
     cuts: dict[str, Cut] = {}
-    for rows, last in [(by_head, OUTPUT), ([GATE, UP], DOWN)]:
+    halves = [(by_head, OUTPUT, family.inside_attention), ([GATE, UP], DOWN, family.inside_mlp)]
+    for rows, last, norm in halves:
         if not {*rows, last} <= set(sizes):
             continue
         cuts |= {name: Cut("n", *ranks.share(sizes[name].shape[0])) for name in rows}
-        (_, columns), multiple, _ = sizes[last]
-        cuts[last] = Cut("k", *ranks.share(columns), is_summed=True)
-        pieces |= _pieces(f"the columns of {last}", columns, multiple)
+        (outputs, columns), multiple, _ = sizes[last]
+        if norm is None:
+            cuts[last] = Cut("k", *ranks.share(columns), is_summed=True)
+            pieces |= _pieces(f"the columns of {last}", columns, multiple)
+        else:
+            # The norm needs all ranks' columns, so the last layer has them too, and is cut along N.
+            body = layer.get_submodule(last.partition(".")[0])
+            body.get_submodule(norm).register_forward_pre_hook(ranks.gather_input)
+            cuts[last] = Cut("n", *ranks.share(outputs), is_gathered=True)
+            pieces |= {f"columns of {last}": columns, f"rows of {last}": outputs}
         if last == OUTPUT:
             pieces["query heads"] = attention.config.num_attention_heads
             pieces["key-value heads"] = attention.config.num_key_value_heads

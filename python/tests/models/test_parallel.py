@@ -26,7 +26,6 @@ SPOILT = ["llama by tensor", "qwen2_moe by tensor", "mixtral by expert", "deepse
 REFUSALS = {
     "a group": ("llama", {"quantize": "int4", "group_size": 64, "parallel": "tensor"}),
     "a head": ("one head", INT4 | {"parallel": "tensor"}),
-    "a norm": ("bitnet", {"quantize": "ternary", "parallel": "tensor"}),
     "unknown": ("gpt2", INT4 | {"parallel": "tensor"}),
 }
 
@@ -77,6 +76,7 @@ def results(saved, tmp_path_factory):
         name: (str(work / family if family == "one head" else saved(family)[1]), options)
         for name, (family, options) in (SPLITS | REFUSALS).items()
     }
+    cases["bitnet"] = str(saved("bitnet")[1]), {"quantize": "ternary", "parallel": "tensor"}
     for name in SPOILT:
         family, options = SPLITS[name]
         for rank in range(2):
@@ -102,6 +102,14 @@ def test_two_ranks_give_the_single_models_logits(saved, results, case):
         assert rank["bytes"] < (0.95 if "next" in case else 0.65) * whole
 
 
+def test_bitnet_gives_the_single_models_bits_since_no_sum_is_split(saved, results):
+    single = load(saved("bitnet")[1], quantize="ternary", fuse=False)
+    whole = sum(each.nbytes for each in single.state_dict().values() if each.dtype == torch.uint8)
+    for rank in results:
+        assert torch.equal(rank["bitnet"]["logits"], logits(single))
+        assert rank["bitnet"]["bytes"] < 0.65 * whole
+
+
 @pytest.mark.parametrize("case", SPOILT)
 def test_a_rank_does_not_read_the_others_weights(results, case):
     """The quantiser would refuse a NaN."""
@@ -114,7 +122,6 @@ def test_a_rank_does_not_read_the_others_weights(results, case):
     [
         ("a group", "2 ranks cannot share 3 groups of 64 in the columns of mlp.down_proj; the"),
         ("a head", "1 key-value heads; the numbers of ranks that would work are 1"),
-        ("a norm", "normalises across all heads"),
         ("unknown", "can split no layer of this GPT2LMHeadModel"),
     ],
 )
