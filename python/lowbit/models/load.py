@@ -18,7 +18,7 @@ from .. import _tensors
 from .._library import LowbitError
 from ..checkpoint import Checkpoint
 from ..linear import Linear, is_expert_stack, unpacked_engine
-from . import decoder, parallel, shell
+from . import decoder, embedding, parallel, shell
 from .families import BLOCKS, FAMILIES, Family, class_name
 from .gguf import Gguf
 from .modules import Block, ColumnParallel, RowParallel
@@ -79,7 +79,7 @@ def load(
     if model.can_generate() and (folder / "generation_config.json").is_file():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
 
-    builder = Builder(model, skeleton, checkpoint, request, device, ranks)
+    builder = Builder(model, skeleton, checkpoint, request, device, dtype, ranks)
     builder.report.entries += left
     verbose = verbose and (ranks is None or ranks.rank == 0)
     total = sum(sizes[job.stored] for job in plan.jobs)
@@ -88,7 +88,7 @@ def load(
             # f32 models keep their residual in f32, which a fused layer cannot add.
             builder.build(layer, jobs, sizes, fuse and dtype in _tensors.HALVES)
             bar.update(sum(sizes[job.stored] for job in jobs))
-    builder.finish()
+    builder.finish(plan.tied_heads)
     if verbose:
         print(builder.report, file=sys.stderr)
     _warn_of_what_is_left(model, builder.report, request)
@@ -138,9 +138,11 @@ class Builder:
         checkpoint: Checkpoint,
         request: Request,
         device: torch.device,
+        dtype: torch.dtype,
         ranks: parallel.Ranks | None,
     ) -> None:
         self.model, self.skeleton, self.device, self.ranks = model, skeleton, device, ranks
+        self.dtype = dtype
         self.reader = Reader(checkpoint, skeleton, request)
         self.report = Report()
         self.is_split = False
@@ -183,7 +185,7 @@ class Builder:
             outcome = f"expert blocks in {weights.expert(first).down.format}"
         else:
             weights = self.reader.layer(job, cut)
-            outcome = f"layers in {weights.format}"
+            outcome = f"{'embeddings' if job.is_embedding else 'layers'} in {weights.format}"
         self.report.entries.append(Entry(job.module, True, outcome, stored_bytes))
         return weights
 
@@ -197,6 +199,10 @@ class Builder:
             original = self.skeleton.get_submodule(job.module)
             module.gives_pair = BLOCKS[class_name(original)]
             module.absorb(original)
+        elif job.is_embedding:
+            module = embedding.Embedding._over(unpacked_engine(weights, self.device))
+            module.imitate(self.skeleton.get_submodule(job.module), self.dtype)
+            embedding.untie(self.model, job.module)
         else:
             kind = RowParallel if is_summed else ColumnParallel if is_gathered else Linear
             module = kind._over(unpacked_engine(weights, self.device))
@@ -205,8 +211,10 @@ class Builder:
         self.model.set_submodule(job.module, module)
         return module
 
-    def finish(self) -> None:
+    def finish(self, tied_heads: dict[str, str]) -> None:
         model = self.model
+        for head, table in tied_heads.items():
+            model.set_submodule(head, embedding.TiedHead(model.get_submodule(table)))
         if self.ranks is not None:
             if not self.is_split:
                 raise LowbitError(

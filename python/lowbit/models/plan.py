@@ -11,7 +11,8 @@ from transformers.pytorch_utils import Conv1D
 from .._library import LowbitError
 from ..checkpoint import Checkpoint
 from ..weights import Scheme
-from .families import BLOCKS, class_name
+from .embedding import is_lookup
+from .families import BLOCKS, FAMILIES, class_name
 
 ROUTERS = {"gate", "router", "shared_expert_gate"}
 TOWERS = ("vision", "visual", "image", "audio", "multi_modal_projector", "mm_projector")
@@ -36,6 +37,7 @@ class Job(NamedTuple):
     module: str
     is_block: bool
     quantize: bool
+    is_embedding: bool = False
 
 
 @dataclass
@@ -43,7 +45,9 @@ class Plan:
     jobs: list[Job] = field(default_factory=list)
     # By stored name: why a layer or a block stays PyTorch's.
     left: dict[str, str] = field(default_factory=dict)
-    # Stored names of quantised embeddings, which PyTorch can hold only unpacked.
+    # By module name: the heads that are not stored, and the quantised embeddings that they share.
+    tied_heads: dict[str, str] = field(default_factory=dict)
+    # Stored names of quantised embeddings whose `weight` the model may read.
     unpacked: set[str] = field(default_factory=set)
     # Stored names of quantised layers that the model lacks, such as DeepSeek's extra prediction.
     unused: set[str] = field(default_factory=set)
@@ -84,6 +88,7 @@ class Planner:
         for name in others:
             if not name.startswith(taken):
                 self._layer(name)
+        self._tie_heads({self._module_name(name)[0] for name in others})
         if self.request.scheme and not any(job.quantize for job in self.result.jobs):
             raise LowbitError(
                 f"quantize is {self.request.scheme!r}, but each layer is quantised already or is "
@@ -153,6 +158,8 @@ class Planner:
                 self.result.jobs.append(Job(stored, name, False, True))
         elif is_linear:
             self.result.jobs.append(Job(stored, name, False, False))
+        elif self._is_only_looked_up(module):
+            self.result.jobs.append(Job(stored, name, False, False, is_embedding=True))
         elif isinstance(module, torch.nn.Embedding):
             self.result.unpacked.add(stored)
         elif module is None and not is_reshaped:
@@ -162,6 +169,21 @@ class Planner:
                 "reshapes it as it loads" if is_reshaped else f"has a {type(module).__name__} there"
             )
             raise LowbitError(f"`{stored}` is quantised, but transformers {use}")
+
+    def _is_only_looked_up(self, module: Any) -> bool:
+        """That is known of the tokens' embeddings, in the architectures that lowbit knows."""
+        return (
+            is_lookup(module)
+            and any(class_name(each) in FAMILIES for each in self.modules.values())
+            and module is self.model.get_input_embeddings()
+        )
+
+    def _tie_heads(self, stored_modules: set[str]) -> None:
+        tables = {job.module for job in self.result.jobs if job.is_embedding}
+        for pair in self.model.all_tied_weights_keys.items():
+            head, table = (key.removesuffix(".weight") for key in pair)
+            if table in tables and head not in stored_modules:
+                self.result.tied_heads[head] = table
 
     def _reason_to_leave(self, name: str, is_linear: bool) -> str | None:
         module, parts = self.modules.get(name), name.split(".")

@@ -78,7 +78,8 @@ class Reader:
 
     def _check(self, job: Job, whole: Weights | Sizes) -> None:
         module = self.skeleton.get_submodule(job.module)
-        if whole.shape != (needed := shape_of(module)):
+        needed = tuple(module.weight.shape) if job.is_embedding else shape_of(module)
+        if whole.shape != needed:
             raise LowbitError(f"`{job.stored}` is {whole.shape}, but the config makes it {needed}")
-        if module.bias is not None and not whole.has_bias:
+        if not job.is_embedding and module.bias is not None and not whole.has_bias:
             raise LowbitError(f"the model needs `{job.stored}.bias`, which the checkpoint lacks")

@@ -89,6 +89,6 @@ def load_shell(
     if missing := sorted(problems["missing_keys"]):
         more = f" and {len(missing) - 1} more" if missing[1:] else ""
         raise LowbitError(f"the model needs `{missing[0]}`{more}, which the checkpoint lacks")
-    for job in plan.jobs:
-        model.set_submodule(job.module, torch.nn.Module())
+    for name in (*(job.module for job in plan.jobs), *plan.tied_heads):
+        model.set_submodule(name, torch.nn.Module())
     return model
