@@ -102,6 +102,12 @@
 // Its `[H, I]` layer.
 #define LOWBIT_PROJECTION_DOWN 2
 
+// Output channels, as for `lowbit_weights_slice_n`.
+#define LOWBIT_AXIS_N 0
+
+// Input channels, as for `lowbit_weights_slice_k`.
+#define LOWBIT_AXIS_K 1
+
 // How a call ended. `lowbit_last_error` has the message.
 typedef enum {
   // It succeeded.
@@ -777,6 +783,36 @@ LowbitStatus lowbit_bytes_view(LowbitBytes *bytes, LowbitBytesView *out);
 
 // Frees the bytes.
 void lowbit_bytes_free(LowbitBytes *bytes);
+
+// Gives a layer's sizes, for which it reads only its scales and its first row. `scheme` and `group_size` are as for
+// `lowbit_checkpoint_slice`.
+LowbitStatus lowbit_checkpoint_sizes(const LowbitCheckpoint *checkpoint,
+                                     const char *name,
+                                     const char *scheme,
+                                     size_t group_size,
+                                     LowbitWeightsSizes *out);
+
+// Gives what slicing a layer from `start` to before `end` of a `LOWBIT_AXIS_*` would, but reads only that slice where
+// the format allows. Unless `scheme` is null, a plain layer is quantised first, as by `lowbit_weights_quantized`.
+LowbitStatus lowbit_checkpoint_slice(const LowbitCheckpoint *checkpoint,
+                                     const char *name,
+                                     uint32_t axis,
+                                     size_t start,
+                                     size_t end,
+                                     const char *scheme,
+                                     size_t group_size,
+                                     LowbitWeights **out);
+
+// Gives what `lowbit_moe_weights_slice_experts` makes of `lowbit_checkpoint_moe`, but reads nothing of another expert.
+LowbitStatus lowbit_checkpoint_moe_experts(const LowbitCheckpoint *checkpoint,
+                                           const char *name,
+                                           size_t start,
+                                           size_t end,
+                                           LowbitMoeWeights **out);
+
+// Gives the columns at whose multiples `lowbit_moe_weights_slice_width` leaves the first expert's groups of scales whole.
+LowbitStatus lowbit_moe_weights_width_multiple(const LowbitMoeWeights *weights,
+                                               size_t *out);
 
 // The message of this thread's latest failed call, in UTF-8, or "" if there was none.
 // It stays valid until another call fails on this thread.
