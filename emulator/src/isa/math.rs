@@ -25,6 +25,11 @@ pub fn permute_bytes(low: u32, high: u32, selector: u32) -> u32 {
     }))
 }
 
+/// `vabsdiff4.u32.u32.u32`.
+pub fn byte_distances(a: u32, b: u32) -> u32 {
+    u32::from_le_bytes(std::array::from_fn(|i| a.to_le_bytes()[i].abs_diff(b.to_le_bytes()[i])))
+}
+
 /// `fma.rn.f32`.
 pub fn fma(a: f32, b: f32, c: f32) -> f32 {
     canonical(a.mul_add(b, c))
@@ -76,6 +81,11 @@ pub fn pack_bf16x2(low: f32, high: f32) -> u32 {
 /// `cvt.rn.satfinite.e4m3x2.f32`.
 pub fn pack_e4m3x2(low: f32, high: f32) -> u32 {
     e4m3_bits(low) | e4m3_bits(high) << 8
+}
+
+/// `cvt.rn.satfinite.e4m3x2.f16x2`.
+pub fn narrow_f16x2(pair: u32) -> u32 {
+    pack_e4m3x2(low_f16(pair), high_f16(pair))
 }
 
 /// `cvt.rn.f16x2.e4m3x2` of a word's low half.

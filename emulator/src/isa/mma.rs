@@ -50,3 +50,9 @@ pub unsafe fn mma_bf16(d: &mut [f32; 4], a: [u32; 4], b: [u32; 2]) {
 pub unsafe fn mma_i8(d: &mut [i32; 4], a: [u32; 4], b: [u32; 2]) {
     *d = cast(mma(Location::caller(), Element::S8, cast(*d), a, b));
 }
+
+/// `mma.m16n8k8` on tf32.
+#[track_caller]
+pub unsafe fn mma_tf32(d: &mut [f32; 4], a: [u32; 4], b: [u32; 2]) {
+    *d = cast(mma(Location::caller(), Element::Tf32, cast(*d), a, b));
+}

@@ -47,6 +47,13 @@ pub unsafe fn shuffle(value: u32, lane: u32) -> u32 {
     })[0]
 }
 
+/// The same in segments of four lanes.
+#[track_caller]
+pub unsafe fn shuffle_in_quad(value: u32, member: u32) -> u32 {
+    // SAFETY: the caller's promise.
+    unsafe { shuffle(value, thread_index() & !3 | member & 3) }
+}
+
 /// `redux.sync.max.u32`.
 #[track_caller]
 pub unsafe fn warp_max(value: u32) -> u32 {

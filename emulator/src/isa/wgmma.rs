@@ -38,9 +38,9 @@ fn issue(element: Element, d: &mut [u32], a: OperandA, b: u64, accumulate: bool)
 
 #[track_caller]
 #[inline(never)]
-fn wait(d: &mut [u32]) {
+fn wait(d: &mut [u32], pending: usize) {
     let site = Location::caller();
-    until(site, |cluster| cluster.wait_wgmma(0));
+    until(site, |cluster| cluster.wait_wgmma(pending));
     step(site, |cluster| cluster.take_sums(d));
 }
 
@@ -95,11 +95,17 @@ pub unsafe fn wgmma_commit() {
 /// `wgmma.wait_group 0`, which delivers the sums.
 #[track_caller]
 pub unsafe fn wgmma_wait_f32<const R: usize>(d: &mut [f32; R]) {
-    wait(words(d));
+    wait(words(d), 0);
 }
 
 /// `wgmma.wait_group 0`, which delivers the sums.
 #[track_caller]
 pub unsafe fn wgmma_wait_i32<const R: usize>(d: &mut [i32; R]) {
-    wait(words(d));
+    wait(words(d), 0);
+}
+
+/// `wgmma.wait_group 1`, which delivers those of the earlier groups.
+#[track_caller]
+pub unsafe fn wgmma_wait_earlier_f32<const R: usize>(d: &mut [f32; R]) {
+    wait(words(d), 1);
 }

@@ -9,12 +9,15 @@ use crate::number::{CANONICAL_NAN, E4M3_VALUES};
 pub(crate) const ROW_WORDS: usize = 8;
 /// Hopper keeps 13 of an FP8 sum's 23 fraction bits.
 const FP8_SUM_MASK: u32 = !0x3ff;
+/// tf32 is an f32 whose last 13 bits are ignored.
+const TF32_MASK: u32 = !0x1fff;
 
 /// The type of both operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Element {
     F16,
     Bf16,
+    Tf32,
     S8,
     E4m3,
 }
@@ -30,6 +33,7 @@ impl Element {
                 bytemuck::cast_slice::<_, f16>(words).convert_to_f32_slice(to);
             }
             Self::Bf16 => to.extend(halves.iter().map(|&bits| f32::from_bits(u32::from(bits) << 16))),
+            Self::Tf32 => to.extend(words.iter().map(|&bits| f32::from_bits(bits & TF32_MASK))),
             Self::S8 => to.extend(bytes.iter().map(|&bits| f32::from(bits as i8))),
             Self::E4m3 => to.extend(bytes.iter().map(|&bits| E4M3_VALUES[usize::from(bits)])),
         }

@@ -163,5 +163,18 @@ pub fn cases() -> Vec<Case> {
         widened_e4m3(17, "widen_high_e4m3x2", 16),
         case(18, "low_twice", random_operands(256), |[a, ..]| Want::Bits(a % 0x1_0000 * 0x1_0001)),
         case(19, "high_twice", random_operands(256), |[a, ..]| Want::Bits(a / 0x1_0000 * 0x1_0001)),
+        case(20, "byte_distances", random_operands(1024), |[a, b, _]| {
+            let [a, b] = [a, b].map(u32::to_le_bytes);
+            Want::Bits(u32::from_le_bytes([0, 1, 2, 3].map(|i| a[i].max(b[i]) - a[i].min(b[i]))))
+        }),
+        case(21, "narrow_f16x2", every_f16(), |[a, ..]| {
+            Want::Bits(E4M3.round(F16.value(a & 0xffff)) | E4M3.round(F16.value(a >> 16)) << 8)
+        }),
+        case(
+            22,
+            "shuffle_in_quad",
+            (0..THREADS as u32).map(|i| [i, i * 7 / 3 % 4, 0]).collect(),
+            |[a, b, _]| Want::Bits(a - a % 4 + b),
+        ),
     ]
 }

@@ -13,6 +13,7 @@ pub struct Format {
 
 pub const F16: Format = Format { bits: 16, fraction_bits: 10, largest: 0x7bff, has_infinity: true };
 pub const BF16: Format = Format { bits: 16, fraction_bits: 7, largest: 0x7f7f, has_infinity: true };
+pub const TF32: Format = Format { bits: 19, fraction_bits: 10, largest: 0x3_fbff, has_infinity: true };
 pub const E4M3: Format = Format { bits: 8, fraction_bits: 3, largest: 0x7e, has_infinity: false };
 
 impl Format {

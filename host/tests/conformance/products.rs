@@ -6,7 +6,7 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 
 use crate::case::{Case, Want, random, swizzled};
-use crate::number::{BF16, E4M3, F16, Format};
+use crate::number::{BF16, E4M3, F16, Format, TF32};
 
 /// The bytes of a row of A that one instruction takes.
 const STEP_BYTES: usize = 32;
@@ -20,6 +20,7 @@ enum Kind {
     Sparse,
     /// With A in registers.
     E4m3Fragment,
+    Tf32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,11 +33,11 @@ enum Data {
 
 impl Kind {
     fn format(self) -> Option<Format> {
-        [Some(F16), Some(BF16), None, Some(E4M3), Some(E4M3), Some(E4M3)][self as usize]
+        [Some(F16), Some(BF16), None, Some(E4M3), Some(E4M3), Some(E4M3), Some(TF32)][self as usize]
     }
 
     fn bytes(self) -> usize {
-        self.format().map_or(1, |format| format.bits as usize / 8)
+        self.format().map_or(1, |format| format.bits.next_power_of_two() as usize / 8)
     }
 
     fn value(self, code: u32) -> f64 {
@@ -52,7 +53,8 @@ impl Kind {
     }
 
     fn row_bytes(self, codes: &[u32]) -> Vec<u8> {
-        codes.iter().flat_map(|code| code.to_le_bytes().into_iter().take(self.bytes())).collect()
+        let unused = self.format().map_or(0, |format| format.bits.next_power_of_two() - format.bits);
+        codes.iter().flat_map(|code| (code << unused).to_le_bytes().into_iter().take(self.bytes())).collect()
     }
 }
 
@@ -247,7 +249,7 @@ fn sparse_nan() -> Case {
 
 pub fn cases() -> Vec<Case> {
     let mut cases = vec![mma(Kind::S8, Data::Whole)];
-    for kind in [Kind::F16, Kind::Bf16] {
+    for kind in [Kind::F16, Kind::Bf16, Kind::Tf32] {
         cases.extend([mma(kind, Data::Whole), mma(kind, Data::Real)]);
     }
     for kind in [Kind::F16, Kind::Bf16, Kind::S8, Kind::E4m3, Kind::Sparse, Kind::E4m3Fragment] {

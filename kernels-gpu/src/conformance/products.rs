@@ -9,7 +9,7 @@ fn floats([a, b, c, d]: [u32; 4]) -> [f32; 4] {
     [f32::from_bits(a), f32::from_bits(b), f32::from_bits(c), f32::from_bits(d)]
 }
 
-/// One warp's product on f16, bf16 or s8, for variants 0, 1 and 2. A lane's input is its A, sums and B.
+/// One warp's product on f16, bf16, s8 or tf32, for variants 0, 1, 2 and any other. A lane's input is its A, sums and B.
 #[inline(always)]
 pub unsafe fn mma(params: &ProbeParams) {
     let lane = u64::from(thread_index());
@@ -19,10 +19,11 @@ pub unsafe fn mma(params: &ProbeParams) {
     match params.variant {
         0 => mma_f16(&mut real, a, b),
         1 => mma_bf16(&mut real, a, b),
-        _ => mma_i8(&mut whole, a, b),
+        2 => mma_i8(&mut whole, a, b),
+        _ => mma_tf32(&mut real, a, b),
     }
     unroll!(for i in 4 => {
-        let bits = if params.variant < 2 { real[i].to_bits() } else { whole[i] as u32 };
+        let bits = if params.variant != 2 { real[i].to_bits() } else { whole[i] as u32 };
         store_global_u32(params.output + 16 * lane + 4 * i as u64, bits);
     });
 }
@@ -96,9 +97,15 @@ unsafe fn operands<const STEP: usize>(params: &ProbeParams) -> Operands {
     }
 }
 
+#[inline(always)]
+unsafe fn wait_behind_an_empty_group<const R: usize>(sums: &mut [f32; R]) {
+    wgmma_commit();
+    wgmma_wait_earlier_f32(sums);
+}
+
 wgmma_probe!(f16: f32, wgmma_wait_f32, |d, o| wgmma_f16(d, o.fragment, o.b, o.add));
 wgmma_probe!(bf16: f32, wgmma_wait_f32, |d, o| wgmma_bf16(d, o.fragment, o.b, o.add));
 wgmma_probe!(s8: i32, wgmma_wait_i32, |d, o| wgmma_i8(d, o.fragment, o.b, o.add));
 wgmma_probe!(e4m3: f32, wgmma_wait_f32, |d, o| wgmma_e4m3(d, o.a, o.b, o.add));
-wgmma_probe!(e4m3_fragment: f32, wgmma_wait_f32, |d, o| wgmma_e4m3_fragment(d, o.fragment, o.b, o.add));
+wgmma_probe!(e4m3_fragment: f32, wait_behind_an_empty_group, |d, o| wgmma_e4m3_fragment(d, o.fragment, o.b, o.add));
 wgmma_probe!(sparse: f32, wgmma_wait_f32, |d, o| wgmma_sparse_e4m3(d, o.a, o.b, o.metadata, o.add));

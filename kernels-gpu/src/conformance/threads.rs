@@ -30,6 +30,9 @@ pub unsafe fn math(params: &ProbeParams) {
         17 => widen_high_e4m3x2(a),
         18 => low_twice(a),
         19 => high_twice(a),
+        20 => byte_distances(a, b),
+        21 => narrow_f16x2(a),
+        22 => shuffle_in_quad(a, b),
         _ => return trap(),
     };
     store_global_u32(params.output + 4 * index, result);

@@ -29,6 +29,10 @@ pure! {
     permute_bytes(low: u32, high: u32, selector: u32) -> u32 = "prmt.b32 {}, {}, {}, {};"
 }
 pure! {
+    /// How far each unsigned byte is from the other word's.
+    byte_distances(a: u32, b: u32) -> u32 = "{{ .reg .b32 z; mov.b32 z, 0; vabsdiff4.u32.u32.u32 {}, {}, {}, z; }}"
+}
+pure! {
     /// `a * b + c` with one rounding.
     fma(a: f32, b: f32, c: f32) -> f32 = "fma.rn.f32 {}, {}, {}, {};"
 }
@@ -68,6 +72,10 @@ pure! {
     /// A pair of e4m3 in the low 16 bits, saturating at 448. Hopper only.
     pack_e4m3x2(low: f32, high: f32) -> u32 =
         "{{ .reg .b16 h; cvt.rn.satfinite.e4m3x2.f32 h, {2}, {1}; cvt.u32.u16 {0}, h; }}"
+}
+pure! {
+    /// The same from a pair of f16.
+    narrow_f16x2(pair: u32) -> u32 = "{{ .reg .b16 h; cvt.rn.satfinite.e4m3x2.f16x2 h, {1}; cvt.u32.u16 {0}, h; }}"
 }
 pure! {
     /// The pair of f16 that equals the pair of e4m3 in the low 16 bits. Hopper only.

@@ -59,6 +59,17 @@ pub unsafe fn shuffle(value: u32, lane: u32) -> u32 {
     theirs
 }
 
+/// `value` as one of the caller's four neighbouring lanes holds it.
+///
+/// # Safety
+/// The whole warp calls it together.
+#[inline(always)]
+pub unsafe fn shuffle_in_quad(value: u32, member: u32) -> u32 {
+    let theirs;
+    asm!("shfl.sync.idx.b32 {}, {}, {}, 0x1c1f, -1;", out(reg32) theirs, in(reg32) value, in(reg32) member);
+    theirs
+}
+
 /// The largest `value` in the warp.
 ///
 /// # Safety

@@ -57,8 +57,8 @@ macro_rules! product {
 
 // Naming the sums keeps the compiler from moving their readers above the wait.
 macro_rules! wait {
-    ($columns:tt [$($i:tt)*] $d:ident) => {
-        asm!(concat!("wgmma.wait_group.sync.aligned 0; // ", $("{", $i, "}",)*), $(inout(reg32) $d[$i],)*)
+    ($columns:tt [$($i:tt)*] $d:ident, $pending:literal) => {
+        asm!(concat!("wgmma.wait_group.sync.aligned ", $pending, "; // ", $("{", $i, "}",)*), $(inout(reg32) $d[$i],)*)
     };
 }
 
@@ -134,7 +134,16 @@ pub unsafe fn wgmma_commit() {
 /// The whole warpgroup calls it together, with the sums that those products took.
 #[inline(always)]
 pub unsafe fn wgmma_wait_f32<const R: usize>(d: &mut [f32; R]) {
-    for_width!(R, wait!(d))
+    for_width!(R, wait!(d, 0))
+}
+
+/// The same for all but the last group, which may go on into other sums.
+///
+/// # Safety
+/// As for [`wgmma_wait_f32`].
+#[inline(always)]
+pub unsafe fn wgmma_wait_earlier_f32<const R: usize>(d: &mut [f32; R]) {
+    for_width!(R, wait!(d, 1))
 }
 
 /// [`wgmma_wait_f32`] for integer sums.
@@ -143,5 +152,5 @@ pub unsafe fn wgmma_wait_f32<const R: usize>(d: &mut [f32; R]) {
 /// As for [`wgmma_wait_f32`].
 #[inline(always)]
 pub unsafe fn wgmma_wait_i32<const R: usize>(d: &mut [i32; R]) {
-    for_width!(R, wait!(d))
+    for_width!(R, wait!(d, 0))
 }
