@@ -1,4 +1,4 @@
-//! Chooses and weighs one token's experts. The block finishes the logits, and its first warp does the rest.
+//! Chooses and weighs one token's experts. The block finishes the logits and ranks any groups, and its first warp does the rest.
 
 use core::f32::consts::LOG2_E;
 
@@ -18,6 +18,7 @@ const SIGN: u32 = 1 << 31;
 const OUT: u32 = 0;
 /// The slices or words that a thread asks for at once.
 const DEPTH: usize = 8;
+const WARPS: u32 = ROUTER_THREADS / 32;
 
 /// An array of words in shared memory.
 #[derive(Clone, Copy)]
@@ -65,12 +66,17 @@ struct Tables {
 pub unsafe fn choose<C: Card>(all: &ChooseParams) {
     // A copy tells the compiler that no instruction changes these.
     let params = &{ *all };
-    let table = |index: u32| Words(Shared::at(8 * (ROUTER_THREADS / 32) + 4 * index * params.experts));
+    let table = |index: u32| Words(Shared::at(8 * WARPS + 4 * index * params.experts));
     let tables = Tables { logits: table(0), keys: table(1), group_keys: table(2), chosen: table(3) };
+    let offsets = offsets_of(params, arch::thread_index());
     take_turn::<C>();
-    finish_logits(params, &tables);
+    finish_logits(params, &tables, offsets);
     arch::sync_threads(0, ROUTER_THREADS);
-    if arch::shuffle(arch::thread_index() / 32, 0) != 0 || params.experts == 0 {
+    let warp = arch::shuffle(arch::thread_index() / 32, 0);
+    if params.kept_groups < params.groups {
+        keep_best_groups(params, &tables, warp);
+    }
+    if warp != 0 || params.experts == 0 {
         return;
     }
 
@@ -92,31 +98,24 @@ pub unsafe fn choose<C: Card>(all: &ChooseParams) {
             |place| store_choice(params, place, place, f32::NAN),
         );
     }
-    if params.kept_groups < params.groups {
-        keep_best_groups(params, &tables);
-    }
-    rolled(
-        params.top_k,
-        #[inline(always)]
-        |place| {
-            let best = take_best(tables.keys, params.experts);
-            if place % 32 == arch::thread_index() {
-                tables.chosen.at(place).store_u32(best);
-            }
-            rejoin();
-        },
-    );
+    take_best(params, &tables);
     weigh(params, &tables, rank_of(arch::warp_max(largest)));
+}
+
+/// A row's bias and correction. They never change, and may have to come from memory, so a thread asks for its first early.
+#[inline(always)]
+unsafe fn offsets_of(params: &ChooseParams, row: u32) -> [u32; 2] {
+    arch::load_global_u32x2(params.offsets + 8 * row.min(params.logits.rows - 1) as u64)
 }
 
 /// Leaves each expert's logit and key in the tables, and stores any weight of the shared expert.
 #[cfg_attr(target_os = "cuda", inline(always))]
-unsafe fn finish_logits(params: &ChooseParams, tables: &Tables) {
+unsafe fn finish_logits(params: &ChooseParams, tables: &Tables, first_offsets: [u32; 2]) {
     let (logits, token) = (&params.logits, arch::block_index());
     let root = if params.norm.factors != 0 { inverse_rms(params) } else { 1.0 };
     let mut row = arch::thread_index();
     while row < logits.rows {
-        let [bias, correction] = arch::load_global_u32x2(params.offsets + 8 * row as u64);
+        let [bias, correction] = if row < ROUTER_THREADS { first_offsets } else { offsets_of(params, row) };
         let (mut sum, mut first) = (0.0, 0);
         while first < logits.slices {
             unroll!(for i in DEPTH => {
@@ -152,69 +151,101 @@ unsafe fn inverse_rms(params: &ChooseParams) -> f32 {
     norm::inverse_rms(&params.norm, across_block(Totals { squares, largest: 0 }, ROUTER_THREADS).squares)
 }
 
-/// Puts out the experts of all but the groups whose two best ranks have the greatest sums.
+/// Puts out the experts of all but the groups whose two best ranks have the greatest sums. The lowest index wins a tie.
+/// Each warp takes whole groups.
 #[cfg_attr(target_os = "cuda", inline(always))]
-unsafe fn keep_best_groups(params: &ChooseParams, tables: &Tables) {
-    let size = divide(params.experts, params.groups).0;
-    for_each_index(
-        params.groups,
-        #[inline(always)]
-        |group| {
-            let (mut best, mut second) = (OUT, OUT);
-            tables.keys.scan(
-                (group * size, (group + 1) * size, 1),
-                #[inline(always)]
-                |_, key| {
-                    second = second.max(key.min(best));
-                    best = best.max(key);
-                },
-            );
-            tables.group_keys.at(group).store_u32(key_of(rank_of(best) + rank_of(second)));
-        },
-    );
-    rolled(
-        params.kept_groups,
-        #[inline(always)]
-        |_| {
-            take_best(tables.group_keys, params.groups);
-        },
-    );
-    tables.group_keys.scan(
-        (0, params.groups, 1),
-        #[inline(always)]
-        |group, key| {
-            let mut expert = arch::thread_index();
-            while key != OUT && expert < size {
-                arch::keep_rolled();
-                tables.keys.at(group * size + expert).store_u32(OUT);
-                expert += 32;
-            }
-        },
-    );
-    arch::sync_warp();
+unsafe fn keep_best_groups(params: &ChooseParams, tables: &Tables, warp: u32) {
+    let (size, lane) = (divide(params.experts, params.groups).0, arch::thread_index() % 32);
+    let members = |group: u32| (group * size + lane, (group + 1) * size, 32);
+    let mut group = warp;
+    while group < params.groups {
+        arch::keep_rolled();
+        let key = key_of_group(tables.keys, members(group));
+        if lane == 0 {
+            tables.group_keys.at(group).store_u32(key);
+        }
+        rejoin();
+        group += WARPS;
+    }
+    arch::sync_threads(0, ROUTER_THREADS);
+
+    group = warp;
+    while group < params.groups {
+        arch::keep_rolled();
+        let (own, mut better, mut other) = (tables.group_keys.at(group).load_u32(), 0, lane);
+        while other < params.groups {
+            arch::keep_rolled();
+            let key = tables.group_keys.at(other).load_u32();
+            better += ((key > own) | (key == own) & (other < group)) as u32;
+            other += 32;
+        }
+        rejoin();
+        let (is_out, (mut expert, end, step)) =
+            (arch::warp_sum(better) >= params.kept_groups, members(group));
+        while is_out && expert < end {
+            arch::keep_rolled();
+            tables.keys.at(expert).store_u32(OUT);
+            expert += step;
+        }
+        rejoin();
+        group += WARPS;
+    }
+    arch::sync_threads(0, ROUTER_THREADS);
 }
 
-/// The index of the greatest key, which it puts out. The lowest index wins a tie.
+/// The key of the sum of the two best ranks among the warp's lanes' experts.
 #[cfg_attr(target_os = "cuda", inline(always))]
-unsafe fn take_best(keys: Words, count: u32) -> u32 {
-    let (mut own_key, mut own_index) = (OUT, 0);
-    keys.deal(
-        count,
-        #[inline(always)]
-        |index, key| {
-            if key > own_key {
-                own_key = key;
-                own_index = index;
-            }
-        },
-    );
-    let is_greatest = own_key == arch::warp_max(own_key);
-    let best = !arch::warp_max(if is_greatest { !own_index } else { 0 });
-    if best % 32 == arch::thread_index() {
-        keys.at(best).store_u32(OUT);
+unsafe fn key_of_group(keys: Words, (mut expert, end, step): (u32, u32, u32)) -> u32 {
+    let (mut own_best, mut own_second) = (OUT, OUT);
+    while expert < end {
+        arch::keep_rolled();
+        let key = keys.at(expert).load_u32();
+        own_second = own_second.max(key.min(own_best));
+        own_best = own_best.max(key);
+        expert += step;
     }
     rejoin();
-    best
+    let best = arch::warp_max(own_best);
+    let is_tied = arch::warp_sum((own_best == best) as u32) > 1;
+    let second = arch::warp_max(if own_best == best { own_second } else { own_best });
+    key_of(rank_of(best) + rank_of(if is_tied { best } else { second }))
+}
+
+/// Lists the experts with the greatest keys, in that order. The lowest index wins a tie. A lane keeps its first keys in registers.
+#[cfg_attr(target_os = "cuda", inline(always))]
+unsafe fn take_best(params: &ChooseParams, tables: &Tables) {
+    let (lane, keys) = (arch::thread_index(), tables.keys);
+    let index_of = |i: usize| lane + 32 * i as u32;
+    let mut held: [u32; DEPTH] = zeros();
+    unroll!(for i in DEPTH => { held[i] = if index_of(i) < params.experts { keys.at(index_of(i)).load_u32() } else { OUT } });
+    rolled(
+        params.top_k,
+        #[inline(always)]
+        |place| {
+            let (mut own_key, mut own_index) = (OUT, 0);
+            unroll!(for i in DEPTH => { own_key = own_key.max(held[i]) });
+            unroll!(for i in DEPTH => { own_index = if held[DEPTH - 1 - i] == own_key { index_of(DEPTH - 1 - i) } else { own_index } });
+            keys.scan(
+                (index_of(DEPTH), params.experts, 32),
+                #[inline(always)]
+                |index, key| {
+                    if key > own_key {
+                        own_key = key;
+                        own_index = index;
+                    }
+                },
+            );
+            rejoin();
+            let is_greatest = own_key == arch::warp_max(own_key);
+            let best = !arch::warp_max(if is_greatest { !own_index } else { 0 });
+            unroll!(for i in DEPTH => { held[i] = if index_of(i) == best { OUT } else { held[i] } });
+            if best % 32 == lane {
+                keys.at(best).store_u32(OUT);
+                tables.chosen.at(place).store_u32(best);
+            }
+            rejoin();
+        },
+    );
 }
 
 #[cfg_attr(target_os = "cuda", inline(always))]
