@@ -160,7 +160,10 @@ pub(crate) fn check_no_nan(values: &[E4m3], columns: usize) -> Result<()> {
     let holds_nan = |row: &[E4m3]| row.iter().fold(false, |nan, value| nan | value.is_nan());
     match threads::run(|| values.par_chunks(columns).position_first(holds_nan)) {
         Some(row) => {
-            Err(Error::Invalid(format!("row {row} of the weights holds a NaN; weights must be finite")))
+            let column = values[row * columns..].iter().take_while(|value| !value.is_nan()).count();
+            Err(Error::Invalid(format!(
+                "row {row} of the weights holds a NaN, at column {column}; weights must be finite"
+            )))
         }
         None => Ok(()),
     }
