@@ -89,7 +89,10 @@ def test_a_trace_writes_out(model, tracer):
 
 
 def test_vmap_gives_each_examples_result(model):
-    assert_same(torch.vmap(model.gated), model, expected=model.gated)
+    # A token's last bits may depend on the size of its batch.
+    assert_same(
+        torch.vmap(model.gated), model, expected=lambda x: torch.stack([*map(model.gated, x)])
+    )
 
 
 def test_a_trace_that_outlives_its_layer_is_an_error(device):
