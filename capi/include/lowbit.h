@@ -579,7 +579,7 @@ LowbitStatus lowbit_layer_rms_norm(LowbitLayer *layer,
                                    float epsilon,
                                    bool one_plus);
 
-// Makes a layer that shares the packed int4 weights, any norm and the settings of `layer`, and rounds x to e4m3 in calls of at
+// Makes a layer that shares the packed int4 or MXFP4 weights, any norm and the settings of `layer`, and rounds x to e4m3 in calls of at
 // least `tokens`. That needs Hopper or the CPU, and adds an error of about 3% of y's norm.
 LowbitStatus lowbit_layer_fp8_prompts(const LowbitLayer *layer,
                                       size_t tokens,

@@ -223,7 +223,7 @@ pub unsafe extern "C" fn lowbit_layer_rms_norm(
     })
 }
 
-/// Makes a layer that shares the packed int4 weights, any norm and the settings of `layer`, and rounds x to e4m3 in calls of at
+/// Makes a layer that shares the packed int4 or MXFP4 weights, any norm and the settings of `layer`, and rounds x to e4m3 in calls of at
 /// least `tokens`. That needs Hopper or the CPU, and adds an error of about 3% of y's norm.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lowbit_layer_fp8_prompts(

@@ -64,6 +64,11 @@ pub enum Form {
     Sparse,
     Int4Groups64,
     Int4ActOrder,
+    Q4k,
+    Q5k,
+    Q6k,
+    /// FP8 with a few tokens of bf16 x, where a prologue leaves the product time to load its first weights.
+    Fp8Decode,
 }
 
 /// In this order, any few neighbours are unlike one another.
@@ -75,14 +80,14 @@ const FORMS: [Form; 9] = {
 /// The forms in which each dense layer is timed. They rotate from layer to layer.
 const FORMS_OF_A_LAYER: usize = 5;
 
-/// The forms that the decode products take, with the commonest twice.
-const DECODE_FORMS: [Form; 7] = {
+/// The forms that the decode products take, with the two commonest twice.
+const DECODE_FORMS: [Form; 11] = {
     use Form::*;
-    [Int4, Int4Groups32, Int4Awq, Int4ActOrder, Int4, Int8, Int4Groups64]
+    [Int4, Q4k, Int4Groups32, Int4Awq, Q6k, Int4ActOrder, Int4, Q4k, Int8, Int4Groups64, Q5k]
 };
 
 /// The forms in which each dense layer is timed with a few tokens.
-const DECODE_FORMS_OF_A_LAYER: usize = 2;
+const DECODE_FORMS_OF_A_LAYER: usize = 3;
 
 /// One layer in one form.
 pub struct Layer {
@@ -113,8 +118,11 @@ impl Form {
             }
             Self::Int8 => of(Op::Int8),
             Self::Ternary => of(Op::Ternary),
-            Self::Fp8 | Self::Fp8Fast | Self::Fp8Block => of(Op::Fp8),
+            Self::Fp8 | Self::Fp8Fast | Self::Fp8Block | Self::Fp8Decode => of(Op::Fp8),
             Self::Sparse => of(Op::Sparse),
+            Self::Q4k => of(Op::Q4K),
+            Self::Q5k => of(Op::Q5K),
+            Self::Q6k => of(Op::Q6K),
         };
         match self {
             Self::Int4Awq => (spec.scale_type, spec.zero_points) = (DType::F16, true),
@@ -126,6 +134,7 @@ impl Form {
                 (spec.weight_scales, spec.x_scaling) = (Granularity::Block, ActivationScaling::Block)
             }
             Self::Int4 | Self::Int8 | Self::Ternary | Self::Fp8 | Self::Sparse => {}
+            Self::Q4k | Self::Q5k | Self::Q6k | Self::Fp8Decode => {}
         }
         spec
     }
@@ -170,19 +179,31 @@ pub fn layers() -> Vec<Layer> {
             }
         }
     }
+    for model in dense_models() {
+        layers.extend(model.shapes().into_iter().map(|(name, shape, gated)| {
+            let (form, tokens) = (Form::Fp8Decode, vec![4, 16]);
+            let mut spec = form.spec(shape);
+            spec.gated = gated;
+            Layer { model, name, form, spec, experts: None, tokens, ready_x: false, interrupted: false }
+        }));
+    }
     layers
+}
+
+fn dense_models() -> impl Iterator<Item = &'static Model> {
+    MODELS.iter().filter(|model| matches!(model.kind, Kind::Dense { .. }))
 }
 
 /// The dense layers as a decode step calls them, with a norm where a block has one.
 pub fn decode_layers() -> Vec<Layer> {
     let mut layers = Vec::new();
     let mut rotation = DECODE_FORMS.into_iter().cycle();
-    for model in MODELS.iter().filter(|model| matches!(model.kind, Kind::Dense { .. })) {
+    for model in dense_models() {
         for (name, shape, gated) in model.shapes() {
             for form in rotation.by_ref().take(DECODE_FORMS_OF_A_LAYER) {
                 let mut spec = form.spec(shape);
                 (spec.gated, spec.norm) = (gated, gated || name == "qkv");
-                let tokens = if layers.len() % 3 == 0 { vec![1, 3, 6] } else { vec![1, 4, 8] };
+                let tokens = if layers.len() % 4 == 0 { vec![1, 3, 6] } else { vec![1, 4, 8] };
                 layers.push(Layer {
                     model,
                     name,

@@ -38,6 +38,8 @@ pub struct StoredTask {
     pub m: u32,
     x: String,
     method: String,
+    #[serde(default)]
+    needs_quantizing: bool,
     may_quantize: bool,
     #[serde(default)]
     may_normalize: bool,
@@ -72,6 +74,7 @@ impl StoredTask {
             m: request.m,
             x: format!("{:?}", request.x),
             method: format!("{:?}", request.method),
+            needs_quantizing: request.needs_quantizing,
             may_quantize: request.may_quantize,
             may_normalize: request.may_normalize,
             may_gather: request.may_gather,
@@ -89,6 +92,7 @@ impl StoredTask {
             row_tiles,
             steps,
             m,
+            needs_quantizing,
             may_quantize,
             may_normalize,
             may_gather,
@@ -118,6 +122,7 @@ impl StoredTask {
                 m,
                 x: product.x,
                 method: product.method,
+                needs_quantizing,
                 may_quantize,
                 may_normalize,
                 may_gather,

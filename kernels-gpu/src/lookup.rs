@@ -151,9 +151,13 @@ impl<'a> Place<'a> {
 
     #[inline(always)]
     unsafe fn k_quant(&self, kind: KQuant) -> f32 {
-        let high =
-            field(self.record, kind.high_bit(self.stored.format(), self.row, self.column), kind.high_bits());
-        let (code, at) = ((self.code(self.column) | high << 4) as f32, self.column / kind.sub_block());
+        let extra = field(
+            self.record,
+            kind.extra_bit(self.stored.format(), self.row, self.column),
+            kind.extra_bits(),
+        );
+        let (code, at) =
+            (kind.join(self.row, [self.code(self.column), extra]) as f32, self.column / kind.sub_block());
         let own = |index: u32| self.record + kind.row_field(index, self.row) as u64;
         let half = |address: u64| arch::low_f16(load_global_u16(address));
         if !kind.has_minimums() {

@@ -21,6 +21,8 @@ pub enum Method {
     BlockScaled = 5,
     /// The same with x as the A operand. It takes whole pairs of row tiles whose scales are uniform.
     Swapped = 6,
+    /// Weight-only with bf16 x and f16 scales, each of which it applies as two bf16. It takes no addends.
+    Split = 7,
 }
 
 impl Method {
@@ -29,7 +31,12 @@ impl Method {
     pub const fn has_block_scales(self) -> bool {
         match self {
             Method::BlockScaled | Method::Swapped => true,
-            Method::Summed | Method::Native | Method::Precise | Method::Fast | Method::Promoted => false,
+            Method::Summed
+            | Method::Native
+            | Method::Precise
+            | Method::Split
+            | Method::Fast
+            | Method::Promoted => false,
         }
     }
 
@@ -47,7 +54,7 @@ impl Method {
     #[inline(always)]
     pub const fn has_spare_registers(self) -> bool {
         match self {
-            Method::Native | Method::Precise | Method::Fast => true,
+            Method::Native | Method::Precise | Method::Split | Method::Fast => true,
             Method::Summed | Method::Promoted | Method::BlockScaled | Method::Swapped => false,
         }
     }

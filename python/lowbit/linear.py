@@ -127,7 +127,7 @@ class Linear(Module[LayerEngine]):
         return self
 
     def fp8_prompts(self, tokens: int | None) -> "Linear":
-        """Makes this int4 layer round x to e4m3 from this many tokens, or never, and returns it.
+        """Rounds x to e4m3 from this many tokens, or never, and returns this int4 or MXFP4 layer.
 
         That adds an error of about 3% of y's norm. Call it before `prepare` and any capture.
         """

@@ -100,5 +100,5 @@ def test_only_long_prompts_get_fp8_x(device):
     assert torch.equal(layer(x[:39]), short)
     assert 0.01 < (layer(x).float() - long).norm() / long.norm() < 0.04
     assert torch.equal(layer.fp8_prompts(None)(x).float(), long)
-    with pytest.raises(LowbitError, match="only int4 ones can"):
+    with pytest.raises(LowbitError, match="only int4 and MXFP4 ones can"):
         Linear(Weights.quantize(torch.randn(8, 256), "int8"), device).fp8_prompts(1)

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use lowbit::Device;
 use lowbit_formats::cases::Data;
-use lowbit_kernels::catalog::{Method, PRODUCTS, Product, Skeleton};
+use lowbit_kernels::catalog::{Method, PRODUCTS, Product, Skeleton, formats};
 use lowbit_kernels::layout::TILE_ROWS;
 use lowbit_kernels::params::TileClass;
 
@@ -18,7 +18,9 @@ const STEPS: [u32; 3] = [2, 4, 14];
 fn every_output_arrives(rig: &Rig) {
     let wide = PRODUCTS
         .iter()
-        .filter(|product| product.skeleton == Skeleton::Hopper && TileClass::of(product.tokens).is_wide());
+        .filter(|product| product.skeleton == Skeleton::Hopper && TileClass::of(product.tokens).is_wide())
+        // No weights have that format, and its kernels store as the other native ones do.
+        .filter(|product| product.format != formats::MXFP4_A8);
     let mut runs = Vec::new();
     for (index, product) in (0..).zip(wide) {
         for turn in rig.effort(0..1, 0..6) {
@@ -36,8 +38,8 @@ fn every_output_arrives(rig: &Rig) {
 fn check(device: &Device, product: &Product, turn: u32, compares: bool) -> Result<()> {
     let sm_count = device.gpu().context("the CPU has no kernels")?.facts().sm_count;
     let (steps, sharing) = (STEPS[turn as usize % 3], 1 + turn % 2);
-    // A scale that needs the precise kernel is one of several in its row.
-    let steps = if product.method == Method::Precise { steps.max(4) } else { steps };
+    // A scale that needs a precise or split kernel is one of several in its row.
+    let steps = if matches!(product.method, Method::Precise | Method::Split) { steps.max(4) } else { steps };
     let placement = if turn % 5 == 4 { MISALIGNED } else { ALIGNED };
     let n = 2 * (2 * sm_count + sharing) * TILE_ROWS - 16;
     let shape = [product.tokens - turn % 7, n, steps * product.format.step_k()].map(|size| size as usize);

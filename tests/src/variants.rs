@@ -131,6 +131,10 @@ pub fn case_for(product: &Product, shape: [usize; 3], data: Data, seed: u64, hal
             (spec.group_size, spec.zeros, spec.act_order) = (spec.group_size.map(|_| 128), false, false)
         }
         Method::Precise => spec.group_size = spec.group_size.or(Some(128)),
+        Method::Split => {
+            (spec.group_size, spec.zeros, spec.scale_type) =
+                (spec.group_size.or(Some(128)), false, DType::F16)
+        }
         Method::Fast => spec.accumulation = Accumulation::Fast,
         Method::BlockScaled | Method::Swapped => {
             (spec.weight_scales, spec.x_scaling) = (Granularity::Block, ActivationScaling::Block)
@@ -141,14 +145,17 @@ pub fn case_for(product: &Product, shape: [usize; 3], data: Data, seed: u64, hal
     }
 
     let mut case = Case::generate(&spec)?;
-    if product.method == Method::Precise {
-        add_an_awkward_scale(&mut case)?;
+    match product.method {
+        Method::Precise => add_an_awkward_scale(&mut case, |scale| scale * 1.0001)?,
+        // The last bit of an f16 is past a bf16's.
+        Method::Split => add_an_awkward_scale(&mut case, |scale| f32::from_bits(scale.to_bits() | 1 << 13))?,
+        _ => {}
     }
     Ok(case)
 }
 
-/// One scale that no 16-bit type holds calls for a precise kernel. Its weights are zero, so sums stay exact.
-fn add_an_awkward_scale(case: &mut Case) -> Result<()> {
+/// One scale that x's type does not hold calls for another kernel than the native one. Its weights are zero, so sums stay exact.
+fn add_an_awkward_scale(case: &mut Case, awkward: fn(f32) -> f32) -> Result<()> {
     const ROW: usize = 37;
     match &case.weights[0] {
         Weights::KQuant(_) => Ok(()),
@@ -156,7 +163,8 @@ fn add_an_awkward_scale(case: &mut Case) -> Result<()> {
             let ([n, k], mut values) = (old.shape(), old.values().to_vec());
             let Fp8Scales::Block(mut scales) = old.scales().clone() else { bail!("there are no blocks") };
             values[ROW * k..][..k].fill(E4m3::ZERO);
-            scales[ROW * k.div_ceil(FP8_BLOCK)] *= 1.0001;
+            let scale = &mut scales[ROW * k.div_ceil(FP8_BLOCK)];
+            *scale = awkward(*scale);
             let new =
                 Weights::from(Fp8A16Weights::new(Fp8Weights::new([n, k], values, Fp8Scales::Block(scales))?));
             case.weights[0] =
@@ -167,7 +175,7 @@ fn add_an_awkward_scale(case: &mut Case) -> Result<()> {
             if row == ROW {
                 codes.fill(top / 2 + 1);
                 zero_points.fill(top / 2 + 1);
-                scales[0] *= 1.0001;
+                scales[0] = awkward(scales[0]);
             }
         }),
     }
@@ -329,7 +337,10 @@ fn check_kernel(device: &Device, name: &str, depth: Depth) -> Result<()> {
 
 fn products(rig: &Rig) -> impl Iterator<Item = &'static Product> + use<> {
     let target = rig.target().kernels();
-    PRODUCTS.iter().filter(move |product| product.skeleton.target() == target)
+    // No weights have that format, so `fp8_prompts` runs its kernels.
+    PRODUCTS
+        .iter()
+        .filter(move |product| product.skeleton.target() == target && product.format != formats::MXFP4_A8)
 }
 
 /// The catalogue is cut in two only so that the halves can run side by side.

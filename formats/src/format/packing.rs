@@ -16,8 +16,9 @@ pub(crate) trait Pack: Sync {
 
     fn row_codes(&self, row: usize) -> RowCodes<'_>;
 
-    /// Changes a row's codes, which have a byte each or more, before they are packed in fragment order.
-    fn adjust_codes(&self, _row: usize, _codes: &mut [u8]) {}
+    /// Changes a row's codes, which have a byte each or more, before they are packed in fragment order at this place in
+    /// a row tile.
+    fn adjust_codes(&self, _row: usize, _place: u32, _codes: &mut [u8]) {}
 
     fn row_scales(&self, row: usize) -> RowScales<'_>;
 

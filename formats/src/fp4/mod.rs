@@ -10,7 +10,7 @@ use lowbit_kernels::catalog::formats::{MXFP4, NVFP4};
 use crate::error::{check_finite, check_length};
 use crate::format::{ActivationScaling, Codes, Description, Groups, Pack, WeightFormat};
 use crate::number::{E2M1, E2M1_MAX, e8m0_to_f32};
-use crate::{E4m3, Error, IntWeights, Result, buffer};
+use crate::{E4m3, Error, Fp8Scales, Fp8Weights, IntWeights, Result, buffer};
 
 /// The columns that share a scale in MXFP4.
 pub const MXFP4_BLOCK: usize = 32;
@@ -115,6 +115,25 @@ impl Fp4Weights {
         let scales = buffer::try_collect(n * across, (0..n * across).map(halved))?;
         let bias = self.bias.as_deref().map(buffer::try_copied).transpose()?;
         Ok(IntWeights { bias, ..IntWeights::new(codes, Groups::Size(self.block_size()), scales)? })
+    }
+
+    /// The same layer as e4m3 with channel scales. MXFP4 loses nothing, but for blocks whose scale is under 2^-14 of their
+    /// row's largest. NVFP4's weights are rounded.
+    pub fn to_fp8(&self) -> Result<Fp8Weights> {
+        let ([n, k], size, across) = (self.shape(), self.block_size(), self.blocks_in_row());
+        // 6 times the largest power of two then becomes 384, which leaves no room for NVFP4's fractions.
+        let headroom = if size == MXFP4_BLOCK { 6 } else { 5 };
+        let unit = |row: usize| 2f64.powi(self.top_exponent(row).unwrap_or(0) - headroom);
+        let units = buffer::try_collect(n, (0..n).map(unit))?;
+        let value = |at: usize| {
+            let (row, column) = (at / k, at % k);
+            let scale = f64::from(self.block_scale(row * across + column / size)) / units[row];
+            E4m3::from_f32((f64::from(E2M1[usize::from(self.codes.get(row, column))]) * scale) as f32)
+        };
+        let values = buffer::try_collect(n * k, (0..n * k).map(value))?;
+        let scales = buffer::try_collect(n, (0..n).map(|row| units[row] as f32 * self.channel_scale(row)))?;
+        let bias = self.bias.as_deref().map(buffer::try_copied).transpose()?;
+        Ok(Fp8Weights { bias, ..Fp8Weights::new([n, k], values, Fp8Scales::Channel(scales))? })
     }
 
     fn blocks_in_row(&self) -> usize {

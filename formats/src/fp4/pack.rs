@@ -23,7 +23,7 @@ impl Fp4Weights {
     }
 
     /// The largest exponent of a row's scales. A block of zeros may have any scale, which must not push the others out of range.
-    fn top_exponent(&self, row: usize) -> Option<i32> {
+    pub(super) fn top_exponent(&self, row: usize) -> Option<i32> {
         let blocks = self.codes.row(row).chunks(self.block_size() / 2).zip(row * self.blocks_in_row()..);
         let used = blocks.filter(|(codes, _)| codes.iter().any(|pair| pair & !(SIGN | SIGN << 4) != 0));
         used.filter_map(|(_, at)| self.scale_parts(at)).map(|(exponent, _)| exponent.max(LEAST_TOP)).max()
@@ -47,7 +47,7 @@ impl Pack for Fp4Weights {
     }
 
     /// A byte has neither a sign nor a zero, so the codes take those.
-    fn adjust_codes(&self, row: usize, codes: &mut [u8]) {
+    fn adjust_codes(&self, row: usize, _: u32, codes: &mut [u8]) {
         for (codes, at) in codes.chunks_mut(self.block_size()).zip(row * self.blocks_in_row()..) {
             match self.block_scale(at) {
                 0.0 => codes.fill(0),

@@ -62,7 +62,7 @@ impl KQuantWeights {
     pub fn new(bits: u32, [n, k]: [usize; 2], codes: &[u8], scales: Vec<KScales>) -> Result<Self> {
         crate::limits::check_shape(n, k)?;
         check_length("the weight matrix", codes.len(), n * k)?;
-        let max = (1 << (4 + kind_with(bits)?.high_bits())) - 1;
+        let max = (1 << (4 + kind_with(bits)?.extra_bits())) - 1;
         if let Some(at) = codes.iter().position(|&code| i64::from(code) > max) {
             let (row, column, value) = (at / k, at % k, codes[at].into());
             return Err(Error::OutOfRange { what: "the weight", row, column, value, min: 0, max });
@@ -82,7 +82,7 @@ impl KQuantWeights {
         check_scales(kind, shape, &scales)?;
         let fill_high = |row: usize, codes: &mut [u8]| {
             fill(row, codes);
-            codes.iter_mut().for_each(|code| *code = *code >> 4 & ((1 << kind.high_bits()) - 1));
+            codes.iter_mut().for_each(|code| *code = *code >> 4 & ((1 << kind.extra_bits()) - 1));
         };
         let high = (bits > 4).then(|| Codes::from_rows(2, shape, fill_high)).transpose()?;
         Ok(Self { bits, low, high, scales, bias: None })
@@ -154,7 +154,7 @@ impl KQuantWeights {
 }
 
 fn kind_with(bits: u32) -> Result<KQuant> {
-    let kind = KINDS.into_iter().find(|kind| 4 + kind.high_bits() == bits);
+    let kind = KINDS.into_iter().find(|kind| 4 + kind.extra_bits() == bits);
     kind.ok_or_else(|| Error::Invalid(format!("K-quants have 4, 5 or 6 bits, and not {bits}")))
 }
 

@@ -122,11 +122,11 @@ impl Plan<'_> {
     }
 
     /// Writes a row's codes, one to a byte, over the start of `line`. Padding is zero once it is flipped.
-    fn read_codes(&self, source: Option<Source>, line: &mut [u8]) {
+    fn read_codes(&self, source: Option<Source>, place: usize, line: &mut [u8]) {
         match source {
             Some(Source { matrix, row, .. }) => {
                 unpack(self.format.coding.bits, matrix.row_codes(row).codes, &mut line[..self.k]);
-                matrix.adjust_codes(row, &mut line[..self.k]);
+                matrix.adjust_codes(row, place as u32, &mut line[..self.k]);
             }
             None => line.fill(self.flipped_bits),
         }
@@ -149,8 +149,8 @@ fn pack_fragments<const LANE: usize, const SHARED: usize>(
     let mut lanes = vec![0; columns * LANE];
     let mut gathered = plan.gather.map(|gather| (gather, lanes.clone()));
     for upper in (0..TILE).filter(|row| row & PAIR_GAP == 0) {
-        plan.read_codes(rows[upper], &mut lines[0]);
-        plan.read_codes(rows[upper + PAIR_GAP], &mut lines[1]);
+        plan.read_codes(rows[upper], upper, &mut lines[0]);
+        plan.read_codes(rows[upper + PAIR_GAP], upper + PAIR_GAP, &mut lines[1]);
         let shift = places.row(upper + PAIR_GAP)[0] % u32::BITS;
         join::<LANE>(&lines, &mut lanes, |upper, lower| {
             let lane = u16::from(upper ^ flipped) | u16::from(lower ^ flipped) << shift;
@@ -216,7 +216,7 @@ impl Tile<'_> {
             let Some(Source { matrix, row, .. }) = *source else { continue };
             line.clear();
             line.extend(matrix.row_codes(row).codes.iter().map(|byte| byte ^ flipped_bits));
-            matrix.adjust_codes(row, &mut line);
+            matrix.adjust_codes(row, at as u32, &mut line);
             self.copy::<REGISTER>(&line, places.row(at));
         }
     }

@@ -34,7 +34,7 @@ impl Pack for PlainWeights {
     }
 
     /// A power of two changes only the exponent, so the product's upper half is all of it.
-    fn adjust_codes(&self, row: usize, codes: &mut [u8]) {
+    fn adjust_codes(&self, row: usize, _: u32, codes: &mut [u8]) {
         let factor = self.channel_scale(row).recip();
         for weight in codes.as_chunks_mut().0.iter_mut().filter(|_| factor != 1.0) {
             let scaled = f32::from_bits(u32::from(u16::from_le_bytes(*weight)) << 16) * factor;

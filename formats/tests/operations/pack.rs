@@ -16,23 +16,26 @@ fn field(step: &[u8], bit: u32, bits: u32) -> u8 {
     step[bit as usize / 8] >> (bit % 8) & (u8::MAX >> (8 - bits))
 }
 
-/// A K-quant's scale and addend. Its code's high bits count as a zero point.
+/// A K-quant's scale and addend. Its code's extra bits count as a zero point.
 fn k_quant_entry(packed: &Packed, kind: KQuant, record: &[u8], [row, column]: [u32; 2]) -> (f64, f64, f64) {
     let at = |index: u32, offset: u32| &record[(kind.row_field(index, row) + offset) as usize..];
     let short = |index, offset| u16::from_le_bytes(at(index, offset)[..2].try_into().unwrap());
     let half = |index, offset| f64::from(f16::from_bits(short(index, offset)));
-    let high = match kind.high_bits() {
+    let extra = match kind.extra_bits() {
         0 => 0.0,
-        bits => f64::from(field(record, kind.high_bit(packed.format, row, column), bits)),
+        bits => f64::from(field(record, kind.extra_bit(packed.format, row, column), bits)),
     };
+    // In a strip's last eight rows they are the code's lowest.
+    let (step, extra) =
+        if row % 16 < 8 { (1.0, 16.0 * extra) } else { (f64::from(1 << kind.extra_bits()), extra) };
     let block = column / kind.sub_block();
     if kind == KQuant::Q6 {
         let s = f64::from(at(0, block / 2 * 4 + block % 2)[0]) - 128.0;
-        return (half(1, 0) * s, 0.0, 32.0 - 16.0 * high);
+        return (half(1, 0) * s * step, 0.0, (32.0 - extra) / step);
     }
     let s = short(1, 0) >> (6 * block) & 63;
     let t = (short(1, 0) >> (12 + 2 * block) & 3) << 4 | u16::from(field(at(2, 0), 4 * block, 4));
-    (half(0, 0) * f64::from(s), -half(0, 4) * f64::from(t), -16.0 * high)
+    (half(0, 0) * f64::from(s) * step, -half(0, 4) * f64::from(t), -extra / step)
 }
 
 /// The scale, addend and zero point of a weight. `row` counts through all experts.

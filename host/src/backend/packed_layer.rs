@@ -130,6 +130,7 @@ impl<B: Tiled> PackedLayer<B> {
                 Input::Quantized(quantizer) => Number::quantized_by(quantizer),
             },
             method: self.method(form, options),
+            needs_quantizing: self.quantizer_for(form.x).is_some(),
             may_quantize: false,
             may_normalize: false,
             may_gather: false,
@@ -137,7 +138,7 @@ impl<B: Tiled> PackedLayer<B> {
             routed: self.routed,
             batch_invariant: options.batch_invariant,
         };
-        let may_quantize = self.quantizer_for(form.x).is_some()
+        let may_quantize = request.needs_quantizing
             // A product adds up a norm's squares in another order than the prologue does.
             && !(options.batch_invariant && self.norm.is_some())
             && form.aligned
@@ -168,12 +169,14 @@ impl<B: Tiled> PackedLayer<B> {
         self.request(m, form, &call.options)
     }
 
-    /// Every form that a valid call can have. x that is quantised already makes the requests of misaligned x.
+    /// Every form that a valid call can have.
     fn every_form(&self) -> Vec<CallForm> {
         let format = self.weights.shape.format;
         let either = |possible: bool| [false, true].into_iter().filter(move |&yes| possible || !yes);
         let mut forms = Vec::new();
-        for (x, aligned) in [Number::F16, Number::Bf16].into_iter().flat_map(|x| [(x, false), (x, true)]) {
+        let types =
+            [Number::F16, Number::Bf16].into_iter().chain(format.x.quantizer().map(Number::quantized_by));
+        for (x, aligned) in types.flat_map(|x| [(x, false), (x, true)]) {
             for block_scales in either(format.scaling == Scaling::ChannelsOrBlocks) {
                 let outputs = either(format.y.include_e4m3());
                 forms.extend(outputs.map(|byte_output| CallForm { x, block_scales, aligned, byte_output }));
@@ -207,7 +210,7 @@ impl<B: Tiled> PackedLayer<B> {
                 // The product reads one block's scales for many tokens at once.
                 scales = Scales { token_pitch: 4, block_pitch: 4 * u64::from(m), ..scales };
             }
-            quantizing = Some(Quantizing { quantizer, scaling, scales });
+            quantizing = Some(Quantizing { quantizer, scaling, interleaves: weights.interleaves, scales });
         }
         let (columns, factors) = (weights.columns.address(), weights.factors.address());
         // SAFETY: the caller's promise, and the workspace has room for the copy and its scales.
@@ -268,7 +271,7 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
         if !B::takes(formats::W4A8) {
             return Err(self.gpu().no_kernel_for("FP8 x"));
         }
-        Ok(Box::new(Self::over(&self.planners, Arc::new(self.weights.as_w4a8(self.gpu())?), self.routed)?))
+        Ok(Box::new(Self::over(&self.planners, Arc::new(self.weights.for_fp8_x(self.gpu())?), self.routed)?))
     }
 
     fn device_bytes(&self) -> usize {

@@ -35,6 +35,8 @@ pub struct Prologue {
 pub struct Quantizing {
     pub quantizer: Quantizer,
     pub scaling: XScaling,
+    /// As in [`PrologueParams`].
+    pub interleaves: bool,
     /// Where the scales go.
     pub scales: Scales,
 }
@@ -110,8 +112,9 @@ impl Prologue {
     /// The kernel for a few plain rows, and the stretches of each, if it takes these and every block gets an SM.
     fn for_few_rows(&self, queue: &Queue) -> Option<(&'static str, u32)> {
         let Self { m, from, to, columns, factors, norm, quantizing } = *self;
-        let quantizing =
-            quantizing.filter(|quantizing| matches!(quantizing.scaling, XScaling::Token { .. }))?;
+        let quantizing = quantizing.filter(|quantizing| {
+            matches!(quantizing.scaling, XScaling::Token { .. }) && !quantizing.interleaves
+        })?;
         let misalignment =
             ((from.address | from.pitch) % 16) | ((to.address | to.pitch | u64::from(to.columns)) % 8);
         let is_plain = columns | factors | misalignment == 0 && norm.is_none() && from.columns == to.columns;
@@ -141,8 +144,8 @@ impl Prologue {
         let mut params =
             PrologueParams { from, to, columns, factors, m, cap: f32::INFINITY, ..Default::default() };
         params.stretch_columns = VECTOR * COPY_THREADS;
-        if let Some(Quantizing { scaling, scales, .. }) = self.quantizing {
-            params.scales = scales;
+        if let Some(Quantizing { scaling, scales, interleaves, .. }) = self.quantizing {
+            (params.scales, params.interleaves) = (scales, interleaves.into());
             params.stretch_columns = QUANTIZE_COLUMNS;
             match scaling {
                 XScaling::Tensor => params.source = ScaleSource::Stored,
@@ -179,6 +182,7 @@ pub unsafe fn quantize(gpu: &Gpu, call: &QuantizeCall) -> Result<()> {
         quantizing: Some(Quantizing {
             quantizer: call.quantizer,
             scaling,
+            interleaves: false,
             scales: scaling.at(call.scales).scales(k),
         }),
     };
@@ -249,6 +253,7 @@ mod tests {
                 quantizing: Some(Quantizing {
                     quantizer,
                     scaling,
+                    interleaves: false,
                     scales: scaling.at(our_scales.address()).scales(GATHERED as u32),
                 }),
             };

@@ -1,8 +1,8 @@
 //! What the choice of a kernel for packed weights depends on.
 
 use lowbit_formats::pack::Packed;
-use lowbit_kernels::catalog::{Method, PRODUCTS, Product};
-use lowbit_kernels::layout::{Accumulator, Format, Record, TILE_ROWS};
+use lowbit_kernels::catalog::{Method, PRODUCTS, Product, formats};
+use lowbit_kernels::layout::{Accumulator, Format, Record, Scaling, TILE_ROWS};
 use lowbit_kernels::params::{MOST_BLOCKS, Number, TileClass};
 
 use super::machine::Machine;
@@ -59,6 +59,8 @@ pub struct Request {
     pub x: Number,
     /// The kind of arithmetic that the layer needs. A kernel may do better.
     pub method: Method,
+    /// Whether x has yet to be quantised, by a prologue or by the product.
+    pub needs_quantizing: bool,
     /// Whether the product could quantise x itself.
     pub may_quantize: bool,
     /// Whether the layer has a norm that the product could apply itself. After a prologue, a norm changes no choice.
@@ -138,7 +140,10 @@ impl Task {
     /// At any width, a method makes the same sums in the same order.
     fn has_the_wanted_arithmetic(&self, product: &Product) -> bool {
         let wanted = self.request.method;
-        product.method == wanted || (product.method, wanted) == (Method::Swapped, Method::BlockScaled)
+        product.method == wanted
+            || (product.method, wanted) == (Method::Swapped, Method::BlockScaled)
+            // With int4, both round the exact weight once.
+            || (product.method, wanted, product.format) == (Method::Split, Method::Precise, formats::INT4)
     }
 
     /// The parts into which K must be divided, where that may not vary. Two are the most, since only then does it not
@@ -157,6 +162,7 @@ impl Task {
     fn is_served_by(&self, product: &Product) -> bool {
         let (record, wanted) = (self.record(), self.request.method);
         match product.method {
+            Method::Summed if matches!(product.format.scaling, Scaling::SubBlocks(_)) => true,
             Method::Summed if product.run != 0 => {
                 record.group_shift == product.run.ilog2() && record.float_bytes == 2 && !record.has_addends
             }
@@ -171,6 +177,7 @@ impl Task {
                 wanted == Method::Promoted
                     || wanted == Method::Fast && TileClass::of(product.tokens).is_narrow()
             }
+            Method::Split => wanted == Method::Precise && record.float_bytes == 2 && !record.has_addends,
             Method::Native | Method::Precise | Method::Fast | Method::BlockScaled => product.method == wanted,
         }
     }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use lowbit_formats::{Int8Scaling, Weights, pack};
-use lowbit_kernels::catalog::formats::{INT4, W4A8};
+use lowbit_kernels::catalog::formats::{MXFP4, MXFP4_A8, W4A8};
 use lowbit_kernels::layout::{Scaling, TILE_ROWS};
-use lowbit_kernels::params::{Packed, VECTOR, ZERO_COLUMN};
+use lowbit_kernels::params::{INTERLEAVED_COLUMNS, Packed, VECTOR, ZERO_COLUMN};
 
 use super::task::{Shape, UNIT_RECORD};
 use crate::error::{Result, ensure};
@@ -25,6 +25,8 @@ pub struct DeviceWeights {
     is_view: bool,
     /// The prologue's table of columns, if any.
     pub columns: Allocation,
+    /// Whether the prologue interleaves x's codes.
+    pub interleaves: bool,
     /// The prologue's table of factors, if any.
     pub factors: Allocation,
     /// A record of ones, for whichever of the weights and x has no block scales when the other has.
@@ -66,6 +68,7 @@ impl DeviceWeights {
             packed_k: k,
             arrays: Arc::new(arrays),
             is_view: false,
+            interleaves: false,
             columns: gpu.allocate(0)?,
             factors: gpu.allocate(0)?,
             ones: gpu.upload_immutable(ones)?,
@@ -75,42 +78,35 @@ impl DeviceWeights {
         })
     }
 
-    /// The same int4 arrays as W4A8's. Two steps of the one are a step of the other, in which each code has the same row
-    /// and another column. So x is gathered in that order.
-    pub fn as_w4a8(&self, gpu: &Gpu) -> Result<Self> {
+    /// The same int4 or MXFP4 arrays, for e4m3 x. Two steps of the one are a step of the other, in which each code has the
+    /// same row and another column. So the prologue interleaves x, or where it cannot, gathers it in that order.
+    pub fn for_fp8_x(&self, gpu: &Gpu) -> Result<Self> {
         let (Shape { record, steps, .. }, step) = (self.shape, W4A8.step_k());
+        let format = if self.shape.format == MXFP4 { MXFP4_A8 } else { W4A8 };
         ensure!(
-            steps.is_multiple_of(4) && record.group_shift >= step.ilog2(),
+            steps.is_multiple_of(4) && (format == MXFP4_A8 || record.group_shift >= step.ilog2()),
             "FP8 x needs groups of a multiple of 128 that fill a multiple of 256 columns, and this layer's act-order gives others"
         );
-        let int4_bit = |column: u32| {
-            column / INT4.step_k() * 8 * INT4.step_bytes() + INT4.bit(0, column % INT4.step_k())
+        let interleaves = self.gather.is_none() && self.k.is_multiple_of(INTERLEAVED_COLUMNS);
+        let logical = |column: u32| {
+            let (run, within) = (column - column % INTERLEAVED_COLUMNS, column % INTERLEAVED_COLUMNS);
+            match run + within % 2 * VECTOR + within / 2 {
+                packed if packed >= self.packed_k => ZERO_COLUMN,
+                packed => self.gather.as_ref().map_or(packed, |gather| gather[packed as usize]),
+            }
         };
-        // Among a row's codes, the nth lowest bit of one format is that of the other.
-        let by_bit = |bit: &dyn Fn(u32) -> u32| {
-            let mut columns = Vec::from_iter(0..step);
-            columns.sort_by_key(|&column| bit(column));
-            columns
-        };
-        let mut sources = vec![0; step as usize];
-        for (ours, theirs) in by_bit(&|column| W4A8.bit(0, column)).into_iter().zip(by_bit(&int4_bit)) {
-            sources[ours as usize] = theirs;
-        }
-        let logical = |column: u32| match column / step * step + sources[(column % step) as usize] {
-            packed if packed >= self.packed_k => ZERO_COLUMN,
-            packed => self.gather.as_ref().map_or(packed, |gather| gather[packed as usize]),
-        };
-        let packed_k = self.packed_k.next_multiple_of(step);
-        let gather = Vec::from_iter((0..packed_k).map(logical));
+        let packed_k = self.packed_k.next_multiple_of(INTERLEAVED_COLUMNS);
+        let gather = (!interleaves).then(|| Vec::from_iter((0..packed_k).map(logical)));
         Ok(Self {
-            shape: Shape { format: W4A8, steps: steps / 2, ..self.shape },
+            shape: Shape { format, steps: steps / 2, ..self.shape },
             packed_k,
+            interleaves,
             arrays: Arc::clone(&self.arrays),
             is_view: true,
-            columns: gpu.upload_immutable(&gather)?,
+            columns: gpu.upload_immutable(gather.as_deref().unwrap_or_default())?,
             factors: gpu.allocate(0)?,
             ones: gpu.allocate(0)?,
-            gather: Some(gather),
+            gather,
             act_scale: None,
             ..*self
         })
@@ -124,7 +120,7 @@ impl DeviceWeights {
 
     /// Whether the product can read x's own columns, as they are.
     pub fn takes_x_as_it_is(&self) -> bool {
-        self.columns.bytes() == 0 && self.factors.bytes() == 0
+        self.columns.bytes() == 0 && self.factors.bytes() == 0 && !self.interleaves
     }
 
     /// For each packed column, the gain of its logical column times any `act_scale`, or zero if it is padding.

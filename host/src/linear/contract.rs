@@ -4,7 +4,7 @@ use lowbit_formats::DType::{Bf16, E4m3, F16, F32, I8, I32, I64, U32};
 use lowbit_formats::limits::check_tokens;
 use lowbit_formats::op::RmsNorm;
 use lowbit_formats::{ActivationScaling, DType, Groups, Weights};
-use lowbit_kernels::catalog::formats::W4A8;
+use lowbit_kernels::catalog::formats::{MXFP4, W4A8};
 use lowbit_kernels::layout::{Input, Outputs, Quantizer, Scaling};
 
 use crate::backend::{Call, LookupCall, Operand, Options, Region, RoutingAt, XScaling};
@@ -37,21 +37,21 @@ pub struct Contract {
 
 fn against_fp8_x(weights: &Weights) -> Option<&'static str> {
     const STEP: usize = W4A8.step_k() as usize;
+    let against_k = (!weights.k().next_multiple_of(STEP).is_multiple_of(2 * STEP))
+        .then_some("their K, rounded up to a multiple of 128, is no multiple of 256");
     let integers = match weights {
         Weights::Int(integers) if integers.bits() == 4 => integers,
-        _ => return Some("only int4 ones can"),
+        _ if weights.format() == MXFP4 => return against_k,
+        _ => return Some("only int4 and MXFP4 ones can"),
     };
-    Some(match integers.groups() {
-        _ if integers.zeros().is_some() => "they have floating-point zeros",
-        _ if integers.act_scale().is_some() => "they have an act_scale",
-        Groups::Size(size) if !size.is_multiple_of(STEP) => "their group size is no multiple of 128",
+    match integers.groups() {
+        _ if integers.zeros().is_some() => Some("they have floating-point zeros"),
+        _ if integers.act_scale().is_some() => Some("they have an act_scale"),
+        Groups::Size(size) if !size.is_multiple_of(STEP) => Some("their group size is no multiple of 128"),
         // Only packing finds how many columns these fill.
-        Groups::Indexed { .. } => return None,
-        _ if !weights.k().next_multiple_of(STEP).is_multiple_of(2 * STEP) => {
-            "their K, rounded up to a multiple of 128, is no multiple of 256"
-        }
-        _ => return None,
-    })
+        Groups::Indexed { .. } => None,
+        _ => against_k,
+    }
 }
 
 impl Contract {

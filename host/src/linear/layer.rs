@@ -171,12 +171,12 @@ impl Linear {
         Ok(Self { shared: Arc::new(shared), ..self })
     }
 
-    /// Makes an int4 layer round x to e4m3, with a scale for each token, in calls of at least `tokens`. Hopper's tensor cores
-    /// multiply that at twice the rate, and it adds an error of about 3% of y's norm. A GPU keeps one copy of the weights.
+    /// Makes an int4 or MXFP4 layer round x to e4m3, with a scale for each token, in calls of at least `tokens`. Hopper's tensor
+    /// cores multiply that at twice the rate, and it adds an error of about 3% of y's norm. A GPU keeps one copy of the weights.
     ///
     /// # Errors
-    /// It needs Hopper or the CPU, channel scales or groups of a multiple of 128, no floating-point zeros and no `act_scale`.
-    /// K, rounded up to a multiple of 128, must be a multiple of 256.
+    /// It needs Hopper or the CPU. int4 needs channel scales or groups of a multiple of 128, no floating-point zeros and no
+    /// `act_scale`. K, rounded up to a multiple of 128, must be a multiple of 256.
     pub fn fp8_prompts(self, tokens: usize) -> Result<Self> {
         self.shared.contract.check_fp8_x()?;
         let shared =

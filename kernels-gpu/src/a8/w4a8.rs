@@ -7,7 +7,7 @@ use crate::arch;
 use crate::catalog::formats;
 use crate::layout::Format;
 use crate::method::Method;
-use crate::params::{Number, RecordForm};
+use crate::params::{Number, RecordForm, TileClass};
 use crate::tile::expand::{load_words, Expand, Words, FRAGMENTS};
 use crate::tile::fragment::{each_cell, Seat};
 use crate::tile::inner_loop::{Burst, InnerLoop};
@@ -16,13 +16,14 @@ use crate::tile::{accumulate, unroll, zeros};
 use crate::weight_only::load_floats;
 
 const EACH_BYTE: u32 = 0x0101_0101;
+const SIGNS: u32 = 0x80 * EACH_BYTE;
 
 /// Codes less their zero point, with no scale.
 pub struct W4A8;
 
 impl Expand for W4A8 {
     type Sum = f32;
-    /// For each of the thread's rows, 127 less its zero point, in every byte.
+    /// For each of the thread's rows, its zero point in every byte.
     type Group = [u32; 2];
     const FORMAT: Format = formats::W4A8;
     const METHOD: Method = Method::Summed;
@@ -36,15 +37,14 @@ impl Expand for W4A8 {
         if record.zero_points != 0 {
             points = (address + record.zero_points + 2 * seat.row_pair()).load_u16();
         }
-        [arch::permute_bytes(points ^ 0x7f7f, 0, 0x0000), arch::permute_bytes(points ^ 0x7f7f, 0, 0x1111)]
+        [arch::permute_bytes(points, 0, 0x0000), arch::permute_bytes(points, 0, 0x1111)]
     }
 
-    /// A difference d becomes `127 + d`. Up to 0 its complement is the answer, `128 - d`. Above, `128 + d` is, less its top bit.
+    /// `128 + z - q` has its top bit unless the difference is positive, and borrows from no other byte.
     #[inline(always)]
-    fn register(biases: &[u32; 2], words: &Words, index: usize) -> u32 {
-        let biased = (words[index / 2] >> (4 * (index % 2)) & (0x0f * EACH_BYTE)) + biases[index % 2];
-        let is_positive = biased >> 7 & EACH_BYTE;
-        !((biased + is_positive) ^ (0x7f * is_positive))
+    fn register(points: &[u32; 2], words: &Words, index: usize) -> u32 {
+        let (codes, point) = (words[index / 2] >> (4 * (index % 2)) & (0x0f * EACH_BYTE), points[index % 2]);
+        arch::and_or((point | SIGNS) - codes, SIGNS, arch::byte_distances(codes, point))
     }
 
     #[inline(always)]
@@ -64,40 +64,77 @@ impl Expand for W4A8 {
 }
 
 /// Expands a step once, and multiplies it by `P` sums' tokens at a time, since the registers cannot hold a wide tile twice.
-pub struct InParts<const P: usize> {
-    partial: [f32; P],
+/// If it `OVERLAPS`, it has two sets of those, and scales one part while the next is multiplied.
+pub struct InParts<const P: usize, const OVERLAPS: bool> {
+    partial: [[f32; P]; 2],
 }
 
-impl<const P: usize> InnerLoop for InParts<P> {
+impl<const P: usize, const OVERLAPS: bool> InParts<P, OVERLAPS> {
+    /// Waits for a part, which is the last that was begun or else the one before, and adds it times its scales.
+    #[inline(always)]
+    unsafe fn scale<const R: usize>(
+        &mut self,
+        sums: &mut [f32; R],
+        part: usize,
+        is_last: bool,
+        scales: [f32; 2],
+    ) {
+        let partial = &mut self.partial[part % 2 * OVERLAPS as usize];
+        if is_last {
+            arch::wgmma_wait_f32(partial);
+        } else {
+            arch::wgmma_wait_earlier_f32(partial);
+        }
+        each_cell!(for cell in P => { accumulate(&mut sums[P * part + cell.index()], partial[cell.index()], scales[cell.row]) });
+    }
+}
+
+impl<const P: usize, const OVERLAPS: bool> InnerLoop for InParts<P, OVERLAPS> {
     type Sum = f32;
     const FORMAT: Format = W4A8::FORMAT;
     const METHOD: Method = W4A8::METHOD;
     const X: Number = W4A8::X;
+    const WAITS_AHEAD: bool = true;
 
     #[inline(always)]
     fn new() -> Self {
-        InParts { partial: zeros() }
+        InParts { partial: [zeros(), zeros()] }
     }
 
     #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn multiply<const R: usize>(&mut self, sums: &mut [f32; R], burst: Burst, record: &RecordForm) {
         let words = load_words(Self::FORMAT, burst.codes + 16 * burst.seat.thread(), 128);
-        let biases = W4A8::group(burst.record, record, burst.seat);
-        let mut fragments: [[u32; 4]; FRAGMENTS] = [zeros(), zeros(), zeros(), zeros()];
-        // Left free, the compiler expands after the fence, and ptxas then serialises the products.
-        unroll!(for i in { 4 * FRAGMENTS } => { fragments[i / 4][i % 4] = arch::pin(W4A8::register(&biases, &words, i)) });
+        let points = W4A8::group(burst.record, record, burst.seat);
         let scales = load_floats(burst.record, record.float_bytes, burst.seat);
+        let mut fragments: [[u32; 4]; FRAGMENTS] = [zeros(), zeros(), zeros(), zeros()];
+        // A narrow product is shorter than its fence. Any other lasts long enough to hide the next fragment.
+        let batch = if TileClass::of(2 * P as u32).is_narrow() { FRAGMENTS } else { 1 };
         unroll!(for part in R / P => {
-            arch::wgmma_fence();
             unroll!(for i in FRAGMENTS => {
+                if part == 0 && i % batch == 0 {
+                    // Left free, the compiler expands after the fence, and ptxas then serialises the products.
+                    unroll!(for at in { 4 * FRAGMENTS } => {
+                        if at / 4 / batch == i / batch {
+                            fragments[at / 4][at % 4] = arch::pin(W4A8::register(&points, &words, at));
+                        }
+                    });
+                }
+                if i == 0 || part == 0 && i % batch == 0 {
+                    arch::wgmma_fence();
+                }
                 let b = burst.x.operand((2 * P * part) as u32, 32 * i as u32);
-                W4A8::wgmma(&mut self.partial, fragments[i], b, i != 0);
+                W4A8::wgmma(&mut self.partial[part % 2 * OVERLAPS as usize], fragments[i], b, i != 0);
             });
             arch::wgmma_commit();
-            arch::wgmma_wait_f32(&mut self.partial);
-            each_cell!(for cell in P => {
-                accumulate(&mut sums[P * part + cell.index()], self.partial[cell.index()], scales[cell.row]);
-            });
+            if OVERLAPS && part != 0 {
+                self.scale(sums, part - 1, false, scales);
+            }
+            if part + 1 == R / P {
+                burst.wait_ahead();
+            }
+            if !OVERLAPS || part + 1 == R / P {
+                self.scale(sums, part, true, scales);
+            }
         });
     }
 

@@ -86,6 +86,9 @@ pub const W4A8: Format = Format {
     accumulator: Accumulator::Short,
 };
 
+/// MXFP4's codes, which expand to e4m3 with their scales. Nothing is packed so: it is another way to read MXFP4's arrays.
+pub const MXFP4_A8: Format = Format { name: "Mxfp4A8", scaling: Scaling::BlockPairs, ..W4A8 };
+
 /// f16 weights.
 pub const PLAIN_F16: Format =
     Format { y: Outputs::LikeXOrF32, scaling: Scaling::Channels, ..weight_only("F16", 16) };

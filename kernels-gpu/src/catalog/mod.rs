@@ -14,13 +14,13 @@ use crate::target::{Card, Sm80, Sm90a, Target};
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
 #[allow(unused_imports)]
 use crate::{
-    a8::{InParts, W4A8, W8A8},
+    a8::{InParts, Mxfp4A8, W4A8, W8A8},
     bitnet::BitnetParams,
     conformance::{copies, products, threads, ProbeParams},
     fp4::Fp4,
     fp8::{BlockScaled, Dense, Fast, Promoted, Swapped},
     fp8_a16::{Rounded, Scaled, Widened},
-    k_quant::{KCodes, KWeights},
+    k_quant::{KCodes, KWeights, Q6Summed},
     moe::product::{DenseBytes, Expanding, Joint, SparseBytes, Widening},
     moe::queued::{Promoting, Scaling, Summing},
     moe::{choose::choose, combine::combine, logits::logits, ready::ready, sort::sort},
@@ -36,7 +36,7 @@ use crate::{
     ternary::Ternary,
     tile::expand::Expanded,
     tile::number::{Bf16, F16},
-    weight_only::{Centered, Native, Precise, Summed, SummedShort},
+    weight_only::{Centered, Native, Precise, Split, Summed, SummedShort},
 };
 
 /// The kernel around an inner loop. Each has a back end of its own on the host.
@@ -196,6 +196,13 @@ catalog! {
         int4_bf16_native_160: Native 160 = Expanded<Native<Bf16, 4>>;
         int4_bf16_native_192: Native 192 = Expanded<Native<Bf16, 4>>;
         int4_bf16_native_256: Native 256 = Expanded<Native<Bf16, 4>>;
+        int4_bf16_split_32: Split 32 = Expanded<Split<4>>;
+        int4_bf16_split_64: Split 64 = Expanded<Split<4>>;
+        int4_bf16_split_96: Split 96 = Expanded<Split<4>>;
+        int4_bf16_split_128: Split 128 = Expanded<Split<4>>;
+        int4_bf16_split_160: Split 160 = Expanded<Split<4>>;
+        int4_bf16_split_192: Split 192 = Expanded<Split<4>>;
+        int4_bf16_split_256: Split 256 = Expanded<Split<4>>;
         int4_bf16_precise_16: Precise 16 = Expanded<Precise<Bf16, 4>>;
         int4_bf16_precise_64: Precise 64 = Expanded<Precise<Bf16, 4>>;
         int4_bf16_precise_128: Precise 128 = Expanded<Precise<Bf16, 4>>;
@@ -205,6 +212,7 @@ catalog! {
         int8_f16_summed_8: Summed 8 = Summed<Centered<F16, 8>, 4>;
         int8_f16_summed_16: Summed 16 = Summed<Centered<F16, 8>, 8>;
         int8_f16_summed_32: Summed 32 = Summed<Centered<F16, 8>, 16>;
+        int8_f16_summed32_16: Summed 16 by 32 = SummedShort<F16, 8, 8, 32>;
         int8_f16_native_16: Native 16 = Expanded<Native<F16, 8>>;
         int8_f16_native_32: Native 32 = Expanded<Native<F16, 8>>;
         int8_f16_native_64: Native 64 = Expanded<Native<F16, 8>>;
@@ -221,6 +229,7 @@ catalog! {
         int8_bf16_summed_8: Summed 8 = Summed<Centered<Bf16, 8>, 4>;
         int8_bf16_summed_16: Summed 16 = Summed<Centered<Bf16, 8>, 8>;
         int8_bf16_summed_32: Summed 32 = Summed<Centered<Bf16, 8>, 16>;
+        int8_bf16_summed32_16: Summed 16 by 32 = SummedShort<Bf16, 8, 8, 32>;
         int8_bf16_native_16: Native 16 = Expanded<Native<Bf16, 8>>;
         int8_bf16_native_32: Native 32 = Expanded<Native<Bf16, 8>>;
         int8_bf16_native_64: Native 64 = Expanded<Native<Bf16, 8>>;
@@ -228,6 +237,12 @@ catalog! {
         int8_bf16_native_128: Native 128 = Expanded<Native<Bf16, 8>>;
         int8_bf16_native_192: Native 192 = Expanded<Native<Bf16, 8>>;
         int8_bf16_native_256: Native 256 = Expanded<Native<Bf16, 8>>;
+        int8_bf16_split_32: Split 32 = Expanded<Split<8>>;
+        int8_bf16_split_64: Split 64 = Expanded<Split<8>>;
+        int8_bf16_split_96: Split 96 = Expanded<Split<8>>;
+        int8_bf16_split_128: Split 128 = Expanded<Split<8>>;
+        int8_bf16_split_192: Split 192 = Expanded<Split<8>>;
+        int8_bf16_split_256: Split 256 = Expanded<Split<8>>;
         int8_bf16_precise_16: Precise 16 = Expanded<Precise<Bf16, 8>>;
         int8_bf16_precise_64: Precise 64 = Expanded<Precise<Bf16, 8>>;
         int8_bf16_precise_128: Precise 128 = Expanded<Precise<Bf16, 8>>;
@@ -298,6 +313,7 @@ catalog! {
         q5k_bf16_256: Precise 256 = Expanded<KWeights<Bf16, 5>>;
     }
     "sm90-k-quants" Hopper Q6_K F16 {
+        q6k_f16_summed_16: Summed 16 by 64 = Q6Summed<F16>;
         q6k_f16_16: Precise 16 = Expanded<KWeights<F16, 6>>;
         q6k_f16_32: Precise 32 = Expanded<KWeights<F16, 6>>;
         q6k_f16_64: Precise 64 = Expanded<KWeights<F16, 6>>;
@@ -305,6 +321,7 @@ catalog! {
         q6k_f16_256: Precise 256 = Expanded<KWeights<F16, 6>>;
     }
     "sm90-k-quants" Hopper Q6_K Bf16 {
+        q6k_bf16_summed_16: Summed 16 by 64 = Q6Summed<Bf16>;
         q6k_bf16_16: Precise 16 = Expanded<KWeights<Bf16, 6>>;
         q6k_bf16_32: Precise 32 = Expanded<KWeights<Bf16, 6>>;
         q6k_bf16_64: Precise 64 = Expanded<KWeights<Bf16, 6>>;
@@ -391,13 +408,19 @@ catalog! {
         w8a8_256: Native 256 = Expanded<W8A8>;
     }
     "sm90-a8" Hopper W4A8 E4m3 {
-        w4a8_8: Summed 8 = InParts<4>;
-        w4a8_16: Summed 16 = InParts<8>;
-        w4a8_32: Summed 32 = InParts<16>;
-        w4a8_64: Summed 64 = InParts<32>;
-        w4a8_128: Summed 128 = InParts<32>;
-        w4a8_192: Summed 192 = InParts<48>;
-        w4a8_256: Summed 256 = InParts<64>;
+        w4a8_8: Summed 8 = InParts<4, false>;
+        w4a8_16: Summed 16 = InParts<8, false>;
+        w4a8_32: Summed 32 = InParts<16, false>;
+        w4a8_64: Summed 64 = InParts<32, false>;
+        w4a8_128: Summed 128 = InParts<32, false>;
+        w4a8_192: Summed 192 = InParts<48, true>;
+        w4a8_256: Summed 256 = InParts<32, true>;
+    }
+    "sm90-a8" Hopper MXFP4_A8 E4m3 {
+        mxfp4a8_64: Native 64 = Expanded<Mxfp4A8>;
+        mxfp4a8_128: Native 128 = Expanded<Mxfp4A8>;
+        mxfp4a8_192: Native 192 = Expanded<Mxfp4A8>;
+        mxfp4a8_256: Native 256 = Expanded<Mxfp4A8>;
     }
     "sm90-plain" Hopper PLAIN_F16 F16 {
         f16_8: Native 8 = Expanded<Plain<F16, F16>>;
@@ -554,22 +577,22 @@ catalog! {
     "sm90-fp8-a16" Sm90Decode FP8_A16 Bf16 {
         fp8_bf16_decode_8: Summed 8 by 64 = Widened<Bf16>;
     }
-    "sm90-k-quants" Sm90Decode Q4_K F16 {
+    "sm90-k-quant-decode" Sm90Decode Q4_K F16 {
         q4k_f16_decode_8: Summed 8 by 64 = KCodes<F16, 4>;
     }
-    "sm90-k-quants" Sm90Decode Q4_K Bf16 {
+    "sm90-k-quant-decode" Sm90Decode Q4_K Bf16 {
         q4k_bf16_decode_8: Summed 8 by 64 = KCodes<Bf16, 4>;
     }
-    "sm90-k-quants" Sm90Decode Q5_K F16 {
+    "sm90-k-quant-decode" Sm90Decode Q5_K F16 {
         q5k_f16_decode_8: Summed 8 by 64 = KCodes<F16, 5>;
     }
-    "sm90-k-quants" Sm90Decode Q5_K Bf16 {
+    "sm90-k-quant-decode" Sm90Decode Q5_K Bf16 {
         q5k_bf16_decode_8: Summed 8 by 64 = KCodes<Bf16, 5>;
     }
-    "sm90-k-quants" Sm90Decode Q6_K F16 {
+    "sm90-k-quant-decode" Sm90Decode Q6_K F16 {
         q6k_f16_decode_8: Summed 8 by 64 = KCodes<F16, 6>;
     }
-    "sm90-k-quants" Sm90Decode Q6_K Bf16 {
+    "sm90-k-quant-decode" Sm90Decode Q6_K Bf16 {
         q6k_bf16_decode_8: Summed 8 by 64 = KCodes<Bf16, 6>;
     }
     "sm80-decode" Sm80Decode INT4 F16 {

@@ -7,7 +7,7 @@ use super::ring::is_paired;
 use super::share::Share;
 use super::tokens::has_norm;
 use crate::arch;
-use crate::layout::Channel;
+use crate::layout::{Channel, Scaling};
 use crate::params::{
     DecodeParams, DECODE_LOADERS, DECODE_TOKENS, DECODE_WARPS, PIECE_BYTES, STRIP_ROWS, TILE_STRIPS,
 };
@@ -59,7 +59,12 @@ pub unsafe fn leave_sums<const R: usize>(params: &DecodeParams, share: Share, ow
 pub unsafe fn finish<C: Card, E: Expand<Sum = f32>, const R: usize>(params: &DecodeParams, share: Share) {
     let DecodeParams { problem, shared, .. } = params;
     let lane = arch::pin(share.lane);
-    let is_owner = !is_paired::<C>(params) || share.warp % 2 == share.rank;
+    // Left free, it is kept from the kernel's start, for which a K-quant's loop has no register.
+    let is_paired = match E::FORMAT.scaling {
+        Scaling::SubBlocks(_) => C::TARGET.clusters && arch::pin(params.split.pair_shift) != 0,
+        _ => is_paired::<C>(params),
+    };
+    let is_owner = !is_paired || share.warp % 2 == share.rank;
     let mut strip = share.warp;
     let mut next = epilogue::<E, R>(
         params,
@@ -98,7 +103,7 @@ pub unsafe fn finish<C: Card, E: Expand<Sum = f32>, const R: usize>(params: &Dec
     }
 
     let mut total = add_turns::<R>(params, strip.min(share.block_strips - 1), lane);
-    if is_paired::<C>(params) {
+    if is_paired {
         inbox_barrier(params).wait_for_sends(0);
         if has_norm::<E>(params) {
             squares += f32::from_bits(squares_inbox.load_u32());
@@ -107,7 +112,7 @@ pub unsafe fn finish<C: Card, E: Expand<Sum = f32>, const R: usize>(params: &Dec
     while strip < share.block_strips {
         arch::keep_rolled();
         let (mut epilogue, seat) = next;
-        if is_paired::<C>(params) {
+        if is_paired {
             unroll!(for eight in R / 4 => { add(&mut total, eight, inbox(strip, eight).load_u32x4()) });
         }
         each_cell!(for cell in R => { total[cell.index()] *= E::UNITS[cell.row] });

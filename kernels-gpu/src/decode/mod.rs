@@ -23,7 +23,7 @@ use self::ring::{sync_block, sync_pair, Ring};
 use self::share::Share;
 use crate::arch;
 use crate::params::{
-    DecodeParams, DECODE_LOADER_REGISTERS, DECODE_MULTIPLIER_REGISTERS, DECODE_WARPS, WARP_STRIPS,
+    DecodeParams, RecordForm, DECODE_LOADER_REGISTERS, DECODE_MULTIPLIER_REGISTERS, DECODE_WARPS,
 };
 use crate::prologue::{allow_next_kernel, wait_for_previous_kernel};
 use crate::target::Card;
@@ -56,18 +56,21 @@ pub unsafe fn gemm<C: Card, E: Expand<Sum = f32>, const R: usize, const RUN: u32
     sync_block();
     let share = Share::of(&params.split, arch::pin(warp));
     finish::prepare::<C, R>(params, share);
-    records::stand_in_for_zero_points::<E, RUN>(params, share);
+    let skips_zero_points =
+        multiply::may_skip_zero_points::<E, R, RUN>() && params.problem.packed.record.zero_points == 0;
+    if !skips_zero_points {
+        records::stand_in_for_zero_points::<E, RUN>(params, share);
+    }
     sync_pair::<C>(params);
     if moves_registers {
         arch::claim_registers::<DECODE_MULTIPLIER_REGISTERS>();
     }
     wait_for_previous_kernel::<C>();
-    // With two such warps to a scheduler every instruction of a round counts, so each count of strips has its own loop.
-    match if multiply::goes_side_by_side::<E, R>() { share.strips } else { WARP_STRIPS } {
-        1 => multiply::rounds::<C, E, R, RUN, 1>(params, share),
-        2 => multiply::rounds::<C, E, R, RUN, 2>(params, share),
-        3 => multiply::rounds::<C, E, R, RUN, 3>(params, share),
-        _ => multiply::rounds::<C, E, R, RUN, 4>(params, share),
+    let record = records::strip_record::<E, RUN>(&params.problem.packed.record);
+    if skips_zero_points {
+        multiply::spans::<C, E, R, RUN>(params, share, RecordForm { zero_points: 0, ..record });
+    } else {
+        multiply::spans::<C, E, R, RUN>(params, share, record);
     }
     finish::finish::<C, E, R>(params, Share::of(&params.split, arch::pin(warp)));
 }

@@ -4,10 +4,11 @@ use core::marker::PhantomData;
 
 use super::codes::piece;
 use super::finish::leave_sums;
-use super::records::{first_record, strip_record};
+use super::records::first_record;
 use super::ring::{sync_block, Ring};
 use super::share::Share;
 use crate::arch;
+use crate::k_quant::slabs::{OwnSlab, XSums, SLABS};
 use crate::layout::{KQuant, Scaling};
 use crate::method::Method;
 use crate::params::{
@@ -15,8 +16,7 @@ use crate::params::{
 };
 use crate::target::Card;
 use crate::tile::expand::{load_words, Expand, Words, FRAGMENTS};
-use crate::tile::fragment::{each_cell, Cell, Seat};
-use crate::tile::number::{Bf16, Half, F16};
+use crate::tile::fragment::{each_cell, Seat};
 use crate::tile::shared::Shared;
 use crate::tile::{accumulate, rolled, unroll, zeros};
 use crate::weight_only::load_floats;
@@ -32,16 +32,40 @@ type Sums<const R: usize> = [[f32; R]; STRIPS];
 
 /// Whether there are registers to work on all of a warp's strips at once.
 #[inline(always)]
-pub fn goes_side_by_side<E: Expand, const R: usize>() -> bool {
+fn goes_side_by_side<E: Expand, const R: usize>() -> bool {
     R == 4 && E::METHOD != Method::Precise && !matches!(E::FORMAT.scaling, Scaling::SubBlocks(_))
 }
 
-/// Multiplies all of a warp's spans, and leaves their sums in shared memory. It has `S` strips if they go side by side,
-/// and otherwise at most so many.
+/// Whether a layer with no zero points has loops of its own, which save five instructions for each group. A decode block
+/// gains nothing by them where a group is a whole span, and f16's spill unless it is a slab.
+#[inline(always)]
+pub fn may_skip_zero_points<E: Expand, const R: usize, const RUN: u32>() -> bool {
+    let is_short = RUN == SLAB || E::X == Number::Bf16 && RUN < span_columns(E::FORMAT);
+    goes_side_by_side::<E, R>() && E::TAKES_ZERO_POINTS && is_short
+}
+
+/// Multiplies all of a warp's spans, and leaves their sums in shared memory.
 #[cfg_attr(target_os = "cuda", inline(always))]
-pub unsafe fn rounds<C: Card, E: Expand<Sum = f32>, const R: usize, const RUN: u32, const S: usize>(
+pub unsafe fn spans<C: Card, E: Expand<Sum = f32>, const R: usize, const RUN: u32>(
     params: &DecodeParams,
     share: Share,
+    record: RecordForm,
+) {
+    // With two such warps to a scheduler every instruction of a round counts, so each count of strips has its own loop.
+    match if goes_side_by_side::<E, R>() { share.strips } else { WARP_STRIPS } {
+        1 => rounds::<C, E, R, RUN, 1>(params, share, record),
+        2 => rounds::<C, E, R, RUN, 2>(params, share, record),
+        3 => rounds::<C, E, R, RUN, 3>(params, share, record),
+        _ => rounds::<C, E, R, RUN, 4>(params, share, record),
+    }
+}
+
+/// The same for `S` strips if they go side by side, and otherwise for at most so many.
+#[cfg_attr(target_os = "cuda", inline(always))]
+unsafe fn rounds<C: Card, E: Expand<Sum = f32>, const R: usize, const RUN: u32, const S: usize>(
+    params: &DecodeParams,
+    share: Share,
+    record: RecordForm,
 ) {
     let DecodeParams { problem, shared, .. } = params;
     let lane = share.lane;
@@ -68,7 +92,7 @@ pub unsafe fn rounds<C: Card, E: Expand<Sum = f32>, const R: usize, const RUN: u
                 strips,
                 codes: [ring.at(codes[0]), ring.at(codes[1]), ring.at(codes[2]), ring.at(codes[3])],
                 records: ring.at(records),
-                record: strip_record::<E, RUN>(&problem.packed.record),
+                record,
                 seat: Seat { warp: 0, lane },
                 x: [ring.at(rows[0]), ring.at(rows[1])],
                 weights: PhantomData,
@@ -89,6 +113,10 @@ pub unsafe fn rounds<C: Card, E: Expand<Sum = f32>, const R: usize, const RUN: u
     sync_block();
     unroll!(for strip in S => {
         if (strip as u32) < strips {
+            if matches!(E::FORMAT.scaling, Scaling::SubBlocks(_)) {
+                // Otherwise ptxas keeps a second copy in the loop, in the registers that a store needs.
+                unroll!(for i in R => { sums[strip][i] += 0.0 });
+            }
             leave_sums(params, share, strip as u32, &sums[strip]);
         }
     });
@@ -185,43 +213,36 @@ impl<E: Expand<Sum = f32>, const RUN: u32> Span<E, RUN> {
         });
     }
 
-    /// Multiplies each sub-block's codes unscaled. Its minimum then multiplies the sum of its x, which one more `mma`
-    /// finds for all the strips. A strip's sub-blocks go side by side, and each strip loads for the next.
+    /// K-quants' [slabs](crate::k_quant::slabs). A loop for each count of strips would be no faster.
     #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn by_sub_blocks<const R: usize>(&self, kind: KQuant, sums: &mut Sums<R>) {
-        let fragments = kind.sub_block() as usize / 16;
-        let one = if E::X == Number::Bf16 { Bf16::ONES } else { F16::ONES };
-        unroll!(for step in 2 => {
-            let first = step * STEP_SLABS;
-            let load = |strip: usize| (self.words(strip, step), self.group(strip.min(self.strips as usize - 1), first));
-            let mut next = load(0);
-            let b = [self.slab::<R>(first), self.slab::<R>(first + 1)];
-            let mut x_sums: [[f32; R]; STEP_SLABS] = [zeros(), zeros()];
-            if kind.has_minimums() {
-                unroll!(for i in FRAGMENTS => { multiply::<E, R>(&mut x_sums[i / 2], [one, one, one, one], i, &b[i / 2]) });
+        // There are registers to keep the x of only eight tokens.
+        let keeps_x = R == 4;
+        let x = [self.slab::<R>(0), self.slab::<R>(1), self.slab::<R>(2), self.slab::<R>(3)];
+        let mut x_sums = XSums::new();
+        if kind.has_minimums() {
+            unroll!(for slab in SLABS => { x_sums.take::<E, R>(self.seat.lane, slab as u32, x[slab]) });
+        }
+        unroll!(for strip in STRIPS => {
+            if (strip != 0 || !keeps_x) && strip as u32 >= arch::pin(self.strips) {
+                return;
             }
-            unroll!(for strip in STRIPS => {
-                if strip != 0 && strip as u32 >= arch::pin(self.strips) {
-                    return;
+            let own = OwnSlab::load::<E>(kind, self.record_of(strip, 0), &self.record, self.seat);
+            if kind.has_minimums() {
+                own.add_minimums(&mut sums[strip], x_sums);
+            }
+            let mut words: Words = zeros();
+            unroll!(for slab in SLABS => {
+                if slab % STEP_SLABS == 0 {
+                    words = self.words(strip, slab / STEP_SLABS);
                 }
-                let (words, group) = next;
-                if strip + 1 < STRIPS {
-                    next = load(strip + 1);
-                }
-                let mut unscaled: [[f32; R]; FRAGMENTS] = [zeros(), zeros(), zeros(), zeros()];
-                unroll!(for i in FRAGMENTS => { fragment::<E, R>(&mut unscaled[i / fragments], &group, &words, i, &b[i / 2]) });
-                unroll!(for sub_block in FRAGMENTS => {
-                    if sub_block * fragments >= FRAGMENTS {
-                        return;
-                    }
-                    let [scales, addends] = E::sub_block(&group, sub_block);
-                    let sums = &mut sums[strip];
-                    each_cell!(for cell in R => { accumulate(&mut sums[cell.index()], unscaled[sub_block][cell.index()], scales[cell.row]) });
-                    if kind.has_minimums() {
-                        let x_sums = &x_sums[sub_block % STEP_SLABS];
-                        each_cell!(for cell in R => {
-                            accumulate(&mut sums[cell.index()], x_sums[Cell { row: 0, ..cell }.index()], addends[cell.row]);
-                        });
+                let (group, b) = (self.group(strip, slab), if keeps_x { x[slab] } else { self.slab::<R>(slab) });
+                let mut unscaled: [f32; R] = zeros();
+                unroll!(for half in 2 => {
+                    fragment::<E, R>(&mut unscaled, &group, &words, 2 * slab + half, &b);
+                    if 16 * (half as u32 + 1) % kind.sub_block() == 0 {
+                        own.scale(&mut sums[strip], &unscaled, 2 * slab + half);
+                        unscaled = zeros();
                     }
                 });
             });

@@ -68,7 +68,8 @@ pub trait RecordCopies {
     unsafe fn copy(&mut self, params: &DecodeParams, ring: &Ring, round: u32);
 }
 
-/// One lane's part of the records. Two lanes share a record where a half of the warp has enough of them.
+/// One lane's part of the records. Two lanes share a record, so that they ask for whole sectors. Where a span has four
+/// records, they take two each.
 pub struct Records<E, const RUN: u32> {
     /// Its first scales in its row tile's first record, and how far past them its zero points lie, or 0 for none.
     scales: u64,
@@ -83,14 +84,16 @@ pub struct Records<E, const RUN: u32> {
 
 impl<E: Expand, const RUN: u32> Records<E, RUN> {
     const RUNS: u32 = span_columns(E::FORMAT) / RUN;
-    const LANES: u32 = if Self::RUNS * WARP_STRIPS <= 8 { 2 } else { 1 };
+    /// Those that the lanes ask for at once.
+    const AT_ONCE: u32 = if Self::RUNS > 2 { 2 } else { Self::RUNS };
 }
 
 impl<E: Expand, const RUN: u32> RecordCopies for Records<E, RUN> {
     #[inline(always)]
     fn new(params: &DecodeParams, share: Share) -> Self {
         let packed = &params.problem.packed;
-        let (record, member) = (share.lane % 16 / Self::LANES, share.lane % Self::LANES);
+        let (pair, member) = (share.lane % 16 / 2, share.lane % 2);
+        let record = pair / Self::AT_ONCE * Self::RUNS + pair % Self::AT_ONCE;
         let strip = share.block_strip + share.strip + record / Self::RUNS;
         let row = strip % TILE_STRIPS * STRIP_ROWS;
         let tile =
@@ -116,20 +119,25 @@ impl<E: Expand, const RUN: u32> RecordCopies for Records<E, RUN> {
     unsafe fn copy(&mut self, params: &DecodeParams, ring: &Ring, round: u32) {
         let packed = &params.problem.packed.record;
         let ours = strip_record::<E, RUN>(packed);
-        let from = self.scales + (self.column >> packed.group_shift) as u64 * packed.bytes as u64;
-        let to = ring.at(self.to);
         let copy = |is_there: bool, to: Shared, from: u64| {
             if (round < self.rounds) & is_there {
                 arch::async_copy_16(to.raw(), from, 16);
             }
         };
-        unroll!(for piece in 4 => {
-            let offset = 16 * Self::LANES * piece as u32;
-            let is_there = offset < 32 || offset < 64 && ours.float_bytes == 4;
-            copy(is_there, to + offset, from + offset as u64);
-            copy(is_there & (ours.addends != 0), to + 4 * STRIP_ROWS + offset, from + (packed.addends + offset) as u64);
+        unroll!(for pass in 2 => {
+            let skipped = pass as u32 * Self::AT_ONCE;
+            if skipped >= Self::RUNS {
+                return;
+            }
+            let from = self.scales + ((self.column + skipped * RUN) >> packed.group_shift) as u64 * packed.bytes as u64;
+            let to = ring.at(self.to) + skipped * ours.bytes;
+            unroll!(for piece in 2 => {
+                let (offset, is_there) = (32 * piece as u32, piece == 0 || ours.float_bytes == 4);
+                copy(is_there, to + offset, from + offset as u64);
+                copy(is_there & (ours.addends != 0), to + 4 * STRIP_ROWS + offset, from + (packed.addends + offset) as u64);
+            });
+            copy(self.zero_points != 0, to + ours.zero_points, from + self.zero_points as u64);
         });
-        copy(self.zero_points != 0, to + ours.zero_points, from + self.zero_points as u64);
         rejoin();
         self.column += span_columns(E::FORMAT) << params.split.k_shift;
     }

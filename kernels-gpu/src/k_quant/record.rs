@@ -8,14 +8,13 @@ use crate::tile::number::{Half, F16};
 use crate::tile::shared::Shared;
 use crate::tile::zeros;
 
-/// A small integer in the mantissa of these reads as that much more than they are.
+/// A small integer in its mantissa reads as that much more than it is.
 const F16_1024: u32 = 0x6400_6400;
-const BF16_128: u32 = 0x4300_4300;
 
-/// Each word but `high`'s holds something of both of the thread's rows. Every method takes the type, as a constant.
+/// Each word but `extra`'s holds something of both of the thread's rows. Every method takes the type, as a constant.
 #[derive(Clone, Copy)]
 pub struct StepRecord {
-    high: [u32; 2],
+    extra: [u32; 2],
     /// d and m.
     units: [u32; 2],
     multiples: [u32; 2],
@@ -28,7 +27,7 @@ impl StepRecord {
     pub unsafe fn load(kind: KQuant, record: Shared, seat: Seat) -> Self {
         let strip = record + seat.warp * kind.strip_bytes();
         let field = |index: u32| strip + kind.field(index, seat.lane / 4);
-        let high = match kind {
+        let extra = match kind {
             KQuant::Q4 => zeros(),
             KQuant::Q5 => [(strip + 4 * seat.lane).load_u32(), 0],
             KQuant::Q6 => (strip + 8 * seat.lane).load_u32x2(),
@@ -36,9 +35,9 @@ impl StepRecord {
         let (wide, narrow) = (field(0).load_u32x2(), field(1).load_u32());
         if kind.has_minimums() {
             let low_bits = permute_bytes(field(2).load_u16(), 0, 0x4140);
-            StepRecord { high, units: wide, multiples: [narrow, low_bits], first: 0 }
+            StepRecord { extra, units: wide, multiples: [narrow, low_bits], first: 0 }
         } else {
-            StepRecord { high, units: [narrow, 0], multiples: wide, first: 0 }
+            StepRecord { extra, units: [narrow, 0], multiples: wide, first: 0 }
         }
     }
 
@@ -50,35 +49,30 @@ impl StepRecord {
         let d = arch::pin(self.units[0]);
         if kind.has_minimums() {
             let units = [d, arch::pin(self.units[1])];
-            StepRecord { high: [self.high[0] >> (4 * half), 0], units, first: half, ..self }
+            StepRecord { extra: [self.extra[0].rotate_right(4 * half), 0], units, first: half, ..self }
         } else {
-            StepRecord { high: own(self.high), units: [d, 0], multiples: own(self.multiples), first: 0 }
+            StepRecord { extra: own(self.extra), units: [d, 0], multiples: own(self.multiples), first: 0 }
         }
     }
 
-    /// Register `index` of a step, with no scale. It is exact.
+    /// Register `index` of a step, as two whole numbers. Those of the second row are [shifted](second_shift).
     #[inline(always)]
-    pub fn codes<T: Half>(&self, kind: KQuant, words: &Words, index: usize) -> u32 {
-        let (word, field) = (index / 4, index as u32 % 4);
-        let base = if T::IS_BF16 { BF16_128 } else { F16_1024 };
-        let biased = if kind == KQuant::Q4 {
-            and_or(words[word] >> (4 * field), 0x000f_000f, base)
-        } else {
-            let bits = (2 * word as u32 + field % 2) * kind.high_bits();
-            let high = self.high[bits as usize / 8];
-            let high = if bits % 8 < 4 { high << (4 - bits % 8) } else { high >> (bits % 8 - 4) };
-            let mask = ((1 << kind.high_bits()) - 1) * 0x1010_1010;
-            let bytes = and_or(high, mask, words[word] >> (4 * (field % 2)) & 0x0f0f_0f0f);
-            permute_bytes(bytes, base, 0x5250 + 0x0101 * (field / 2))
-        };
-        let zero = (base + if kind.has_minimums() { 0 } else { 0x0020_0020 }) | 0x8000_8000;
-        T::fma(biased, T::ONES, zero)
+    pub fn codes(&self, kind: KQuant, words: &Words, index: usize) -> u32 {
+        let (word, row, byte) = (words[index / 4], index as u32 % 2, index as u32 / 2 % 2);
+        if kind == KQuant::Q4 {
+            return word >> (8 * byte) & 0x000f_000f << (4 * row);
+        }
+        let (bits, before) = (kind.extra_bits(), index as u32 / 4 * 2 * kind.extra_bits());
+        let extra = self.extra[before as usize / 8].rotate_right(before % 8);
+        let mask = (((1 << bits) - 1) * 0x0101_0101) << (4 - row * bits);
+        permute_bytes(and_or(extra, mask, word & 0x0f0f_0f0f << (4 * row)), 0, 0x4240 + 0x0101 * byte)
     }
 
-    /// Each row's `d s` for a sub-block. It is exact.
+    /// Each row's `d s` for a sub-block, times a power of two. It is exact.
     #[inline(always)]
-    pub fn scales(&self, kind: KQuant, sub_block: usize) -> [f32; 2] {
-        let units = F16::unpack(self.units[0]);
+    pub fn scales(&self, kind: KQuant, sub_block: usize, powers: [f32; 2]) -> [f32; 2] {
+        let [first, second] = F16::unpack(self.units[0]);
+        let units = [first * powers[0], second * powers[1]];
         if kind.has_minimums() {
             let shifted = self.multiples[0] >> (6 * (self.first + sub_block as u32));
             times(and_or(shifted, 0x003f_003f, F16_1024), 1024.0, units)
@@ -106,4 +100,10 @@ impl StepRecord {
 fn times(biased: u32, bias: f32, units: [f32; 2]) -> [f32; 2] {
     let [first, second] = F16::unpack(biased);
     [arch::fma(first, units[0], -bias * units[0]), arch::fma(second, units[1], -bias * units[1])]
+}
+
+/// The bits by which the codes of a thread's second row lie higher than those of its first.
+#[inline(always)]
+pub const fn second_shift(kind: KQuant) -> u32 {
+    4 - kind.extra_bits()
 }

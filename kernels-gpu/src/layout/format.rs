@@ -85,7 +85,7 @@ pub enum Scaling {
     /// A record for each two blocks of e2m1 codes, in which a row has a byte for each block. The codes' bits are
     /// [spread](super::spread_e2m1).
     BlockPairs,
-    /// A record for each step, with its sub-blocks' scales and any bits of its codes above the lowest four.
+    /// A record for each step, with its sub-blocks' scales and any bits of its codes beyond four.
     SubBlocks(KQuant),
     /// As `Channels`, unless the weights or x have a scale for each block. There is then a record for each step.
     ChannelsOrBlocks,

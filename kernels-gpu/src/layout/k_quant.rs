@@ -1,6 +1,6 @@
 //! The records of GGUF's Q4_K, Q5_K and Q6_K.
 //!
-//! The low four bits of each code lie as int4's do. All else that a step needs is in its record, strip after strip:
+//! Four bits of each code [lie](KQuant::cut) as int4's do. All else that a step needs is in its record, strip after strip:
 //!
 //! | Bytes of a strip | Q4_K and Q5_K | Q6_K |
 //! |---|---|---|
@@ -30,9 +30,9 @@ impl KQuant {
     /// The columns of a record.
     pub const RECORD_COLUMNS: u32 = 64;
 
-    /// The bits of a code above its lowest four.
+    /// The bits of a code, less four.
     #[inline(always)]
-    pub const fn high_bits(self) -> u32 {
+    pub const fn extra_bits(self) -> u32 {
         match self {
             KQuant::Q4 => 0,
             KQuant::Q5 => 1,
@@ -69,20 +69,40 @@ impl KQuant {
     /// Where a pair of rows has its field of 8, 4 or 2 bytes within a strip, for an `index` of 0, 1 or 2.
     #[inline(always)]
     pub const fn field(self, index: u32, pair: u32) -> u32 {
-        128 * self.high_bits() + PAIRS * (16 - (16 >> index)) + (8 >> index) * pair
+        128 * self.extra_bits() + PAIRS * (16 - (16 >> index)) + (8 >> index) * pair
     }
 
-    /// Where a code's high bits start within a record. One shift brings those of a word's four codes of a row above their
-    /// low bits.
+    /// A code's nibble, and its extra bits. A thread's first row has the low nibbles of its bytes, and the second the high
+    /// ones. The extra bits belong on the side where the byte has room, so that no nibble has to move.
     #[inline(always)]
-    pub const fn high_bit(self, format: Format, row: u32, column: u32) -> u32 {
-        let low = format.bit(row, column);
-        let (lane, word, byte, second_row) = (low / 128 % 32, low / 32 % 4, low / 8 % 4, low / 4 % 2);
-        let bits = (2 * word + second_row) * self.high_bits();
-        8 * (row / STRIP * self.strip_bytes() + 4 * self.high_bits() * lane)
-            + bits / 8 * 32
-            + 8 * byte
-            + bits % 8
+    pub const fn cut(self, row: u32, code: u32) -> [u32; 2] {
+        if row % STRIP < PAIRS {
+            [code & 15, code >> 4]
+        } else {
+            [code >> self.extra_bits(), code & ((1 << self.extra_bits()) - 1)]
+        }
+    }
+
+    /// The reverse of [`KQuant::cut`].
+    #[inline(always)]
+    pub const fn join(self, row: u32, [nibble, extra]: [u32; 2]) -> u32 {
+        if row % STRIP < PAIRS {
+            extra << 4 | nibble
+        } else {
+            nibble << self.extra_bits() | extra
+        }
+    }
+
+    /// Where a code's extra bits start within a record. One rotation brings those of all a word's codes beside their nibbles.
+    #[inline(always)]
+    pub const fn extra_bit(self, format: Format, row: u32, column: u32) -> u32 {
+        let nibble = format.bit(row, column);
+        let (lane, word, byte, second_row) =
+            (nibble / 128 % 32, nibble / 32 % 4, nibble / 8 % 4, nibble / 4 % 2);
+        let before = 2 * word * self.extra_bits();
+        8 * (row / STRIP * self.strip_bytes() + 4 * self.extra_bits() * lane)
+            + before / 8 * 32
+            + (8 * byte + 4 - second_row * self.extra_bits() + before % 8) % 32
     }
 
     /// Where a row's own bytes of a field start within a record. It has two of the first two fields, and one of the last.

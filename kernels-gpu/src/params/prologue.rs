@@ -26,6 +26,9 @@ pub const NORMED_SHARED_BYTES: u32 = 2 * QUANTIZE_THREADS / 32 * 8;
 /// The columns that share a scale in block quantisation.
 pub const SCALE_BLOCK: u32 = 128;
 
+/// Weights that are packed for 16-bit x meet 8-bit x in another order, within runs of this many columns.
+pub const INTERLEAVED_COLUMNS: u32 = 2 * VECTOR;
+
 /// In a gather table, a column that is zero.
 pub const ZERO_COLUMN: u32 = u32::MAX;
 
@@ -74,6 +77,8 @@ pub struct PrologueParams {
     pub cap: f32,
     /// The code of zero, for the quantiser that has one.
     pub zero_point: f32,
+    /// 1 where the two halves of each [`INTERLEAVED_COLUMNS`] e4m3 codes alternate in the result, which then has whole such runs.
+    pub interleaves: u32,
 }
 
 /// The prologue of a layer with a norm. Blocks of [`QUANTIZE_THREADS`] take whole rows in turn, and each must have one.

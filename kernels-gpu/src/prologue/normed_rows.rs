@@ -125,6 +125,11 @@ unsafe fn write_scaled(
             let values = norm::times(norm::weighted(x, factors), inverse_rms);
             let rounding = quantize::Rounding { quantizer, zero_point: row.params.rows.zero_point };
             let codes = norm::codes(rounding, values, scale(column, &values));
+            let codes = if quantize::interleaves(&row.params.rows, quantizer) {
+                quantize::interleaved(codes)
+            } else {
+                codes
+            };
             if column < to.columns {
                 arch::store_global_u32x2(to.address + row.index as u64 * to.pitch + column as u64, codes);
             }

@@ -2,7 +2,7 @@
 
 use crate::arch;
 use crate::layout::Quantizer;
-use crate::params::Number;
+use crate::params::{Number, PrologueParams};
 use crate::tile::number::unpack;
 use crate::tile::{unroll, zeros};
 
@@ -102,6 +102,21 @@ pub fn codes(rounding: Rounding, number: Number, vector: [u32; 4], scale: f32) -
         };
     });
     join_pairs(pairs)
+}
+
+/// Whether the codes need [`interleaved`].
+#[inline(always)]
+pub fn interleaves(params: &PrologueParams, quantizer: Quantizer) -> bool {
+    matches!(quantizer, Quantizer::E4m3) && params.interleaves != 0
+}
+
+/// This lane's half of its own codes and its neighbour's, taken in turn. The whole warp calls it together.
+#[inline(always)]
+pub unsafe fn interleaved([first, second]: [u32; 2]) -> [u32; 2] {
+    let is_odd = arch::thread_index() % 2 == 1;
+    let theirs = arch::shuffle(if is_odd { first } else { second }, arch::thread_index() ^ 1);
+    let (even, odd) = if is_odd { (theirs, second) } else { (first, theirs) };
+    [arch::permute_bytes(even, odd, 0x5140), arch::permute_bytes(even, odd, 0x7362)]
 }
 
 /// Four pairs of codes, side by side.

@@ -52,10 +52,15 @@ unsafe fn ready_rows<C: Card>(params: &PrologueParams, stretch: &Stretch, quanti
                     } else {
                         row_scale
                     };
-                    if column < params.to.columns {
+                    let (is_within, interleaves) =
+                        (column < params.to.columns, quantize::interleaves(params, quantizer));
+                    if is_within || interleaves {
                         let rounding = Rounding { quantizer, zero_point: params.zero_point };
                         let codes = quantize::codes(rounding, params.from.number, vector, scale);
-                        store_bytes(&params.to, row, column, codes, stretch.is_plain);
+                        let codes = if interleaves { quantize::interleaved(codes) } else { codes };
+                        if is_within {
+                            store_bytes(&params.to, row, column, codes, stretch.is_plain);
+                        }
                     }
                 }
                 None => store_copy(&params.to, row, column, vector),

@@ -31,6 +31,8 @@ pub trait Expand {
     const SHORT_GROUPS: bool = Self::METHOD.reads_records(Self::FORMAT);
     /// Whether the registers are left unscaled, so that each group's sums have to be scaled.
     const SCALES_SUMS: bool = matches!(Self::METHOD, Method::Summed);
+    /// Whether a record may have zero points, so that a loop for those without is shorter.
+    const TAKES_ZERO_POINTS: bool = false;
     /// What a register of each of the thread's rows has to be multiplied by, besides that.
     const UNITS: [f32; 2] = [1.0; 2];
 

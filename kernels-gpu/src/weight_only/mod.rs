@@ -5,15 +5,18 @@
 //! | [`Summed`] | Groups of 128 or whole rows, no addends, narrow tiles | Least: it scales each group's sum |
 //! | [`SummedShort`] | The same for groups of 32 or 64, up to 16 tokens | As much again for each group more |
 //! | [`Native`] | Scales and addends that are exact in x's type | One more instruction for two weights |
+//! | [`Split`] | f16 scales with bf16 x, no addends | Two more |
 //! | [`Precise`] | Anything | Goes through f32, at about twice the instructions |
 
 mod center;
 mod short;
+mod split;
 
 use core::marker::PhantomData;
 
 use self::center::{units, ZeroPoints};
 pub use self::short::SummedShort;
+pub use self::split::Split;
 use crate::arch;
 use crate::catalog::formats::{INT4, INT8};
 use crate::layout::Format;
@@ -58,6 +61,7 @@ impl<T: Half, const BITS: u32> Expand for Centered<T, BITS> {
     half_products!(format(BITS), Summed);
     type Group = ZeroPoints;
     const SHORT_GROUPS: bool = false;
+    const TAKES_ZERO_POINTS: bool = true;
     const UNITS: [f32; 2] = units::<T, BITS>();
 
     #[inline(always)]
@@ -93,7 +97,17 @@ impl<C: Expand<Sum = f32>, const P: usize> InnerLoop for Summed<C, P> {
         let load_scales = || load_floats(burst.record, record.float_bytes, burst.seat);
         // The widest tile has no registers to hold them meanwhile.
         let early_scales = if P < 16 { Some(load_scales()) } else { None };
-        expand::multiply::<C, P>(&mut self.partial, burst, record, false);
+        // With no zero points, what centres the codes is a constant.
+        if C::TAKES_ZERO_POINTS && P == 8 && record.zero_points == 0 {
+            expand::multiply::<C, P>(
+                &mut self.partial,
+                burst,
+                &RecordForm { zero_points: 0, ..*record },
+                false,
+            );
+        } else {
+            expand::multiply::<C, P>(&mut self.partial, burst, record, false);
+        }
         let scales = early_scales.unwrap_or_else(load_scales);
         each_cell!(for cell in P => { accumulate(&mut sums[cell.index()], self.partial[cell.index()], scales[cell.row]) });
     }

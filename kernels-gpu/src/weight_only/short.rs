@@ -22,33 +22,9 @@ pub struct SummedShort<T, const BITS: u32, const P: usize, const RUN: u32> {
     x: PhantomData<T>,
 }
 
-impl<T, const BITS: u32, const P: usize, const RUN: u32> SummedShort<T, BITS, P, RUN> {
-    /// Waits for both groups' sums, and adds them times their scales.
-    #[inline(always)]
-    unsafe fn scale<const R: usize>(&mut self, sums: &mut [f32; R], records: [Shared; 2], seat: Seat) {
-        let scales = [load_floats(records[0], 2, seat), load_floats(records[1], 2, seat)];
-        unroll!(for run in 2 => { Sum::wait(&mut self.partial[run]) });
-        unroll!(for run in 2 => {
-            each_cell!(for cell in R => {
-                accumulate(&mut sums[cell.index()], self.partial[run][cell.index()], scales[run][cell.row]);
-            });
-        });
-    }
-}
-
-impl<T: Half, const BITS: u32, const P: usize, const RUN: u32> InnerLoop for SummedShort<T, BITS, P, RUN> {
-    type Sum = f32;
-    const FORMAT: Format = format(BITS);
-    const METHOD: Method = Method::Summed;
-    const X: Number = T::NUMBER;
-
-    #[inline(always)]
-    fn new() -> Self {
-        SummedShort { partial: [zeros(), zeros()], x: PhantomData }
-    }
-
+impl<T: Half, const BITS: u32, const P: usize, const RUN: u32> SummedShort<T, BITS, P, RUN> {
     #[cfg_attr(target_os = "cuda", inline(always))]
-    unsafe fn multiply<const R: usize>(&mut self, sums: &mut [f32; R], burst: Burst, record: &RecordForm) {
+    unsafe fn two_steps<const R: usize>(&mut self, sums: &mut [f32; R], burst: Burst, record: &RecordForm) {
         let run_fragments = FRAGMENTS * RUN as usize / Self::FORMAT.step_k() as usize;
         let fills_both = run_fragments < FRAGMENTS;
         let record_of = |run: usize| burst.record + run as u32 * record.bytes;
@@ -79,6 +55,40 @@ impl<T: Half, const BITS: u32, const P: usize, const RUN: u32> InnerLoop for Sum
         });
         let first = if fills_both { 2 } else { 0 };
         self.scale(sums, [record_of(first), record_of(first + 1)], burst.seat);
+    }
+
+    /// Waits for both groups' sums, and adds them times their scales.
+    #[inline(always)]
+    unsafe fn scale<const R: usize>(&mut self, sums: &mut [f32; R], records: [Shared; 2], seat: Seat) {
+        let scales = [load_floats(records[0], 2, seat), load_floats(records[1], 2, seat)];
+        unroll!(for run in 2 => { Sum::wait(&mut self.partial[run]) });
+        unroll!(for run in 2 => {
+            each_cell!(for cell in R => {
+                accumulate(&mut sums[cell.index()], self.partial[run][cell.index()], scales[run][cell.row]);
+            });
+        });
+    }
+}
+
+impl<T: Half, const BITS: u32, const P: usize, const RUN: u32> InnerLoop for SummedShort<T, BITS, P, RUN> {
+    type Sum = f32;
+    const FORMAT: Format = format(BITS);
+    const METHOD: Method = Method::Summed;
+    const X: Number = T::NUMBER;
+
+    #[inline(always)]
+    fn new() -> Self {
+        SummedShort { partial: [zeros(), zeros()], x: PhantomData }
+    }
+
+    #[cfg_attr(target_os = "cuda", inline(always))]
+    unsafe fn multiply<const R: usize>(&mut self, sums: &mut [f32; R], burst: Burst, record: &RecordForm) {
+        // With no zero points, what centres the codes is a constant.
+        if record.zero_points == 0 {
+            self.two_steps(sums, burst, &RecordForm { zero_points: 0, ..*record });
+        } else {
+            self.two_steps(sums, burst, record);
+        }
     }
 
     #[inline(always)]

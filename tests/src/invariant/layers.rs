@@ -142,11 +142,12 @@ fn forms(op: Op, shape: [usize; 3]) -> Vec<Spec> {
         spec
     };
     let precise = with(|spec| spec.scale_type = DType::F32);
+    let split = with(|spec| (spec.x, spec.y, spec.scale_type) = (DType::Bf16, DType::Bf16, DType::F16));
     let fast = with(|spec| spec.accumulation = lowbit::Accumulation::Fast);
     let blocks =
         with(|spec| (spec.weight_scales, spec.x_scaling) = (Granularity::Block, ActivationScaling::Block));
     match op {
-        Op::Int4 => vec![plain, precise, plain.normed()],
+        Op::Int4 => vec![plain, precise, split, plain.normed()],
         Op::Fp8 => vec![plain, fast, blocks, plain.normed()],
         Op::Fp8A16 => vec![plain, blocks],
         Op::Sparse => vec![plain, fast],

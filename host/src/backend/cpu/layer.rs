@@ -35,10 +35,13 @@ impl Engine for CpuLayer {
 
     fn with_fp8_x(&self) -> Result<Box<dyn Engine>> {
         let convert = |weights: &Weights| -> Result<Weights> {
-            let Weights::Int(integers) = weights.try_clone()? else {
-                return Err(Error::Invalid(format!("{} weights are not int4", weights.format_name())));
-            };
-            Ok(A8Weights::new(integers, A8Input::E4m3(ActivationScaling::Token))?.into())
+            Ok(match weights.try_clone()? {
+                Weights::Int(integers) => {
+                    A8Weights::new(integers, A8Input::E4m3(ActivationScaling::Token))?.into()
+                }
+                Weights::Fp4(floats) => floats.to_fp8()?.into(),
+                _ => return Err(Error::Invalid(format!("{} weights have no FP8 x", weights.format_name()))),
+            })
         };
         let all = |matrices: &[Weights]| matrices.iter().map(convert).collect::<Result<Arc<_>>>();
         Ok(Box::new(Self {

@@ -4,11 +4,13 @@
 //! to lose as little as possible against each product's fastest plan, and what all plans share is left out.
 
 use lowbit_kernels::catalog::Method;
-use lowbit_kernels::layout::{Input, Order, STEP_X_BYTES};
+use lowbit_kernels::layout::{Input, Order, STEP_X_BYTES, Scaling};
+
+use lowbit_kernels::params::TileClass;
 
 use super::plan::Plan;
 use crate::backend::coefficients::{coefficients, soft_max, when};
-use crate::backend::task::Task;
+use crate::backend::task::{Request, Task};
 
 /// An H100's clock under load. It only sets the unit of the coefficients that count cycles.
 const CYCLES_PER_US: f64 = 1750.0;
@@ -85,6 +87,12 @@ coefficients! {
         prologue_us,
         /// The prologue quantising a column of x.
         prologue_column_us,
+        /// The weights that could arrive during a prologue that every choice needs.
+        early_bytes,
+        /// With a few tokens, each of those for which the rings have no room.
+        late_byte_us,
+        /// Each doubling of the turns then.
+        late_turn_us,
         /// Keeping the blocks that share x in step.
         sharing_us,
     }
@@ -125,6 +133,7 @@ impl Hopper {
             + self.start_us(plan, &waves)
             + self.routing_us(task, plan, &waves)
             + self.quantizing_us(task, plan)
+            + self.late_us(task, plan, &waves)
             + when(
                 waves.together > 1,
                 self.crowded_byte_us * task.weight_bytes() * waves.unevenness().powi(2),
@@ -158,6 +167,7 @@ impl Hopper {
             Order::SparseRows => (tokens * self.sparse_tensor_cycles, unhidden_turnaround),
         };
         let arithmetic = match (product.method, product.format.x) {
+            (Method::Native, _) if product.format.scaling == Scaling::BlockPairs => self.native_cycles,
             (Method::Native, Input::Quantized(_)) => self.expand_bytes_cycles,
             (Method::Native, Input::Half) if product.format.is_as_wide_as_x() => self.expand_bytes_cycles,
             (Method::Native, Input::Half) => self.native_cycles,
@@ -166,6 +176,8 @@ impl Hopper {
                 let groups = product.format.step_k().checked_div(product.run).unwrap_or(0);
                 self.summed_cycles + self.short_group_cycles * f64::from(groups)
             }
+            // It has a quarter of the instructions that the precise method adds.
+            (Method::Split, _) => 0.75 * self.native_cycles + 0.25 * self.precise_cycles,
             (Method::Precise, _) => self.precise_cycles,
             (Method::Fast, _) => 0.0,
             (Method::Promoted, _) => tokens * self.promoted_cycles,
@@ -214,6 +226,22 @@ impl Hopper {
     fn routing_us(&self, task: &Task, plan: &Plan, waves: &Waves) -> f64 {
         let readings = if plan.split.slots() > 1 { waves.rounds } else { 1.0 };
         when(task.request.routed, self.expert_us * f64::from(task.shape.experts) * readings)
+    }
+
+    /// A prologue leaves memory idle, unless the product's rings take its weights meanwhile.
+    fn late_us(
+        &self,
+        task: &Task,
+        Plan { split, slice_steps, paced_stages, .. }: &Plan,
+        waves: &Waves,
+    ) -> f64 {
+        let blocks = waves.tiles.min(waves.room * waves.together) * u64::from(split.cluster());
+        let steps = (paced_stages * split.stage_steps).min(*slice_steps);
+        let loaded = blocks as f64 * f64::from(steps * split.row_tiles * task.shape.format.step_bytes());
+        let late = (task.weight_bytes().min(self.early_bytes) - loaded).max(0.0);
+        let Request { m, needs_quantizing, may_quantize, routed, .. } = task.request;
+        let applies = needs_quantizing && !may_quantize && !routed && TileClass::of(m).is_narrow();
+        when(applies, self.late_byte_us * late + self.late_turn_us * f64::from(split.k_shift))
     }
 
     fn quantizing_us(&self, task: &Task, plan: &Plan) -> f64 {

@@ -37,5 +37,8 @@ pub const FITTED: Hopper = Hopper {
     resident_element_us: 0.000388,
     prologue_us: 0.766,
     prologue_column_us: 0.00051,
+    early_bytes: 17300000.0,
+    late_byte_us: 1.39e-7,
+    late_turn_us: 0.271,
     sharing_us: 1.3,
 };

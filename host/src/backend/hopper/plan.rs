@@ -163,6 +163,7 @@ mod tests {
                 m,
                 x: Number::E4m3,
                 method: Method::Promoted,
+                needs_quantizing: false,
                 may_quantize: false,
                 may_normalize: false,
                 may_gather: false,

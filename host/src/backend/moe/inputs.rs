@@ -51,7 +51,7 @@ pub unsafe fn of_gate_or_up(
     // Every expert makes the same row from a token, so that is done once, as for a layer.
     let (to, quantizer) = (destination(pass, stack), stack.weights.shape.format.x.quantizer());
     let scales = scaling.at(pass.workspace.scales).scales(to.columns);
-    let quantizing = quantizer.map(|quantizer| Quantizing { quantizer, scaling, scales });
+    let quantizing = quantizer.map(|quantizer| Quantizing { quantizer, scaling, interleaves: false, scales });
     let norm = pass.norm.map(|norm| if quantizer.is_some() { norm.params() } else { norm.within_halves() });
     let prologue = Prologue { m: pass.visits.m, from: pass.x, to, columns: 0, factors: 0, norm, quantizing };
     // SAFETY: the caller's promise, and the workspace has room for a row for each token.
