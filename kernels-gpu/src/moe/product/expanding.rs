@@ -100,10 +100,12 @@ impl<E: Expand, const RUN: u32> Expanding<E, RUN> {
                 pieces as u32,
                 #[inline(always)]
                 |piece| {
-                    // A K-quant's records are too large to keep from one piece to the next.
+                    // A K-quant's records are too large to keep from one piece to the next, as ptxas would if it knew that they
+                    // are the same.
                     let reads_again = matches!(E::FORMAT.scaling, Scaling::SubBlocks(_));
+                    let again = record + piece / pieces as u32 * form.bytes;
                     let groups =
-                        if reads_again { Self::groups::<S>(span, record, first_strip) } else { groups };
+                        if reads_again { Self::groups::<S>(span, again, first_strip) } else { groups };
                     Self::add_piece(&mut parts, &groups, span, stage, first_strip, slab(piece))
                 },
             );
