@@ -18,7 +18,7 @@ pub(super) enum Item<'a> {
     /// A tensor whose bytes are those of these, one after another.
     Copy(Slot, Vec<StoredTensor<'a>>),
     /// A layer under this name: quantised, or else taken out of its stack.
-    Layer { name: String, layer: Layer<'a>, recipe: Option<Recipe> },
+    Layer { name: String, layer: Box<Layer<'a>>, recipe: Option<Recipe> },
 }
 
 /// The quantised layers, and then all else that the source has.
@@ -53,7 +53,8 @@ pub(super) fn items<'a>(
                 .extend([layer.matrix].into_iter().chain(bias_in_stack(&layer)).map(|tensor| tensor.name));
         }
         if leaves_stack || verdict.is_ok() {
-            items.push(Item::Layer { name: new_name(&layer, loading), layer, recipe: verdict.ok() });
+            let name = new_name(&layer, loading);
+            items.push(Item::Layer { name, layer: Box::new(layer), recipe: verdict.ok() });
         }
     }
     let copy = |tensor: StoredTensor<'a>| {
