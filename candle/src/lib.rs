@@ -16,7 +16,7 @@
 //!
 //! Start from [`Linear`] or [`Moe`]. They are for inference, and pass on no gradient.
 //!
-//! The feature `cuda` adds candle's CUDA tensors. That path compiles, but has not yet run on a GPU.
+//! The feature `cuda` adds candle's CUDA tensors.
 
 mod call;
 mod cpu;

@@ -20,7 +20,7 @@ pub struct Args {
     #[arg(help = format!("{}. It must be in f16, bf16 or f32", model::HELP))]
     model: PathBuf,
     /// ternary is written as BitNet, and the rest as compressed-tensors. Current transformers and vLLM no longer
-    /// load sparse-fp8. lowbit runs w8a8 only on the CPU
+    /// load sparse-fp8
     #[arg(long, value_parser = scheme_parser())]
     scheme: Scheme,
     /// The folder to create; it must not exist

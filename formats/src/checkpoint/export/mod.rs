@@ -162,8 +162,6 @@ impl<'a> Export<'a> {
             }),
             matches!(scheme, Scheme::Ternary | Scheme::SparseFp8)
                 .then(|| format!("{scheme} harms a model that was not trained for it")),
-            matches!(scheme, Scheme::Mxfp4 | Scheme::Nvfp4 | Scheme::W8a8)
-                .then(|| format!("lowbit runs {scheme} only on the CPU")),
             self.needs_bf16_label().then(|| "transformers runs 4-bit floats only in bf16, so the config now asks for that".into()),
             (scheme == Scheme::SparseFp8)
                 .then(|| "current transformers and vLLM no longer load sparse-fp8; lowbit does".into()),
