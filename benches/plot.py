@@ -8,9 +8,10 @@ from pathlib import Path
 from matplotlib import rcParams
 from matplotlib.figure import Figure
 
-from comparison.cases import SWEEP_PEER_SHAPES, Case
+from comparison.case import Case
+from comparison.cases import SWEEP_PEER_SHAPES
+from comparison.measures import Measure, against, against_bitnet, against_strongest
 from comparison.results import LOWBIT, Results
-from comparison.targets import Measure, against, against_bitnet, against_strongest
 
 NAMES = {
     LOWBIT: "lowbit",

@@ -10,7 +10,7 @@ from lowbit import Linear
 from . import peers
 from .attention import Attention
 from .blocks import Block, FusedBlock, PeerBlock
-from .cases import BLOCK_OPS, Case
+from .case import BLOCK_OPS, Case
 from .forms import OP_FORMS
 from .glue import Glue
 from .matrices import Fp8Matrix, IntMatrix, Matrix

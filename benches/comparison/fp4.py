@@ -1,6 +1,6 @@
 """MXFP4 and NVFP4 weights, which are run and checked as int4's are."""
 
-from .cases import Case
+from .case import Case
 from .integer import WeightOnly
 from .matrices import Fp4Matrix
 

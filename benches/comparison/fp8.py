@@ -10,7 +10,8 @@ import torch
 
 from lowbit import Linear, Weights
 
-from .cases import EXPERTS, Case
+from .case import Case
+from .cases import EXPERTS
 from .matrices import E4M3, RANGE, Fp8Matrix, random_e4m3
 from .peers import Rows
 from .problem import PEER_TOLERANCE, Problem

@@ -9,7 +9,7 @@ import torch
 
 from lowbit import Checkpoint, Weights
 
-from .cases import Case
+from .case import Case
 from .layer import Layer
 from .matrices import random_scales
 

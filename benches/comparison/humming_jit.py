@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from .cases import BLOCK_OPS, MIXED_OPS, MOE_OPS, Case
+from .case import BLOCK_OPS, MIXED_OPS, MOE_OPS, Case
 from .models import EXPERT_MODELS, MODELS
 
 WEIGHTS: dict[str, dict[str, Any]] = {

@@ -6,7 +6,8 @@ import torch
 
 from lowbit import Linear, Weights, _library, _tensors
 
-from .cases import BITNET, Case
+from .case import Case
+from .cases import BITNET
 from .forms import INT4_FORMS, OP_FORMS, Form
 from .layer import TOLERANCES, Layer, OneMatrix
 from .matrices import IntMatrix, Matrix, packed

@@ -7,7 +7,7 @@ import torch
 
 from lowbit import Linear, Weights
 
-from .cases import Case
+from .case import Case
 from .problem import DTYPES, Problem
 from .timing import Contender
 

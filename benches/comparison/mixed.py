@@ -4,7 +4,7 @@ import torch
 
 from lowbit import Weights
 
-from .cases import MIXED_OPS, Case
+from .case import MIXED_OPS, Case
 from .forms import OP_FORMS
 from .integer import WeightOnly
 from .matrices import E4M3, E4M3_LARGEST, Fp8Matrix, IntMatrix

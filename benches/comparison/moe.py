@@ -9,7 +9,7 @@ import torch
 from lowbit import Clamped, Expert, Moe, MoeWeights, Router
 
 from . import peers, traffic
-from .cases import ROUTER, Case
+from .case import ROUTER, Case
 from .decode import unit_gain
 from .matrices import RANGE, Fp4Matrix, Fp8Matrix, Matrix, random_e4m3, random_scales
 from .models import CLAMP_ALPHA, CLAMP_LIMIT, EXPERT_MODELS

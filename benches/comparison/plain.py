@@ -6,7 +6,7 @@ import torch
 
 from lowbit import Weights
 
-from .cases import Case
+from .case import Case
 from .layer import Layer
 
 

@@ -12,7 +12,7 @@ import torch
 from lowbit import Linear, _library, _tensors
 
 from . import peers
-from .cases import Case
+from .case import Case
 from .matrices import Matrix, random_scales
 from .peers import Rows
 from .timing import Contender, Fastest, copies_for

@@ -2,9 +2,8 @@
 
 from statistics import geometric_mean
 
-from .cases import BLOCK_OPS, GGUF_OPS, Case
-from .results import LOWBIT, Results, rivals
-from .targets import (
+from .case import BLOCK_OPS, GGUF_OPS, Case
+from .measures import (
     against,
     against_own_integers,
     against_strongest,
@@ -13,8 +12,9 @@ from .targets import (
     router_microseconds,
     share_of_read_rate,
     teraflops,
-    verdicts,
 )
+from .results import LOWBIT, Results, rivals
+from .targets import verdicts
 
 # Parts of a block, or yardsticks of another size, which have no ratio to it.
 UNCOMPARED = (LOWBIT, "attention", "four-layers", "read-rate", "routed", "cublas+topk")

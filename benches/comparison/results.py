@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .cases import Case
+from .case import Case
 
 LOWBIT = "lowbit"
 # The contenders that are lowbit's own code.

@@ -20,7 +20,7 @@ import torch
 from lowbit import LowbitError, _library, _tensors
 
 from . import decode, fp4, fp8, gguf, humming_jit, integer, mixed, moe, plain
-from .cases import BLOCK_OPS, FP4_OPS, GGUF_OPS, MOE_OPS, Case
+from .case import BLOCK_OPS, FP4_OPS, GGUF_OPS, MOE_OPS, Case
 from .problem import Problem
 from .report import row_text
 from .results import LOWBIT, Cell, Results, rivals

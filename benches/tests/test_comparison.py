@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from comparison import fp8, integer
-from comparison.cases import BLOCK_OPS, MOE_OPS, SUITES, Case, select
+from comparison.case import BLOCK_OPS, MOE_OPS, Case
+from comparison.cases import SUITES, select
 from comparison.report import summary
 from comparison.results import Cell, Results
 from comparison.runner import Runner

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from comparison import attention, decode, glue, humming_jit, peers, reference
-from comparison.cases import BLOCK_OPS, SUITES, Case, select
+from comparison.case import BLOCK_OPS, Case
+from comparison.cases import SUITES, select
 from comparison.forms import INT4_FORMS
 from comparison.matrices import IntMatrix
 from comparison.models import LLAMA, MODELS, Model, named

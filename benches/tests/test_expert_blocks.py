@@ -8,7 +8,8 @@ import torch
 from test_comparison import filled, run
 
 from comparison import humming_jit, models, moe, traffic
-from comparison.cases import SUITES, SWIGLU_MOE_OPS, select
+from comparison.case import SWIGLU_MOE_OPS
+from comparison.cases import SUITES, select
 from comparison.models import ExpertModel
 from comparison.reference import gated
 from comparison.report import row_text

@@ -10,14 +10,16 @@ import torch
 from test_comparison import filled, run
 
 from comparison import humming_jit
-from comparison.cases import GGUF_OPS, MIXED_OPS, SUITES, select
+from comparison.case import GGUF_OPS, MIXED_OPS
+from comparison.cases import SUITES, select
 from comparison.gguf import GgufMatrix
 from comparison.matrices import E4M3
+from comparison.measures import against_own_integers
 from comparison.models import LLAMA, MODELS
 from comparison.report import summary
 from comparison.results import Cell, Results
 from comparison.runner import PROBLEMS
-from comparison.targets import against_own_integers, verdicts
+from comparison.targets import verdicts
 
 CPU = torch.device("cpu")
 

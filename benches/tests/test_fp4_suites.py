@@ -8,7 +8,8 @@ from test_comparison import filled, run
 from test_expert_blocks import stand_in
 
 from comparison import humming_jit, models
-from comparison.cases import FP4_OPS, SUITES, select
+from comparison.case import FP4_OPS
+from comparison.cases import SUITES, select
 from comparison.matrices import Fp4Matrix
 from comparison.results import Cell
 from comparison.targets import verdicts
