@@ -7,8 +7,8 @@ import sys
 import time
 from pathlib import Path
 
-from comparison import humming_jit, models
-from comparison.cases import DEFAULT_SUITES, SUITES, select
+from comparison import deepgemm_jit, humming_jit, models
+from comparison.cases import DEFAULT_SUITES, SUITES, by_layer, select
 from comparison.report import row_text, summary
 from comparison.results import OURS, Results, rivals
 
@@ -48,6 +48,8 @@ def command_line() -> argparse.ArgumentParser:
     alone("--only", choices=["lowbit", "peers"], help="run one side alone")
     alone("--peers-from", type=Path, metavar="JSON", help="run lowbit alone, against these times")
     add("--without", nargs="+", default=[], metavar="PEER", help="such as humming or cusparselt")
+    add("--by-layer", action="store_true", help="run all suites' cases of one layer together")
+    add("--compile-only", action="store_true", help="fill Humming's and DeepGEMM's caches, and end")
     add("--samples", type=positive, default=7, help="graph replays behind each median")
     add("--budget-seconds", type=float, default=3600, help="start no case after this long")
     add("--json", type=Path, default=Path("results.json"), help="rewritten after each case")
@@ -67,6 +69,7 @@ def main() -> int:
         names = [name for start in options.model for name in models.named(start)]
         suites = options.suites or DEFAULT_SUITES
         cases = select(suites, options.shape, options.m, options.dtype, names)
+        cases = by_layer(cases) if options.by_layer else cases
         earlier = Results.load(options.peers_from) if options.peers_from else None
         if earlier and options.peers_from.resolve() == options.json.resolve():
             raise ValueError("this run would replace the peers' file; give --json another")
@@ -91,6 +94,11 @@ def main() -> int:
             options.without = [*options.without, *{name for c in cases for name in rivals(c)}]
         compiles = options.device != "cpu" and "humming" not in options.without
         with humming_jit.in_background(cases if compiles else [], options.device):
+            if options.compile_only:
+                if options.device != "cpu" and "deepgemm" not in options.without:
+                    deepgemm_jit.compile_all(cases, options.device)
+                humming_jit.wait()
+                return 0
             # PyTorch takes seconds to import, which the compiles can use.
             from comparison.runner import Runner
 

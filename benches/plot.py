@@ -35,6 +35,7 @@ OVERVIEW: list[tuple[str, str, dict[str, object], Measure]] = [
     ("int4, five models' layers", "layers", {}, against_strongest),
     ("int4, M to 16", "int4", {}, against_strongest),
     ("int8, M to 16", "int8", {}, against_strongest),
+    ("int4, prompts", "prompts", {}, against_strongest),
     ("int4, M from 32", "batch", {}, against_strongest),
     (
         "ternary, M = 1: BitNet, as stated",
@@ -48,6 +49,10 @@ OVERVIEW: list[tuple[str, str, dict[str, object], Measure]] = [
     ("FP8, promoted sums", "fp8", {"mode": "promoted"}, against_strongest),
     ("FP8, channel scales", "fp8-channel", {}, against_strongest),
     ("FP8, block scales", "block", {}, against_strongest),
+    ("FP8, prompts", "prompts-fp8", {}, against_strongest),
+    ("block FP8, prompts, e4m3 x", "prompts-block", {"dtype": "e4m3"}, against_strongest),
+    ("block FP8, prompts, bf16 x", "prompts-block", {"dtype": "bf16"}, against_strongest),
+    ("block FP8, MLP", "mlp", {}, against_strongest),
     ("SwiGLU", "swiglu", {}, against_strongest),
     ("2:4 sparse: dense cuBLASLt", "sparse", {}, against("cublaslt")),
     ("2:4 experts: dense cuBLASLt", "experts", {"op": "sparse-experts"}, against("cublaslt")),

@@ -26,6 +26,8 @@ BLOCK_OPS = {
 # MXFP4 with biases.
 SWIGLU_MOE_OPS = ("int4-moe", "fp8-moe")
 MOE_OPS = (*SWIGLU_MOE_OPS, "mxfp4-moe")
+# An MLP in FP8 with block scales.
+MLP_OP = "block-mlp"
 ROUTINGS = ("even", "skewed")
 # The routing of a case in which the block's own router chooses.
 ROUTER = "router"
@@ -39,7 +41,7 @@ class Case:
     m: int
     n: int
     k: int
-    # The type of x. A 16-bit x of a ternary layer is quantised inside the timing.
+    # The type of x. A 16-bit x of a ternary or block-scaled layer is quantised inside the timing.
     dtype: str
     # With the yardsticks. A case is the same case in a file that has other peers.
     peers: tuple[str, ...] = field(default=(), compare=False)
@@ -51,7 +53,7 @@ class Case:
     # Whether an ordinary small kernel follows each launch, on every side, inside the timing.
     interleaved: bool = False
     # One of `models.NAMES`: whose layer or block this is. A decode block's N and K are its width,
-    # and an expert block's are those of a gate.
+    # and an MLP's or an expert block's are those of a gate.
     model: str = ""
     # A key of `forms.INT4_FORMS`.
     form: str = ""
@@ -71,4 +73,4 @@ class Case:
     def flops(self) -> int:
         if self.op in MOE_OPS:
             return 2 * self.m * EXPERT_MODELS[self.model].top_k * 3 * self.n * self.k
-        return 2 * self.m * self.n * self.k * (2 if self.op == "swiglu" else 1)
+        return 2 * self.m * self.n * self.k * {"swiglu": 2, MLP_OP: 3}.get(self.op, 1)

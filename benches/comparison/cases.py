@@ -1,10 +1,10 @@
 """What each suite measures."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import product
 
-from .case import FP4_OPS, GGUF_OPS, GGUF_YARDSTICKS, ROUTER, ROUTINGS, SWIGLU_MOE_OPS, Case
+from .case import FP4_OPS, GGUF_OPS, GGUF_YARDSTICKS, MLP_OP, ROUTER, ROUTINGS, SWIGLU_MOE_OPS, Case
 from .forms import INT4_FORMS
 from .models import (
     EXPERT_MODELS,
@@ -28,10 +28,13 @@ LARGE_SPARSE = [(4096, 4096, 4096), (8192, 8192, 8192), (4096, 28672, 4096), (40
 EXPERTS = 8
 # From one sequence's decode step to a long prompt.
 SERVING_MS = [1, 4, 16, 128, 512, 2048]
+# Batches and prompts, most of which fill no token tile.
+PROMPT_MS = [24, 48, 100, 200, 520, 1500, 4096]
 
 INT_PEERS = "humming marlin machete"
 INT4_PEERS = f"{INT_PEERS} torch-int4"
 CHANNEL_PEERS = "humming cutlass cublaslt"
+BLOCK_PEERS = "cublaslt cutlass deepgemm"
 
 # BitNet's shapes: the equal parts that each has a scale for, and its own kernel's microseconds at
 # M = 1 on an H100 80GB HBM3. Those times are stated here, and are not measured by this program.
@@ -58,11 +61,17 @@ def _grid(
     ]
 
 
-def _model_layers(ops: Iterable[str], peers: str) -> list[Case]:
+def _model_layers(
+    ops: Iterable[str],
+    peers: str,
+    ms: Sequence[int] = SERVING_MS,
+    dtypes: str = "bf16",
+    mode: str = "",
+) -> list[Case]:
     return [
         replace(case, model=name)
         for (name, model), op in product(MODELS.items(), ops)
-        for case in _grid(op, model.layers, SERVING_MS, "bf16", peers)
+        for case in _grid(op, model.layers, ms, dtypes, peers, mode)
     ]
 
 
@@ -121,7 +130,12 @@ def _smoke(suites: dict[str, list[Case]]) -> list[Case]:
         ("gguf", square | {"op": "q6_k", "m": 128}),
         ("plain", square | {"m": 1}),
         ("fp8", square | {"m": 1, "mode": "fast"}),
-        ("block", {"m": 16}),
+        # This K has 42 blocks, so cuBLASLt's scales are padded.
+        ("prompts-block", {"k": 5376, "m": 100, "dtype": "e4m3"}),
+        ("prompts-block", {"k": 5376, "m": 100, "dtype": "bf16"}),
+        # The Triton pass without its mask, and with it.
+        ("mlp", {"model": "Qwen3-4B", "m": 24}),
+        ("mlp", {"model": "Qwen3-4B", "m": 100}),
         ("fp8-channel", square | {"m": 1}),
         ("int4", square | {"m": 1, "dtype": "f16"}),
         ("int4-zeros", square | {"m": 1}),
@@ -166,14 +180,15 @@ def _suites() -> dict[str, list[Case]]:
             + _grid("fp8", [(8192, 8192)], [8192], "e4m3", peers, mode)
         ],
         "swiglu": _grid("swiglu", [(14336, 4096)], fp8_ms, "e4m3", "cublaslt+pass", "fast"),
-        "block": _grid(
-            "block",
-            [(7168, 16384)],
-            [16, 128, 4096],
-            "e4m3",
-            "cublaslt cutlass deepgemm",
-            "promoted",
-        ),
+        "block": _grid("block", [(7168, 16384)], [16, 128, 4096], "e4m3", BLOCK_PEERS, "promoted"),
+        "prompts-fp8": _model_layers(["fp8"], "cublaslt cutlass", PROMPT_MS, "e4m3", "fast"),
+        "prompts-block": _model_layers(["block"], BLOCK_PEERS, PROMPT_MS, "e4m3 bf16"),
+        "mlp": [
+            Case("", MLP_OP, m, model.mlp, model.hidden, "bf16", ("deepgemm",), model=name)
+            for (name, model), m in product(MODELS.items(), PROMPT_MS)
+        ],
+        "prompt-forms": _model_layers(["int4"], "f16-zeros act-order", PROMPT_MS),
+        "invariant": _model_layers(["int4", "block"], "invariant", [1, 4, 16, *PROMPT_MS]),
         "sparse": _grid("sparse", [(28672, 4096)], [1, 16, 32, 64], "e4m3", "cublaslt read", "fast")
         + [
             Case("", "sparse", m, n, k, "e4m3", ("cublaslt", "cusparselt"), "fast")
@@ -212,6 +227,7 @@ def _suites() -> dict[str, list[Case]]:
         "int4": _grid("int4", INT_SHAPES, [1, 4, 16], "f16 bf16", f"{INT4_PEERS} read"),
         "int4-zeros": _grid("int4-zeros", INT_SHAPES, [1, 16, 2048], "f16", INT_PEERS),
         "interleaved": [replace(case, interleaved=True) for case in interleaved],
+        "prompts": _model_layers(["int4"], INT_PEERS, PROMPT_MS),
         "batch": _grid(
             "int4", INT_SHAPES, [32, 64, 128, 256, 512, 2048], "f16 bf16", f"{INT_PEERS} cublas"
         ),
@@ -227,7 +243,9 @@ def _suites() -> dict[str, list[Case]]:
 
 
 SUITES = {name: [replace(case, suite=name) for case in cases] for name, cases in _suites().items()}
-DEFAULT_SUITES = [name for name in SUITES if name != "smoke"]
+DEFAULT_SUITES = [name for name in SUITES if name not in ("smoke", "batch", "block")]
+# Their means are also given for the held-out models alone.
+PROMPT_SUITES = ("prompts", "prompts-block", "prompts-fp8", "mlp", "prompt-forms", "invariant")
 
 
 def select(
@@ -253,3 +271,11 @@ def select(
     if not cases:
         raise ValueError("no case of these suites passes the filters; see comparison/cases.py")
     return cases
+
+
+def by_layer(cases: Iterable[Case]) -> list[Case]:
+    """With those that share their weights together, whatever their suites."""
+    groups: dict[object, list[Case]] = {}
+    for case in cases:
+        groups.setdefault(case.weights, []).append(case)
+    return [case for group in groups.values() for case in group]

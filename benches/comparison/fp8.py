@@ -1,6 +1,6 @@
-"""Dense, gated, block-scaled and sparse FP8 weights, and their peers.
+"""Dense, gated and sparse FP8 weights, and their peers.
 
-Scales are per tensor, unless the operation says that they are by channel or by block.
+Scales are per tensor, unless the operation says that they are by channel.
 """
 
 import itertools
@@ -17,7 +17,6 @@ from .peers import Rows
 from .problem import PEER_TOLERANCE, Problem
 from .timing import Contender
 
-BLOCK = 128
 # bf16 alone gives 1.7e-3. Fast sums add to that in step with K.
 TOLERANCES = {"promoted": 2.5e-3, "fast": 8e-3}
 # Three bits of mantissa alone give 2.7e-2.
@@ -88,11 +87,8 @@ class Fp8(Problem):
 
     def scaled_mm(self, x: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
         fast = self.case.mode == "fast"
-        x_scales, w_scales = self.peer_scales()
+        x_scales, w_scales = self.x_scales, self.w_scales
         torch._scaled_mm(x, weights.T, x_scales, w_scales, None, None, out.dtype, fast, out=out)
-
-    def peer_scales(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.x_scales, self.w_scales
 
     def cublaslt(self) -> Contender:
         copies, out = self.rotation("cublaslt", lambda: self.unpruned), self.output(torch.bfloat16)
@@ -183,29 +179,3 @@ class ChannelScaled(Fp8):
 
     def humming(self) -> Contender:
         return self.peer("humming", *self.peer_operands(), "e4m3")
-
-
-class BlockScaled(Fp8):
-    """Scales for each 1 x 128 of x and each 128 x 128 of the weights."""
-
-    def __init__(self, case: Case, device: torch.device) -> None:
-        super().__init__(case, device)
-        self.w_scales = self.scales(self.k**-0.5, self.n // BLOCK, self.k // BLOCK) / RANGE
-
-    def start(self, case: Case) -> None:
-        self.case, self.bounds = case, [0, case.m]
-        self.x = self.values(case.m, self.k)
-        self.x_scales = self.scales(1 / RANGE, case.m, self.k // BLOCK)
-        self.column_major_scales = self.x_scales.T.contiguous().T
-        x = self.x.float() * self.x_scales.repeat_interleave(BLOCK, 1)
-        w_scales = self.w_scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
-        self.expected = x @ (self.weights[0].float() * w_scales).T
-
-    def peer_scales(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.column_major_scales, self.w_scales.T
-
-    def peer_operands(self) -> tuple[Fp8Matrix, Rows]:
-        return Fp8Matrix(self.weights[0], self.w_scales), Rows(self.x, self.column_major_scales)
-
-    def deepgemm(self) -> Contender:
-        return self.peer("deepgemm", *self.peer_operands(), "e4m3")

@@ -97,6 +97,11 @@ def in_background(cases: list[Case], device: str) -> Iterator[None]:
         stop()
 
 
+def wait() -> None:
+    if _compiler is not None:
+        _compiler.wait()
+
+
 def stop() -> None:
     """Ends the compiling process, and its workers."""
     if _compiler is not None and _compiler.poll() is None:

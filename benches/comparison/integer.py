@@ -1,6 +1,7 @@
 """int4, int8 and ternary weights, and their peers."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -31,6 +32,19 @@ class WeightOnly(Layer[Matrix]):
 
     def random_integers(self, form: Form) -> IntMatrix:
         return IntMatrix.random(form, self.n, self.k, 0.1 / 2**form.bits, self.device)
+
+    def f16_zeros(self) -> Contender:
+        return self._in_form("g128-f16-zeros")
+
+    def act_order(self) -> Contender:
+        return self._in_form("g128-f16-act-order")
+
+    def _in_form(self, form: str) -> Contender:
+        """lowbit on other weights of this shape. As a contender, it takes turns with these."""
+        case = replace(self.case, form=form)
+        other = self.kept(form, lambda: WeightOnly(case, self.device))
+        other.start(case)
+        return other.lowbit()
 
     def humming(self) -> Contender:
         return self.peer("humming", self.matrix, Rows(self.x), self.case.dtype)

@@ -62,8 +62,12 @@ class Layer(OneMatrix[Held]):
         weights = self.weights()
         return lambda: Linear(weights, self.device)
 
-    def lowbit(self) -> Contender:
-        return self.ours(self.x, self.output(self.x.dtype), TOLERANCES[self.x.dtype])
+    def lowbit(self, invariant: bool = False) -> Contender:
+        out = self.output(self.x.dtype)
+        return self.ours(self.x, out, TOLERANCES[out.dtype], invariant=invariant)
+
+    def invariant(self) -> Contender:
+        return self.lowbit(invariant=True)
 
     def cublas(self) -> Contender:
         return self.dense(self.x, self.logical)

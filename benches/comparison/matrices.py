@@ -13,6 +13,8 @@ from .forms import Form
 E4M3, E4M3_LARGEST = torch.float8_e4m3fn, 448
 # Normal values times this reach e4m3's largest at 5.6 deviations, as a quantiser would have it.
 RANGE = 80
+# The side of FP8's blocks.
+BLOCK = 128
 EVERY_ROW = slice(None)
 # The values of e2m1's codes, and their root mean square.
 E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
@@ -135,6 +137,12 @@ class Fp8Matrix:
     def random(cls, n: int, k: int, device: torch.device) -> "Fp8Matrix":
         """With channel scales, and a product that is about as large as x."""
         scales = random_scales(k**-0.5 / RANGE, (n, 1), device)
+        return cls(random_e4m3((n, k), device), scales)
+
+    @classmethod
+    def random_blocks(cls, n: int, k: int, device: torch.device) -> "Fp8Matrix":
+        """The same with block scales."""
+        scales = random_scales(k**-0.5 / RANGE, (n // BLOCK, k // BLOCK), device)
         return cls(random_e4m3((n, k), device), scales)
 
     @property

@@ -41,6 +41,8 @@ MODELS = {
     "Gemma-3-27B": Model(5376, 21504, 32, 16, "gelu", one_plus=True),
     "Qwen3-32B": Model(5120, 25600, 64, 8),
 }
+# The dense models that the fit of lowbit's cost model never sees.
+HELD_OUT = ("Qwen2.5-7B", "Qwen3-32B")
 # The rows of each model's output head.
 VOCABULARIES = {
     LLAMA: 128256,

@@ -96,14 +96,17 @@ class Problem:
         out: torch.Tensor,
         tolerance: float,
         options: dict[str, Any] | None = None,
+        invariant: bool = False,
         **operands: torch.Tensor | None,
     ) -> Contender:
         def copies() -> list[Linear]:
             return side_by_side([self.pack()] * copies_for(self.weight_bytes, self.device))
 
         layers = self.kept("lowbit", copies)
-        if options:
-            layers = [layer.with_options(**options) for layer in layers]
+        if options or invariant:
+            layers = [layer.with_options(**options or {}) for layer in layers]
+        if invariant:
+            layers = [layer.batch_invariant() for layer in layers]
         launch, queue = (
             layers[0]._operands(x, out, **operands),
             _library.library().lowbit_layer_launch,
@@ -127,14 +130,19 @@ class Problem:
         return Contender(run, len(layers), self.weight_bytes, self.expected, tolerance, notes=notes)
 
     def peer(
-        self, name: str, matrix: Matrix, x: Rows, dtype: str, tolerance: float = PEER_TOLERANCE
+        self,
+        name: str,
+        matrix: Matrix,
+        x: Rows | Callable[[], Rows],
+        dtype: str,
+        tolerance: float = PEER_TOLERANCE,
     ) -> Contender:
-        """One of `peers.PRODUCTS`, whose kernel takes an x of `dtype`."""
+        """One of `peers.PRODUCTS`, whose kernel takes an x of `dtype`. A maker of x is timed too."""
         copies = copies_for(self.weight_bytes, self.device)
         product = self.kept((name, dtype), lambda: peers.pack(name, matrix, dtype, copies))
         out = self.output(torch.float16 if dtype == "f16" else torch.bfloat16)
         return Contender(
-            lambda copy: product(copy, x, out),
+            lambda copy: product(copy, x() if callable(x) else x, out),
             copies,
             self.weight_bytes,
             self.expected,

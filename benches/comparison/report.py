@@ -3,6 +3,7 @@
 from statistics import geometric_mean
 
 from .case import BLOCK_OPS, GGUF_OPS, Case
+from .cases import PROMPT_SUITES
 from .measures import (
     against,
     against_own_integers,
@@ -13,6 +14,7 @@ from .measures import (
     share_of_read_rate,
     teraflops,
 )
+from .models import HELD_OUT
 from .results import LOWBIT, Results, rivals
 from .targets import verdicts
 
@@ -71,6 +73,14 @@ def _forms(results: Results) -> list[str]:
     return ["", head, *lines] if lines else []
 
 
+def _groups(case: Case) -> list[str]:
+    """The lines of means that it counts in."""
+    words = [case.suite, case.op, case.mode, case.dtype * (case.op == "block")]
+    group = " ".join(dict.fromkeys(filter(None, words)))
+    held_out = case.suite in PROMPT_SUITES and case.model in HELD_OUT
+    return [group] + [f"{group}, held out"] * held_out
+
+
 def _means(results: Results) -> list[str]:
     ratios: dict[str, dict[str, list[float]]] = {}
     for case in results.rows:
@@ -82,15 +92,15 @@ def _means(results: Results) -> list[str]:
             measures = {f"{GGUF_OPS[case.op]} for each byte, M {phase}": against_own_integers}
         for peer, measure in measures.items():
             if ratio := measure(results, case):
-                group = " ".join(dict.fromkeys(filter(None, [case.suite, case.op, case.mode])))
-                ratios.setdefault(group, {}).setdefault(peer, []).append(ratio)
+                for group in _groups(case):
+                    ratios.setdefault(group, {}).setdefault(peer, []).append(ratio)
     return [
-        f"{group:<28}"
+        f"{group:<36}"
         + " | ".join(
             f"{peer} {geometric_mean(each):.2f}x ({min(each):.2f} to {max(each):.2f})"
             for peer, each in peers.items()
         )
-        for group, peers in ratios.items()
+        for group, peers in sorted(ratios.items())
     ]
 
 
@@ -103,6 +113,8 @@ def summary(results: Results) -> str:
         line = f"{each['verdict']:<12} {each['suite']}: {each['target']}"
         if "value" in each:
             line += f": {each['value']:.3f}"
+        if "held_out" in each:
+            line += f"; held out: {each['held_out']:.3f}"
         if each.get("misses"):
             line += f" at {each['worst']}; {each['misses']} miss"
         if peers := each.get("strongest"):

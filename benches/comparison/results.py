@@ -8,8 +8,9 @@ from typing import Any
 from .case import Case
 
 LOWBIT = "lowbit"
-# The contenders that are lowbit's own code.
-OURS = (LOWBIT, "drop-in", "read", "read-rate", "four-layers", "routed")
+# The contenders that are lowbit's own code. The last are the same layer in another form or mode.
+OURS: tuple[str, ...] = (LOWBIT, "drop-in", "read", "read-rate", "four-layers", "routed")
+OURS += ("f16-zeros", "act-order", "invariant")
 
 
 def rivals(case: Case) -> list[str]:

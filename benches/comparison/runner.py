@@ -19,8 +19,8 @@ import torch
 
 from lowbit import LowbitError, _library, _tensors
 
-from . import decode, fp4, fp8, gguf, humming_jit, integer, mixed, moe, plain
-from .case import BLOCK_OPS, FP4_OPS, GGUF_OPS, MOE_OPS, Case
+from . import block_fp8, decode, fp4, fp8, gguf, humming_jit, integer, mixed, mlp, moe, plain
+from .case import BLOCK_OPS, FP4_OPS, GGUF_OPS, MLP_OP, MOE_OPS, Case
 from .problem import Problem
 from .report import row_text
 from .results import LOWBIT, Cell, Results, rivals
@@ -37,7 +37,8 @@ PROBLEMS: dict[str, type[Problem]] = {
     "fp8-experts": fp8.Fp8,
     "sparse-experts": fp8.Fp8,
     "swiglu": fp8.SwiGlu,
-    "block": fp8.BlockScaled,
+    "block": block_fp8.BlockScaled,
+    MLP_OP: mlp.Mlp,
     "fp8-channel": fp8.ChannelScaled,
     "w8a8": mixed.EightBitX,
     "w4a8": mixed.EightBitX,

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from .case import GGUF_OPS, Case
-from .cases import SUITES
+from .cases import PROMPT_SUITES, SUITES
 from .forms import INT4_FORMS
 from .measures import (
     Measure,
@@ -26,7 +26,7 @@ from .measures import (
     share_of_read_rate,
     teraflops,
 )
-from .models import EXPERT_MODELS, LLAMA
+from .models import EXPERT_MODELS, HELD_OUT, LLAMA
 from .results import LOWBIT, Results, rivals
 
 
@@ -35,7 +35,7 @@ class Target:
     suite: str
     what: str
     measure: Measure
-    # "each >=", "each <=" or "mean >=", the last for the geometric mean.
+    # "each" or "mean", for the geometric mean, and then ">=" or "<=".
     rule: str
     bound: float
     where: Callable[[Case], bool] = lambda case: True
@@ -55,10 +55,13 @@ class Target:
         }
         if not values:
             return verdict | {"verdict": "not measured"}
-        sign = -1 if self.rule == "each <=" else 1
+        sign = -1 if self.rule.endswith("<=") else 1
         worst = min(values, key=lambda case: sign * values[case])
-        by_mean = self.rule == "mean >="
+        by_mean = self.rule.startswith("mean")
         value = geometric_mean(values.values()) if by_mean else values[worst]
+        held_out = [each for case, each in values.items() if case.model in HELD_OUT]
+        if by_mean and held_out and self.suite in PROMPT_SUITES:
+            verdict["held_out"] = geometric_mean(held_out)
         complete = len(values) == len(cases)
         if self.measure is against_strongest:
             verdict["strongest"] = dict(Counter(map(results.strongest, values)).most_common())
@@ -128,6 +131,15 @@ def _targets() -> list[Target]:
     def by_phase(decode: float, prompt: float) -> list[tuple[Any, ...]]:
         return [*phase_means(*strongest, decode, prompt), (*strongest, "each >=", 0.93)]
 
+    def mean_and_each(
+        what: str,
+        measure: Measure,
+        mean: float,
+        least: float,
+        where: Callable[[Case], bool] = lambda case: True,
+    ) -> list[tuple[Any, ...]]:
+        return [(what, measure, "mean >=", mean, where), (what, measure, "each >=", least, where)]
+
     table: dict[str, list[tuple[Any, ...]]] = {
         "decode": [
             (f"{LLAMA} at M=1, the fastest peer", against_strongest, "each >=", 1.35, llama),
@@ -149,6 +161,25 @@ def _targets() -> list[Target]:
             (*strongest, "mean >=", 1.25),
             (*strongest, "each >=", 0.97),
         ],
+        "prompts": mean_and_each(*strongest, 1.12, 0.98),
+        "prompts-block": [
+            row
+            for dtype in ("e4m3", "bf16")
+            for row in mean_and_each(
+                f"{dtype} x, the fastest peer", against_strongest, 1.05, 0.97, only(dtype=dtype)
+            )
+        ],
+        "prompts-fp8": mean_and_each(*strongest, 1.08, 0.97),
+        "mlp": mean_and_each("DeepGEMM and vLLM's passes", against("deepgemm"), 1.15, 1.05),
+        "prompt-forms": [
+            (f"{what}: time over the base's", against(name), rule, bound)
+            for what, name, bound in [
+                ("f16 scales and zero points", "f16-zeros", 1.08),
+                ("act-order and f16 scales", "act-order", 1.15),
+            ]
+            for rule in ("mean <=", "each <=")
+        ],
+        "invariant": [("time over the usual mode's", against("invariant"), "mean <=", 1.15)],
         "gpt-oss": by_phase(1.3, 1.05),
         "fp4": by_phase(1.2, 1),
         **dict.fromkeys(["w8a8", "w4a8", "fp8-a16"], by_phase(1.05, 1)),

@@ -48,7 +48,7 @@ def test_each_kind_of_case_agrees_with_its_reference(suite, tmp_path):
     k = 512 if suite == "gguf" else 384  # A K-quant's block has 256 columns.
     small = (replace(case, m=min(case.m, 2) * 20, n=256, k=k) for case in SUITES[suite])
     cases = list(dict.fromkeys(small))
-    without = NEED_A_GPU + ["cublaslt"] * (suite in ("block", "fp8-channel"))
+    without = NEED_A_GPU + ["cublaslt"] * (suite in ("block", "prompts-block", "fp8-channel"))
     results = run(cases, tmp_path / "out.json", without)
     assert list(results.rows) == cases
     for cells in results.rows.values():

@@ -17,7 +17,14 @@ class Rows(NamedTuple):
     scales: torch.Tensor | None = None
 
     def logical(self) -> torch.Tensor:
-        return self.values.float() if self.scales is None else self.values.float() * self.scales
+        if self.scales is None:
+            return self.values.float()
+        blocks = self.values.float().unflatten(-1, (self.scales.shape[-1], -1))
+        return (blocks * self.scales[..., None]).flatten(-2)
+
+    def with_column_scales(self) -> "Rows":
+        assert self.scales is not None
+        return Rows(self.values, self.scales.T.contiguous().T)
 
 
 # Takes a copy's index, x, and a buffer for y. It gives y, which some peers allocate themselves.

@@ -6,6 +6,8 @@ from ..matrices import Fp8Matrix, IntMatrix
 from . import Product, Rows, copied
 
 INNER_K_TILES = 8
+# cuBLASLt reads a row of block scales as if it had a multiple of this many.
+SCALES_IN_A_ROW = 4
 
 
 def torch_int4(matrix: IntMatrix, dtype: str, copies: int) -> Product:
@@ -21,8 +23,28 @@ def torch_int4(matrix: IntMatrix, dtype: str, copies: int) -> Product:
     return product
 
 
+def _cublaslt_blocks(matrix: Fp8Matrix, copies: int) -> Product:
+    """`torch._scaled_mm` refuses padded scales, and without them it is wrong for a K such as 5376."""
+    from torch.nn.functional import ScalingType, pad, scaled_mm
+
+    padded = pad(matrix.scales, (0, -matrix.scales.shape[1] % SCALES_IN_A_ROW))
+    values, scales = ([each.T for each in copied(part, copies)] for part in (matrix.values, padded))
+
+    def product(copy: int, x: Rows, out: torch.Tensor) -> torch.Tensor:
+        return scaled_mm(
+            *(x.values, values[copy]),
+            *(x.scales, ScalingType.BlockWise1x128),
+            *(scales[copy], ScalingType.BlockWise128x128),
+            output_dtype=out.dtype,
+        )
+
+    return product
+
+
 def cublaslt(matrix: Fp8Matrix, dtype: str, copies: int) -> Product:
-    """Channel scales, with fast sums."""
+    """Channel scales, with fast sums; or block scales, with x's column-major."""
+    if matrix.scales.shape[1] > 1:
+        return _cublaslt_blocks(matrix, copies)
     values = [each.T for each in copied(matrix.values, copies)]
     scales = copied(matrix.scales.view(1, -1), copies)
 

@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 import torch
 import vllm._moe_C_stable_libtorch  # noqa: F401 (it registers `torch.ops._moe_C`)
 
-from ..matrices import E4M3, Fp4Matrix, Fp8Matrix, WeightOnlyMatrix
+from ..matrices import BLOCK, E4M3, Fp4Matrix, Fp8Matrix, WeightOnlyMatrix
 from ..models import CLAMP_ALPHA, CLAMP_LIMIT, ExpertModel
 from . import Experts, Routed
 from .vllm_products import MARLIN_LOCKS_PER_SM, MarlinWeights, marlin_packed, scalar_type
 
-BLOCK = 128
 # Marlin takes the narrowest tile that an expert's mean load leaves a tenth of.
 MARLIN_TILES, MARLIN_WIDEST_TILE, MARLIN_LOAD = (8, 16, 32, 48), 64, 0.9
 # For Marlin, vLLM pads an MXFP4 block's sizes to multiples of these.
