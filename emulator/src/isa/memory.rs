@@ -106,6 +106,18 @@ pub unsafe fn wait_for_count(address: u64, count: u32) {
     until(Location::caller(), |cluster| cluster.wait_for_count(address, count));
 }
 
+/// `st.release.gpu.global.u64`.
+#[track_caller]
+pub unsafe fn raise_flag(address: u64, value: u64) {
+    step(Location::caller(), |cluster| cluster.raise_flag(address, value));
+}
+
+/// `ld.acquire.gpu`, until it gives `value`.
+#[track_caller]
+pub unsafe fn wait_for_flag(address: u64, value: u64) {
+    until(Location::caller(), |cluster| cluster.wait_for_flag(address, value));
+}
+
 /// `atom.shared.add.u32`.
 #[track_caller]
 pub unsafe fn add_shared_u32(address: u32, value: u32) -> u32 {

@@ -42,6 +42,12 @@ pub fn allow_next_kernel() {
     });
 }
 
+/// Has the clusters run in the order of their numbers. On the GPU it is nothing.
+#[track_caller]
+pub fn rely_on_block_order() {
+    step(Location::caller(), |cluster| cluster.rely_on_block_order());
+}
+
 /// Licenses reads of what the previous kernel did not write. On the GPU it is nothing.
 #[track_caller]
 pub fn trust_earlier_kernels() {

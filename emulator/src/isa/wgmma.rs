@@ -28,7 +28,7 @@ fn issue(element: Element, d: &mut [u32], a: OperandA, b: u64, accumulate: bool)
     step(Location::caller(), |cluster| {
         let sums = d.len();
         require!(
-            matches!(sums, 4 | 8 | 16 | 24 | 32 | 40 | 48 | 56 | 64 | 80 | 96 | 128),
+            matches!(sums, 4 | 8 | 16 | 24 | 32 | 40 | 48 | 56 | 64 | 72 | 80 | 88 | 96 | 104 | 112 | 128),
             InvalidInstruction,
             "arch has no wgmma with {sums} sums a thread"
         );

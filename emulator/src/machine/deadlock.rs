@@ -38,6 +38,7 @@ impl Cluster<'_> {
             }
             Wait::Wgmma => "wgmma.wait_group waits for the rest of the warpgroup".into(),
             Wait::Count { address, count } => format!("a count of {count} at {address:#x}"),
+            Wait::Flag { address } => format!("the flag at {address:#x}"),
             Wait::BulkStores => "cp.async.bulk.wait_group".into(),
         }
     }

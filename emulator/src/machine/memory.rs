@@ -94,6 +94,22 @@ impl Cluster<'_> {
         self.block_on(Wait::Count { address, count })
     }
 
+    pub fn raise_flag(&mut self, address: u64, value: u64) -> Checked {
+        self.schedule.wake_all(&mut self.counting);
+        self.store_global(address, &value.to_le_bytes())
+    }
+
+    /// A flag that no earlier cluster has raised, and this one does not, is a deadlock.
+    pub fn wait_for_flag(&mut self, address: u64, value: u64) -> Checked<Option<()>> {
+        let mut seen = [0; 8];
+        self.load_global(address, &mut seen)?;
+        if u64::from_le_bytes(seen) == value {
+            return Ok(Some(()));
+        }
+        self.counting.push(self.current);
+        self.block_on(Wait::Flag { address })
+    }
+
     /// `mapa`: the same place in another block of the cluster.
     pub fn map_to_rank(&self, address: u32, rank: u32) -> Checked<u32> {
         self.require_hopper()?;

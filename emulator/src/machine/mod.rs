@@ -51,6 +51,9 @@ enum Wait {
         address: u64,
         count: u32,
     },
+    Flag {
+        address: u64,
+    },
 }
 
 #[derive(Default)]
@@ -89,6 +92,8 @@ pub(crate) struct Shape {
     /// The host addresses at which the parameters start and end.
     parameters: [usize; 2],
     dependent: bool,
+    /// Whether the clusters run in the order of their numbers.
+    in_order: bool,
     profile: Profile,
 }
 
@@ -103,8 +108,10 @@ pub(crate) struct Cluster<'a> {
     warpgroups: Vec<wgmma::Warpgroup>,
     barrier: barriers::ClusterBarrier,
     schedule: Schedule,
-    /// The threads that wait for a count in global memory.
+    /// The threads that wait for a count or a flag in global memory.
     counting: Vec<usize>,
+    /// Whether it has stopped because the kernel needs the clusters in order.
+    wants_order: bool,
     pub scratch: product::Scratch,
     pub elected_lane: usize,
     /// Advances at each fence and each issue of asynchronous work, to order writes against them.
@@ -139,6 +146,13 @@ impl Cluster<'_> {
 
     pub fn trust_earlier_kernels(&mut self) {
         self.thread().trusts_earlier_kernels = true;
+    }
+
+    /// Stops a launch that is in any other order. If this is its first cluster, it then starts afresh.
+    pub fn rely_on_block_order(&mut self) -> Checked {
+        self.wants_order = !self.shape.in_order;
+        require!(self.shape.in_order, InvalidInstruction, "only some blocks rely on their order");
+        Ok(())
     }
 
     pub fn fence_proxy(&mut self) -> Checked {

@@ -126,21 +126,29 @@ pub(crate) unsafe fn run(
     }
     let Launch { grid, cluster, block, shared_bytes, dependent, .. } = *launch;
     let bounds = [0, launch.parameters.len()].map(|offset| parameters.as_ptr().addr() + offset);
-    let shape = Shape { grid, cluster, block, shared_bytes, parameters: bounds, dependent, profile };
+    let mut shape =
+        Shape { grid, cluster, block, shared_bytes, parameters: bounds, dependent, in_order: false, profile };
     let clusters = [0, 1, 2].map(|axis| grid[axis] / cluster[axis]);
     let count: u64 = clusters.iter().map(|&side| u64::from(side)).product();
 
     previous::begin_launch();
-    // Nothing promises the order of clusters, so start anywhere and go either way.
+    // Unless the kernel relies on the order of clusters, start anywhere and go either way.
     let mut random = SmallRng::seed_from_u64(launch.seed);
     let (first, backwards) = (random.random_range(0..count), random.random::<bool>());
-    for turn in 0..count {
-        let position = coordinates((first + if backwards { count - turn } else { turn }) % count, clusters);
+    let mut turn = 0;
+    while turn < count {
+        let shuffled = (first + if backwards { count - turn } else { turn }) % count;
+        let position = coordinates(if shape.in_order { turn } else { shuffled }, clusters);
         let mut cluster = Cluster::new(shape, position, global, random.random());
         // SAFETY: the caller vouches for the kernel, and the parameters outlive its threads.
         let result =
             unsafe { run_cluster(&mut cluster, launch.entry, parameters.as_ptr().cast(), &mut stacks) };
+        if cluster.wants_order && turn == 0 {
+            shape.in_order = true;
+            continue;
+        }
         result.map_err(|violation| cluster.report(*violation, launch))?;
+        turn += 1;
     }
     Ok(())
 }
@@ -270,6 +278,7 @@ impl<'a> Cluster<'a> {
             elected_lane: schedule.random.random_range(0..WARP),
             schedule,
             counting: Vec::new(),
+            wants_order: false,
             scratch: Default::default(),
             clock: 0,
             current: 0,
