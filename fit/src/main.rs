@@ -8,6 +8,7 @@ mod search;
 mod tests;
 mod timings;
 
+use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
@@ -31,8 +32,8 @@ struct Arguments {
     /// Steps of the search
     #[arg(long, default_value_t = 120)]
     steps: usize,
-    /// Refits only this back end
-    #[arg(long, value_parser = ["hopper", "mma", "decode"])]
+    /// Refits only this back end, or one of Hopper's tables
+    #[arg(long, value_parser = ["hopper", "hopper-few", "hopper-many", "mma", "decode"])]
     only: Option<String>,
 }
 
@@ -54,6 +55,9 @@ enum Command {
         /// Only these forms
         #[arg(long, value_delimiter = ',')]
         forms: Vec<Form>,
+        /// Times every dense layer in each of those forms, at these numbers of tokens
+        #[arg(long, value_delimiter = ',', requires = "forms", conflicts_with = "decode")]
+        tokens: Vec<usize>,
         /// Times a few tokens with norms and act-order instead, for fit/timings/decode.jsonl.xz
         #[arg(long)]
         decode: bool,
@@ -97,30 +101,32 @@ fn report<B: Tiled>(costs: &B, races: &[Race<B>], worst: usize) {
     }
 }
 
-fn refit<B: Tiled<Plan: Sync> + Coefficients>(steps: usize, only: Option<&str>) -> Result<()> {
-    if only.is_some_and(|only| only != name::<B>()) {
+fn refit<B: Tiled<Plan: Sync> + Coefficients + Debug>(steps: usize, only: Option<&str>) -> Result<()> {
+    let (backend, tokens) = only.map(|only| only.split_once('-').unwrap_or((only, ""))).unzip();
+    if backend.is_some_and(|backend| backend != name::<B>()) {
         return Ok(());
     }
     let races = races::<B>()?;
     println!("Before:");
     report(&B::FITTED, &races, 0);
-    let mut costs =
-        search::fit(B::FITTED, &Vec::from_iter(races.iter().filter(|race| !race.held_out)), steps);
-
-    let table = table::<B>();
-    let mut source = format!(
-        "//! Written by `cargo xtask fit`.\n\nuse super::cost::{table};\n\npub const FITTED: {table} = {table} {{\n"
-    );
+    // A table that no race reads stays as it is.
+    let left_out =
+        |race: &Race<B>| tokens == Some(if Hopper::has_few_tokens(&race.task) { "many" } else { "few" });
+    let fitted = races.iter().filter(|race| !race.held_out && !left_out(race));
+    let mut costs = search::fit(B::FITTED, &Vec::from_iter(fitted), steps);
     for (name, value) in costs.named() {
         *value = format!("{value:.2e}").parse()?;
         ensure!(value.is_normal(), "the search took {name} to {value}");
-        source += &format!("    {name}: {value:?},\n");
     }
+    let table = table::<B>();
+    let source = format!(
+        "//! Written by `cargo xtask fit`.\n\nuse super::cost::*;\n\npub const FITTED: {table} = {costs:#?};\n"
+    );
     println!("After:");
     report(&costs, &races, 0);
     timings::replace(
         &checkout().join(format!("host/src/backend/{}/fitted.rs", name::<B>())),
-        (source + "};\n").as_bytes(),
+        source.as_bytes(),
     )
 }
 
@@ -136,8 +142,12 @@ fn measure(output: &Path, mut layers: Vec<Layer>) -> Result<()> {
 fn main() -> Result<()> {
     let Arguments { command, steps, only } = Arguments::parse();
     match command {
-        Some(Command::Measure { output, models, forms, decode }) => {
-            let mut layers = if decode { models::decode_layers() } else { models::layers() };
+        Some(Command::Measure { output, models, forms, tokens, decode }) => {
+            let mut layers = match (decode, &tokens[..]) {
+                (true, _) => models::decode_layers(),
+                (false, []) => models::layers(),
+                (false, _) => models::dense_layers(&forms, &tokens),
+            };
             layers.retain(|layer| {
                 models.is_empty() || models.iter().any(|part| layer.model.name.contains(part))
             });

@@ -1,6 +1,7 @@
 //! Times the likely ways to run each layer, on a GPU.
 
 use std::cell::Cell;
+use std::collections::HashSet;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
@@ -14,16 +15,19 @@ use lowbit::{ActivationScaling, Device, Tensor, bf16};
 use lowbit_formats::cases::Case;
 use lowbit_kernels::catalog::PRODUCTS;
 use lowbit_kernels::layout::Quantizer;
+use lowbit_kernels::params::Number;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use crate::models::Layer;
+use crate::models::{Form, Layer};
 use crate::timings::{StoredTask, Timed};
 
 /// The cost model's favourites that are timed, and the most with those that are there for being different.
-const CANDIDATES: [usize; 2] = [50, 64];
+const CANDIDATES: [usize; 2] = [48, 56];
 /// The same for decode. They are all of its choices, and the best few of the card's own back end.
 const DECODE_CANDIDATES: [usize; 2] = [18, 18];
+/// A tile this many times narrower than the tokens, or than the widest tile, is never the fastest, and takes long to time.
+const HOPELESS: u32 = 5;
 /// The least time that a sample should take, which hides the start of a graph.
 const SAMPLE_US: f64 = 250.0;
 /// Where a lap of the weights' copies takes longer than this, x and y keep them out of L2 anyway.
@@ -38,7 +42,13 @@ const X_PERIOD: usize = 1_000_003;
 pub fn measure(device: &Device, layers: &[Layer]) -> Result<Vec<Timed>> {
     // The driver compiles side by side only what it is given at once.
     let gpu = device.gpu().context("the CPU has no kernels")?;
-    let products = PRODUCTS.iter().filter(|product| product.skeleton.target() == gpu.target());
+    let forms = HashSet::<Form>::from_iter(layers.iter().map(|layer| layer.form));
+    let formats = forms.into_iter().map(Form::format).collect::<Result<Vec<_>>>()?;
+    let products = PRODUCTS.iter().filter(|product| {
+        product.skeleton.target() == gpu.target()
+            && product.x != Number::F16
+            && formats.contains(&product.format)
+    });
     gpu.load(&Vec::from_iter(products.map(|product| product.name)))?;
 
     let rng = &mut SmallRng::seed_from_u64(0);
@@ -117,7 +127,13 @@ fn time_layer(device: &Device, layer: &Layer, case: &Case, numbers: &[bf16]) -> 
         let sums = layer.experts.map(|(count, top_k)| route(device, tokens, count, top_k)).transpose()?;
         launch.m = rows(layer, tokens);
         launch.routing = sums.as_ref().map(|sums| Routing::PrefixSums(sums.address()));
-        let (task, ranked) = track.layer().task_and_choices(&launch)?.context("the CPU has no choices")?;
+        let (task, mut ranked) =
+            track.layer().task_and_choices(&launch)?.context("the CPU has no choices")?;
+        let widest = ranked.iter().map(|choice| choice.product().tokens).max().unwrap_or(0);
+        let has_hope =
+            |choice: &Choice| HOPELESS * choice.product().tokens > widest.min(task.expert_tokens());
+        let favourite = ranked.first().copied();
+        ranked.retain(|choice| layer.interrupted || has_hope(choice) || Some(*choice) == favourite);
         // SAFETY: each tensor has room for the most rows, and outlives the timing.
         let time = |choice, timer| Ok(unsafe { track.time(&launch, choice, timer) }?);
         timings.push(Timed {

@@ -1,8 +1,9 @@
 //! The layers that are timed: real models' shapes, in the forms that their checkpoints have.
 
 use lowbit::{Accumulation, ActivationScaling, DType};
-use lowbit_formats::cases::{Data, Op, Spec};
+use lowbit_formats::cases::{Case, Data, Op, Spec};
 use lowbit_formats::quantize::Granularity;
+use lowbit_kernels::layout::Format;
 
 pub struct Model {
     pub name: &'static str,
@@ -50,7 +51,7 @@ const TOKENS: [usize; 24] = [
     4096,
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
 pub enum Form {
     Int4,
     Fp8,
@@ -67,6 +68,10 @@ pub enum Form {
     Q4k,
     Q5k,
     Q6k,
+    Mxfp4,
+    W8a8,
+    W4a8,
+    Plain,
     /// FP8 with a few tokens of bf16 x, where a prologue leaves the product time to load its first weights.
     Fp8Decode,
 }
@@ -76,6 +81,9 @@ const FORMS: [Form; 9] = {
     use Form::*;
     [Int4, Fp8, Int4Awq, Fp8Block, Ternary, Int4Groups32, Fp8Fast, Int8, Sparse]
 };
+
+/// Forms whose kernels take their costs from those others'. Each dense layer is timed in one of them too.
+const BORROWING_FORMS: [Form; 5] = [Form::Mxfp4, Form::W8a8, Form::Plain, Form::W4a8, Form::Q4k];
 
 /// The forms in which each dense layer is timed. They rotate from layer to layer.
 const FORMS_OF_A_LAYER: usize = 5;
@@ -107,7 +115,11 @@ pub struct Layer {
 
 impl Form {
     pub fn is_fp8(self) -> bool {
-        self.spec([1, 1]).op == Op::Fp8 || self == Self::Sparse
+        self.spec([1, 1]).op.needs_fp8()
+    }
+
+    pub fn format(self) -> anyhow::Result<Format> {
+        Ok(Case::generate(&self.spec([8, 256]))?.weights[0].format())
     }
 
     fn spec(self, [n, k]: [usize; 2]) -> Spec {
@@ -123,6 +135,10 @@ impl Form {
             Self::Q4k => of(Op::Q4K),
             Self::Q5k => of(Op::Q5K),
             Self::Q6k => of(Op::Q6K),
+            Self::Mxfp4 => of(Op::Mxfp4),
+            Self::W8a8 => of(Op::W8a8),
+            Self::W4a8 => of(Op::W4a8),
+            Self::Plain => of(Op::Plain),
         };
         match self {
             Self::Int4Awq => (spec.scale_type, spec.zero_points) = (DType::F16, true),
@@ -135,6 +151,7 @@ impl Form {
             }
             Self::Int4 | Self::Int8 | Self::Ternary | Self::Fp8 | Self::Sparse => {}
             Self::Q4k | Self::Q5k | Self::Q6k | Self::Fp8Decode => {}
+            Self::Mxfp4 | Self::W8a8 | Self::W4a8 | Self::Plain => {}
         }
         spec
     }
@@ -179,13 +196,31 @@ pub fn layers() -> Vec<Layer> {
             }
         }
     }
+    layers.extend(dense_layers(&[Form::Fp8Decode], &[4, 16]));
+    let every = dense_layers(&BORROWING_FORMS, &[64, 160, 384, 1024]);
+    let forms = BORROWING_FORMS.len();
+    layers.extend(
+        every
+            .into_iter()
+            .enumerate()
+            .filter(|(at, _)| at % forms == at / forms % forms)
+            .map(|(_, layer)| layer),
+    );
+    layers
+}
+
+/// Every dense layer in each of these forms.
+pub fn dense_layers(forms: &[Form], tokens: &[usize]) -> Vec<Layer> {
+    let mut layers = Vec::new();
     for model in dense_models() {
-        layers.extend(model.shapes().into_iter().map(|(name, shape, gated)| {
-            let (form, tokens) = (Form::Fp8Decode, vec![4, 16]);
-            let mut spec = form.spec(shape);
-            spec.gated = gated;
-            Layer { model, name, form, spec, experts: None, tokens, ready_x: false, interrupted: false }
-        }));
+        for (name, shape, gated) in model.shapes() {
+            layers.extend(forms.iter().map(|&form| {
+                let mut spec = form.spec(shape);
+                spec.gated = gated;
+                let (tokens, ready_x) = (tokens.to_vec(), form != Form::Fp8Decode);
+                Layer { model, name, form, spec, experts: None, tokens, ready_x, interrupted: false }
+            }));
+        }
     }
     layers
 }

@@ -126,6 +126,7 @@ impl StoredTask {
                 may_quantize,
                 may_normalize,
                 may_gather,
+                may_scale_y: false,
                 byte_output,
                 routed,
                 batch_invariant: false,

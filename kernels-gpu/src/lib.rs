@@ -51,6 +51,8 @@ mod prologue;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
 mod sparse;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
+mod swapped;
+#[cfg(any(target_os = "cuda", feature = "emulator"))]
 mod ternary;
 #[cfg(any(target_os = "cuda", feature = "emulator"))]
 mod tile;

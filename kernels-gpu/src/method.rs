@@ -23,6 +23,10 @@ pub enum Method {
     Swapped = 6,
     /// Weight-only with bf16 x and f16 scales, each of which it applies as two bf16. It takes no addends.
     Split = 7,
+    /// [`Method::Swapped`] with two pairs of row tiles, which in a gated layer are one block of y's scales.
+    DoubleSwapped = 8,
+    /// [`Method::Swapped`] with one row tile, for layers that would leave SMs idle.
+    SingleSwapped = 9,
 }
 
 impl Method {
@@ -30,13 +34,40 @@ impl Method {
     #[inline(always)]
     pub const fn has_block_scales(self) -> bool {
         match self {
-            Method::BlockScaled | Method::Swapped => true,
+            Method::BlockScaled | Method::SingleSwapped | Method::Swapped | Method::DoubleSwapped => true,
             Method::Summed
             | Method::Native
             | Method::Precise
             | Method::Split
             | Method::Fast
             | Method::Promoted => false,
+        }
+    }
+
+    /// The row tiles of a block whose warpgroups divide the tokens, and not the rows.
+    #[inline(always)]
+    pub const fn swapped_row_tiles(self) -> Option<u32> {
+        match self {
+            Method::SingleSwapped => Some(1),
+            Method::Swapped => Some(2),
+            Method::DoubleSwapped => Some(4),
+            Method::Summed
+            | Method::Native
+            | Method::Precise
+            | Method::Split
+            | Method::Fast
+            | Method::Promoted
+            | Method::BlockScaled => None,
+        }
+    }
+
+    /// The warpgroups that divide a swapped tile of this many tokens. Each takes 64, or in the widest 128.
+    #[inline(always)]
+    pub const fn swapped_warpgroups(tokens: u32) -> u32 {
+        if tokens == 256 {
+            2
+        } else {
+            tokens / 64
         }
     }
 
@@ -55,7 +86,12 @@ impl Method {
     pub const fn has_spare_registers(self) -> bool {
         match self {
             Method::Native | Method::Precise | Method::Split | Method::Fast => true,
-            Method::Summed | Method::Promoted | Method::BlockScaled | Method::Swapped => false,
+            Method::Summed
+            | Method::Promoted
+            | Method::BlockScaled
+            | Method::SingleSwapped
+            | Method::Swapped
+            | Method::DoubleSwapped => false,
         }
     }
 }

@@ -8,6 +8,8 @@
 mod support;
 
 mod a8;
+mod balance;
+mod block_output;
 mod contract;
 mod decode;
 mod experts;

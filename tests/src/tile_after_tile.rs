@@ -41,17 +41,20 @@ fn check(device: &Device, product: &Product, turn: u32, compares: bool) -> Resul
     // A scale that needs a precise or split kernel is one of several in its row.
     let steps = if matches!(product.method, Method::Precise | Method::Split) { steps.max(4) } else { steps };
     let placement = if turn % 5 == 4 { MISALIGNED } else { ALIGNED };
-    let n = 2 * (2 * sm_count + sharing) * TILE_ROWS - 16;
+    let row_tiles = product.method.swapped_row_tiles().unwrap_or(2);
+    let n = row_tiles * (2 * sm_count + sharing) * TILE_ROWS - 16;
     let shape = [product.tokens - turn % 7, n, steps * product.format.step_k()].map(|size| size as usize);
     let trial =
         Trial::new(device, case_for(product, shape, Data::Exact, base_seed() + u64::from(turn), false)?)?;
 
     let choices = trial.choices(placement)?;
-    let wanted = [("tiles", 2), ("slices", 1), ("sharing", sharing)];
+    let wanted = [("tiles", row_tiles), ("slices", 1), ("sharing", sharing)];
     let choice = choices
         .iter()
         .find(|choice| {
-            choice.product() == product && wanted.iter().all(|&(key, n)| setting(choice, key) == n)
+            choice.product() == product
+                && !choice.to_string().contains(" balanced")
+                && wanted.iter().all(|&(key, n)| setting(choice, key) == n)
         })
         .context("this kernel is not offered")?;
     let output = trial.check(placement, Some(*choice))?.output()?;

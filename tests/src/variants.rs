@@ -8,7 +8,7 @@ use lowbit_formats::quantize::Granularity;
 use lowbit_formats::{FP8_BLOCK, Fp8A16Weights, Fp8Scales, Fp8Weights};
 use lowbit_kernels::catalog::{Job, Method, OTHERS, Other, PRODUCTS, Product, Skeleton, formats};
 use lowbit_kernels::layout::{Quantizer, STEP_X_BYTES, TILE_ROWS};
-use lowbit_kernels::params::{Number, TileClass, can_share_x, resident_quantizer};
+use lowbit_kernels::params::{Number, TileClass, can_balance, can_share_x, resident_quantizer};
 
 use crate::support::{
     ALIGNED, IntParts, MISALIGNED, Rig, Trial, base_seed, cover, edit_ints, maker_of, own_shard, pairs,
@@ -39,18 +39,21 @@ enum Split {
     Normalizes,
     /// x gathered inside one.
     Gathers,
+    /// Equal stints of K.
+    Balanced,
     /// No split of K, and so many tiles that each block takes several, and its ring wraps.
     Persistent,
 }
 
 impl Split {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::Turns,
         Self::Slices,
         Self::Sharing,
         Self::Quantizes,
         Self::Normalizes,
         Self::Gathers,
+        Self::Balanced,
         Self::Persistent,
     ];
 
@@ -62,7 +65,10 @@ impl Split {
             Self::Quantizes => choice.to_string().contains(" quantizes"),
             Self::Normalizes => choice.to_string().contains(" normalizes"),
             Self::Gathers => choice.to_string().contains(" gathers"),
-            Self::Persistent => !Self::Turns.describes(choice) && !Self::Slices.describes(choice),
+            Self::Balanced => choice.to_string().contains(" balanced"),
+            Self::Persistent => {
+                [Self::Turns, Self::Slices, Self::Balanced].iter().all(|split| !split.describes(choice))
+            }
         }
     }
 
@@ -73,10 +79,11 @@ impl Split {
             (Skeleton::Decode(_), Self::Gathers) => [formats::INT4, formats::INT8].contains(&format),
             (Skeleton::Decode(target), Self::Slices) => target.clusters,
             (Skeleton::Decode(_), Self::Normalizes) => x == Number::Bf16,
-            (Skeleton::Decode(_), Self::Sharing | Self::Quantizes) => false,
+            (Skeleton::Decode(_), Self::Sharing | Self::Quantizes | Self::Balanced) => false,
             (Skeleton::Mma | Skeleton::Hopper, Self::Normalizes | Self::Gathers) => false,
-            (Skeleton::Mma, Self::Slices | Self::Sharing | Self::Quantizes) => false,
-            (Skeleton::Hopper, Self::Turns) => !TileClass::of(tokens).is_wide(),
+            (Skeleton::Mma, Self::Slices | Self::Sharing | Self::Quantizes | Self::Balanced) => false,
+            (Skeleton::Hopper, Self::Turns) => !TileClass::of(tokens).is_wide() && method != Method::Swapped,
+            (Skeleton::Hopper, Self::Balanced) => can_balance(method, tokens),
             (Skeleton::Hopper, Self::Sharing) => can_share_x(tokens),
             (Skeleton::Hopper, Self::Quantizes) => resident_quantizer(format, method, tokens).is_some(),
         }
@@ -136,7 +143,7 @@ pub fn case_for(product: &Product, shape: [usize; 3], data: Data, seed: u64, hal
                 (spec.group_size.or(Some(128)), false, DType::F16)
         }
         Method::Fast => spec.accumulation = Accumulation::Fast,
-        Method::BlockScaled | Method::Swapped => {
+        Method::BlockScaled | Method::SingleSwapped | Method::Swapped | Method::DoubleSwapped => {
             (spec.weight_scales, spec.x_scaling) = (Granularity::Block, ActivationScaling::Block)
         }
         // Real addends may be too small to be exact in x's type beside their row's scales.
@@ -204,8 +211,12 @@ fn offered<'a>(
 fn check_small(device: &Device, product: &Product, seed: u64, depth: Depth) -> Result<Vec<Choice>> {
     let tokens = product.tokens as usize;
     let step_k = product.format.step_k() as usize;
+    let is_swapped = product.method.swapped_row_tiles().is_some();
     let (shape, data) = match depth {
         Depth::Brief if is_decode(product) => ([tokens - 3, 200, 22 * step_k - 16], &[Data::Exact][..]),
+        // Two blocks' rows, so that they can share x.
+        Depth::Brief if is_swapped => ([tokens - 3, 456, 8 * step_k - 16], &[Data::Exact][..]),
+        Depth::Full if is_swapped => ([tokens - 3, 744, 34 * step_k - 16], &[Data::Exact, Data::Real][..]),
         Depth::Brief => ([tokens - 3, 200, 8 * step_k - 16], &[Data::Exact][..]),
         Depth::Full => ([tokens - 3, 328, 34 * step_k - 16], &[Data::Exact, Data::Real][..]),
     };
@@ -242,9 +253,13 @@ fn check_persistent(device: &Device, product: &Product, seed: u64, depth: Depth)
         // Each block has more strips than its warps can take with K divided. No ring holds these steps.
         Skeleton::Decode(_) => (13 * facts.sm_count / 2, 32),
     };
-    let shapes: &[_] = if !is_decode(product) { &[(1, 3), (2, 3), (1, 1), (2, 1)] } else { &[(1, 1)] };
+    let shapes = match product.method.swapped_row_tiles() {
+        Some(row_tiles) => vec![(row_tiles, 3), (row_tiles, 1)],
+        None if is_decode(product) => vec![(1, 1)],
+        None => vec![(1, 3), (2, 3), (1, 1), (2, 1)],
+    };
     let k = steps * product.format.step_k() + 16;
-    for &(block_tiles, token_tiles) in shapes {
+    for (block_tiles, token_tiles) in shapes {
         let row_tiles = (block_tiles * tiles.div_ceil(token_tiles)).next_multiple_of(2);
         let shape =
             [token_tiles * product.tokens - 3, row_tiles * TILE_ROWS - 8, k].map(|size| size as usize);
@@ -365,7 +380,7 @@ fn on_8_bit_x(rig: &Rig) {
 fn cases_of(other: &Other) -> Option<(Op, &'static [ActivationScaling])> {
     use ActivationScaling::{Block, CappedToken, Static, Tensor, Token};
     match other.job {
-        Job::Prologue(None) | Job::NormedPrologue(None) => Some((Op::Int4, &[Token])),
+        Job::Prologue(None) | Job::NormedPrologue(None) | Job::StagedGather => Some((Op::Int4, &[Token])),
         Job::Prologue(Some(Quantizer::Int8)) | Job::NormedPrologue(Some(Quantizer::Int8)) => {
             Some((Op::Ternary, &[Token]))
         }
@@ -400,6 +415,15 @@ fn check_prologue(device: &Device, name: &str) -> Result<()> {
     let (op, scalings) = cases_of(other).context("no layer runs this kernel")?;
     if matches!(other.job, Job::NormedPrologue(_) | Job::NormedTensorScale) {
         return check_normed_prologue(device, op, scalings);
+    }
+    if other.job == Job::StagedGather {
+        // A row for each SM, of less than one sweep and of several, with a ragged group that the packer pads.
+        let rows = (device.gpu().context("the CPU has no kernels")?.facts().sm_count as usize).max(17);
+        return [136, 4200].into_iter().try_for_each(|k| {
+            let mut spec = Spec::new(op, [rows, 24, k], Data::Exact, base_seed());
+            spec.act_order = true;
+            Trial::of(device, &spec)?.check(ALIGNED, None).map(drop)
+        });
     }
     if matches!(other.job, Job::FewRows(_)) {
         // Too many elements for a product to quantise them itself, in the longest rows that this takes.

@@ -35,6 +35,8 @@ pub struct Options {
     pub dependent: bool,
     /// Whether a token's bits must depend only on that token and the weights.
     pub batch_invariant: bool,
+    /// Whether y is e4m3, with a scale for each 128 channels of a token.
+    pub block_scaled_output: bool,
     /// The way to run on a GPU, in place of the planner's.
     pub choice: Option<Choice>,
 }
@@ -50,6 +52,8 @@ pub struct Call {
     pub x_scales: ScalesAt,
     /// `[M, N]`.
     pub y: Operand,
+    /// Receives `[M, ceil(N / 128)]` f32, exactly when the options say that y has block scales.
+    pub y_scales: Option<u64>,
     /// `[M, N]`, which beta multiplies.
     pub c: Option<Operand>,
     /// Present exactly when the layer is a stack of experts.
@@ -60,6 +64,23 @@ pub struct Call {
     pub workspace: u64,
     /// Where the work is queued.
     pub stream: RawStream,
+}
+
+impl Call {
+    /// For a y of `n` channels with block scales: a call that leaves bf16 in `staged`, and the one that makes y of that.
+    pub fn staged(&self, n: usize, staged: Operand) -> Option<(Self, QuantizeCall)> {
+        let quantize = QuantizeCall {
+            m: self.m,
+            k: n,
+            x: staged,
+            values: self.y,
+            scales: self.y_scales?,
+            quantizer: Quantizer::E4m3,
+            scaling: Some(ActivationScaling::Block),
+            stream: self.stream,
+        };
+        Some((Self { y: staged, y_scales: None, ..*self }, quantize))
+    }
 }
 
 /// What a workspace's address must be a multiple of. Every CUDA allocation is.

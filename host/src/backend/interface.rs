@@ -4,9 +4,10 @@ use std::fmt::Display;
 
 use lowbit_kernels::catalog::{PRODUCTS, Product, Skeleton};
 use lowbit_kernels::layout::Format;
-use lowbit_kernels::params::{Problem, Routing};
+use lowbit_kernels::params::{Problem, Routing, Scales};
 
-use super::task::Task;
+use super::machine::Machine;
+use super::task::{Shape, Task};
 use crate::error::{Error, Result};
 use crate::gpu::{Grid, Queue};
 
@@ -77,6 +78,12 @@ pub struct PackedOperands<'a> {
     pub routing: Routing,
     /// The address and the length of the table of columns that the product has to gather, if any.
     pub gather: Option<(u64, u32)>,
+    /// The back end's own [`Tiled::workspace_bytes`], which may hold anything.
+    pub workspace: u64,
+    /// Where the product has to write y's block scales, if anywhere.
+    pub y_scales: Scales,
+    /// Whether every channel's scale is one and its bias zero.
+    pub has_unit_channels: bool,
 }
 
 /// A back end that multiplies packed weights tile by tile, with one skeleton's kernels.
@@ -116,6 +123,16 @@ pub trait Tiled:
 
     /// Whether that kernel applies any norm, gather and quantiser itself, so that no prologue has to.
     fn readies_x(choice: Self::Choice) -> bool;
+
+    /// Whether that kernel finds y's block scales itself, so that no quantiser has to follow it.
+    fn scales_y(_choice: Self::Choice) -> bool {
+        false
+    }
+
+    /// The scratch memory that its own kernels need for up to `max_m` tokens.
+    fn workspace_bytes(_machine: &Machine, _shape: &Shape, _max_m: u32) -> u64 {
+        0
+    }
 
     /// The shape of a plan's launch.
     fn grid(plan: &Self::Plan) -> Grid;

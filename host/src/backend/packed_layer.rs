@@ -4,19 +4,19 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use lowbit_formats::op::{Accumulation, Activation, RmsNorm};
-use lowbit_formats::{ActivationScaling, Weights, pack};
+use lowbit_formats::{ActivationScaling, DType, Weights, pack};
 use lowbit_kernels::catalog::{Job, Method, formats};
 use lowbit_kernels::layout::{Accumulator, Input, Quantizer, STEP_X_BYTES, Scaling};
 use lowbit_kernels::params::{
-    self, Matrix, Norm, Number, Output, Problem, Routing, SCALE_BLOCK, Scales, VECTOR,
+    self, Matrix, Norm, Number, Output, Problem, Routing, SCALE_BLOCK, SCALE_STEPS, Scales, VECTOR,
 };
 
-use super::call::{Call, LookupCall, Options};
+use super::call::{Call, LookupCall, Options, WORKSPACE_ALIGNMENT};
 use super::choice::Choice;
 use super::engine::Engine;
 use super::interface::{PackedOperands, Tiled};
 use super::norm::DeviceNorm;
-use super::operand::{ScalesAt, has_whole_vectors, is_aligned};
+use super::operand::{Operand, ScalesAt, has_whole_vectors, is_aligned};
 use super::planner::Planner;
 use super::planners::Planners;
 use super::prologue::{self, Prologue, Quantizing};
@@ -44,6 +44,16 @@ struct CallForm {
     /// Whether x's rows start and end where wide copies can.
     aligned: bool,
     byte_output: bool,
+    /// The same as `aligned`, of a y that has block scales.
+    aligned_y: bool,
+}
+
+/// Where the parts of a workspace start. A copy of x, as the product takes it, and its scales come first.
+struct Workspace {
+    backend: u64,
+    /// y in bf16, if it has block scales.
+    staged_y: u64,
+    end: u64,
 }
 
 impl<B: Tiled> PackedLayer<B> {
@@ -86,6 +96,36 @@ impl<B: Tiled> PackedLayer<B> {
     /// The bytes of a row of x's copy in the workspace.
     fn copy_pitch(&self) -> u64 {
         (self.weights.packed_k * self.weights.shape.format.x.bytes()).next_multiple_of(STEP_X_BYTES).into()
+    }
+
+    /// With the padding that lets TMA read them.
+    fn block_scales_in_a_row(&self) -> u32 {
+        self.weights.packed_k.div_ceil(SCALE_BLOCK).next_multiple_of(SCALE_STEPS)
+    }
+
+    /// The elements from one row of the staged y to the next.
+    fn staged_stride(&self) -> u32 {
+        self.weights.n.next_multiple_of(VECTOR)
+    }
+
+    fn workspace(&self, m: u32, options: &Options) -> Workspace {
+        let scales = match self.weights.shape.format.x {
+            Input::Half => 0,
+            Input::Quantized(_) if options.activations == Some(ActivationScaling::Block) => {
+                self.block_scales_in_a_row()
+            }
+            Input::Quantized(_) => 1,
+        };
+        let mut end = u64::from(m) * (self.copy_pitch() + 4 * u64::from(scales));
+        let mut add = |bytes: u64| {
+            let start = if bytes == 0 { end } else { end.next_multiple_of(WORKSPACE_ALIGNMENT) };
+            end = start + bytes;
+            start
+        };
+        let backend = add(if self.routed { 0 } else { self.planner.workspace_bytes(m) });
+        let staged_rows = if options.block_scaled_output { u64::from(m) } else { 0 };
+        let staged_y = add(2 * staged_rows * u64::from(self.staged_stride()));
+        Workspace { backend, staged_y, end }
     }
 
     /// What has to quantise x of this type before the tensor cores can take it.
@@ -134,7 +174,8 @@ impl<B: Tiled> PackedLayer<B> {
             may_quantize: false,
             may_normalize: false,
             may_gather: false,
-            byte_output: form.byte_output,
+            may_scale_y: options.block_scaled_output && form.aligned_y,
+            byte_output: form.byte_output && !options.block_scaled_output,
             routed: self.routed,
             batch_invariant: options.batch_invariant,
         };
@@ -157,6 +198,7 @@ impl<B: Tiled> PackedLayer<B> {
 
     fn request_of(&self, call: &Call) -> Result<Request> {
         let (x, m) = (call.x.matrix(self.weights.k)?, call.m as u32);
+        let y = call.y.reals(self.weights.n)?.matrix;
         let form = CallForm {
             x: x.number,
             block_scales: match self.quantizer_for(x.number) {
@@ -165,6 +207,7 @@ impl<B: Tiled> PackedLayer<B> {
             },
             aligned: is_aligned(&x, m) && has_whole_vectors(&x),
             byte_output: call.y.dtype.size() == 1,
+            aligned_y: is_aligned(&y, m) && has_whole_vectors(&y),
         };
         self.request(m, form, &call.options)
     }
@@ -179,7 +222,14 @@ impl<B: Tiled> PackedLayer<B> {
         for (x, aligned) in types.flat_map(|x| [(x, false), (x, true)]) {
             for block_scales in either(format.scaling == Scaling::ChannelsOrBlocks) {
                 let outputs = either(format.y.include_e4m3());
-                forms.extend(outputs.map(|byte_output| CallForm { x, block_scales, aligned, byte_output }));
+                // A y with block scales has bytes in any case, and then only its alignment matters.
+                forms.extend(outputs.map(|yes| CallForm {
+                    x,
+                    block_scales,
+                    aligned,
+                    byte_output: yes,
+                    aligned_y: yes,
+                }));
             }
         }
         forms
@@ -207,8 +257,7 @@ impl<B: Tiled> PackedLayer<B> {
             to.number = Number::quantized_by(quantizer);
             scales = scaling.at(call.workspace + u64::from(m) * to.pitch).scales(weights.packed_k);
             if scaling == XScaling::Block {
-                // The product reads one block's scales for many tokens at once.
-                scales = Scales { token_pitch: 4, block_pitch: 4 * u64::from(m), ..scales };
+                scales.token_pitch = 4 * u64::from(self.block_scales_in_a_row());
             }
             quantizing = Some(Quantizing { quantizer, scaling, interleaves: weights.interleaves, scales });
         }
@@ -278,16 +327,8 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
         self.weights.bytes() + self.norm.as_ref().map_or(0, DeviceNorm::bytes)
     }
 
-    /// Room for a copy of x as the product takes it, then for its scales.
     fn workspace_bytes(&self, max_m: usize, options: &Options) -> usize {
-        let scales = match self.weights.shape.format.x {
-            Input::Half => 0,
-            Input::Quantized(_) if options.activations == Some(ActivationScaling::Block) => {
-                self.weights.packed_k.div_ceil(SCALE_BLOCK)
-            }
-            Input::Quantized(_) => 1,
-        };
-        max_m * (self.copy_pitch() + 4 * u64::from(scales)) as usize
+        self.workspace(max_m as u32, options).end as usize
     }
 
     fn prepare(&self, max_m: usize, options: &Options) -> Result<()> {
@@ -296,6 +337,9 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
         if quantizer.is_some() {
             let scaling = self.x_scaling(options)?;
             kernels.extend(prologue::scale_kernels(self.gpu(), scaling, normed)?.into_iter().flatten());
+        }
+        if options.block_scaled_output {
+            kernels.insert(prologue::kernel(self.gpu(), Some(Quantizer::E4m3), false)?);
         }
         kernels.insert(prologue::kernel_for(self.gpu(), Job::Lookup)?);
         if !normed {
@@ -324,6 +368,7 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
             block_scales: options.activations == Some(ActivationScaling::Block),
             aligned: self.weights.k.is_multiple_of(VECTOR),
             byte_output: false,
+            aligned_y: self.weights.n.is_multiple_of(2 * VECTOR),
         };
         let request = self.request(m as u32, form, options)?;
         let (choice, plan) = self.planner.plan(request, self.gpu().facts().sm_count, options.choice)?;
@@ -350,6 +395,14 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
         let request = self.request_of(call)?;
         let work = |queue: &Queue| {
             let (choice, plan) = self.planner.plan(request, queue.sm_count, call.options.choice)?;
+            let workspace = self.workspace(request.m, &call.options);
+            let staged_y = Operand {
+                address: call.workspace + workspace.staged_y,
+                dtype: DType::Bf16,
+                stride: self.staged_stride() as usize,
+            };
+            let staged = call.staged(self.weights.n as usize, staged_y).filter(|_| !B::scales_y(choice));
+            let call = staged.as_ref().map_or(call, |(call, _)| call);
             let problem = if B::readies_x(choice) {
                 let norm = self.norm.as_ref().map(DeviceNorm::params).unwrap_or_default();
                 self.problem(call, request.method, call.x.matrix(self.weights.k)?, Scales::default(), norm)?
@@ -359,11 +412,19 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
                 self.problem(call, request.method, x, scales, Norm::default())?
             };
             let gathers = request.may_gather && B::readies_x(choice);
-            let gather = gathers.then(|| (self.weights.columns.address(), self.weights.packed_k));
-            // SAFETY: the caller's promise, and the plan is this call's.
+            let operands = PackedOperands {
+                queue,
+                problem,
+                routing: self.routing(call),
+                gather: gathers.then(|| (self.weights.columns.address(), self.weights.packed_k)),
+                workspace: call.workspace + workspace.backend,
+                y_scales: call.y_scales.map_or(ScalesAt::None, ScalesAt::Block).scales(self.weights.n),
+                has_unit_channels: self.weights.has_unit_channels,
+            };
+            // SAFETY: the caller's promise, the plan is this call's, and the workspace has room for the staged y.
             unsafe {
-                B::FITTED
-                    .launch(&plan, PackedOperands { queue, problem, routing: self.routing(call), gather })
+                B::FITTED.launch(&plan, operands)?;
+                staged.map_or(Ok(()), |(_, quantize)| Prologue::of(&quantize)?.launch(queue))
             }
         };
         // SAFETY: the caller's promise.

@@ -30,6 +30,11 @@ impl<B: Tiled> Planner<B> {
         Self { machine, shape, winners, remembered: RwLock::new(HashMap::with_capacity(SPARE_ROOM)) }
     }
 
+    /// The scratch memory that the back end's kernels need for up to `max_m` tokens.
+    pub fn workspace_bytes(&self, max_m: u32) -> u64 {
+        B::workspace_bytes(&self.machine, &self.shape, max_m)
+    }
+
     /// A call on the whole card.
     pub fn task(&self, request: Request) -> Task {
         Task { machine: self.machine, shape: self.shape, request }

@@ -4,10 +4,11 @@ use lowbit_kernels::catalog::Job;
 use lowbit_kernels::layout::Quantizer;
 use lowbit_kernels::params::{
     COPY_THREADS, FEW_ROWS_COLUMNS, Matrix, NORMED_SHARED_BYTES, Norm, NormedParams, PROLOGUE_SHARED_BYTES,
-    PrologueParams, QUANTIZE_COLUMNS, QUANTIZE_THREADS, ScaleSource, Scales, VECTOR,
+    PrologueParams, QUANTIZE_COLUMNS, QUANTIZE_THREADS, STAGED_THREADS, ScaleSource, Scales, VECTOR,
 };
 
 use super::call::QuantizeCall;
+use super::operand::{has_whole_vectors, is_aligned};
 use super::scaling::XScaling;
 use crate::error::{Result, ensure};
 use crate::gpu::{Gpu, Grid, Queue};
@@ -50,15 +51,14 @@ pub fn kernel(gpu: &Gpu, quantizer: Option<Quantizer>, normed: bool) -> Result<&
     kernel_for(gpu, if normed { Job::NormedPrologue(quantizer) } else { Job::Prologue(quantizer) })
 }
 
-/// That one, and any that takes its place for a few rows.
+/// That one, and any that takes its place for a few rows, or for many.
 pub fn kernels(
     gpu: &Gpu,
     quantizer: Option<Quantizer>,
     normed: bool,
 ) -> Result<impl Iterator<Item = &'static str>> {
-    let for_few =
-        quantizer.filter(|_| !normed).and_then(|quantizer| Job::FewRows(quantizer).kernel(gpu.target()));
-    Ok(for_few.into_iter().chain([kernel(gpu, quantizer, normed)?]))
+    let stand_in = quantizer.map_or(Job::StagedGather, Job::FewRows).kernel(gpu.target()).filter(|_| !normed);
+    Ok(stand_in.into_iter().chain([kernel(gpu, quantizer, normed)?]))
 }
 
 /// The kernels that have to reset the scale, and then find it, before that, if any.
@@ -73,6 +73,25 @@ pub fn scale_kernels(gpu: &Gpu, scaling: XScaling, normed: bool) -> Result<Optio
 }
 
 impl Prologue {
+    /// The one that only quantises.
+    pub fn of(call: &QuantizeCall) -> Result<Self> {
+        let (k, scaling) = (call.k as u32, XScaling::of(call.scaling)?);
+        Ok(Self {
+            m: call.m as u32,
+            from: call.x.matrix(k)?,
+            to: call.values.matrix(k)?,
+            columns: 0,
+            factors: 0,
+            norm: None,
+            quantizing: Some(Quantizing {
+                quantizer: call.quantizer,
+                scaling,
+                interleaves: false,
+                scales: scaling.at(call.scales).scales(k),
+            }),
+        })
+    }
+
     /// # Safety
     /// The matrices have `m` rows, and they, the tables and the scales are valid until the work ends.
     pub unsafe fn launch(&self, queue: &Queue) -> Result<()> {
@@ -86,6 +105,10 @@ impl Prologue {
             let grid = self.grid(stretches, queue.sm_count);
             // SAFETY: the caller's promise. The rows are as that kernel needs, and each of their stretches has a block.
             return unsafe { queue.launch(kernel, grid, &PrologueParams { stretches, ..params }) };
+        }
+        if let Some((kernel, grid)) = self.for_many_gathered_rows(queue) {
+            // SAFETY: the caller's promise. The rows are as that kernel needs, and each has a block.
+            return unsafe { queue.launch(kernel, grid, &params) };
         }
         let grid = self.grid(params.stretches, queue.sm_count);
         let normed = self.norm.is_some();
@@ -124,6 +147,22 @@ impl Prologue {
         let gains = stretches > 1 || quantizing.quantizer != Quantizer::Int8;
         let kernel = Job::FewRows(quantizing.quantizer).kernel(queue.gpu.target());
         kernel.filter(|_| is_plain && are_few && gains).zip(Some(stretches))
+    }
+
+    /// The kernel that gathers through shared memory, if it takes these rows and every SM gets one.
+    fn for_many_gathered_rows(&self, queue: &Queue) -> Option<(&'static str, Grid)> {
+        let Self { m, from, to, columns, factors, norm, quantizing } = *self;
+        let only_gathers = columns != 0 && factors == 0 && norm.is_none() && quantizing.is_none();
+        let has_vectors = from.number.size_shift() == 1
+            && is_aligned(&from, m)
+            && has_whole_vectors(&from)
+            && is_aligned(&to, m)
+            && to.pitch >= 2 * u64::from(to.columns.next_multiple_of(VECTOR));
+        let shared_bytes = 2 * (from.columns + VECTOR);
+        let gains = m >= queue.sm_count && 3 * shared_bytes <= queue.gpu.facts().shared_bytes_per_block;
+        let kernel =
+            Job::StagedGather.kernel(queue.gpu.target()).filter(|_| only_gathers && has_vectors && gains);
+        kernel.zip(Some(Grid { blocks: m, threads: STAGED_THREADS, cluster: 1, shared_bytes }))
     }
 
     fn grid(&self, stretches: u32, sm_count: u32) -> Grid {
@@ -171,21 +210,7 @@ impl Prologue {
 /// # Safety
 /// As for `launch::quantize`.
 pub unsafe fn quantize(gpu: &Gpu, call: &QuantizeCall) -> Result<()> {
-    let (k, scaling) = (call.k as u32, XScaling::of(call.scaling)?);
-    let prologue = Prologue {
-        m: call.m as u32,
-        from: call.x.matrix(k)?,
-        to: call.values.matrix(k)?,
-        columns: 0,
-        factors: 0,
-        norm: None,
-        quantizing: Some(Quantizing {
-            quantizer: call.quantizer,
-            scaling,
-            interleaves: false,
-            scales: scaling.at(call.scales).scales(k),
-        }),
-    };
+    let prologue = Prologue::of(call)?;
     // SAFETY: the caller's promise.
     unsafe { gpu.queue(call.stream, true, |queue| prologue.launch(queue)) }
 }

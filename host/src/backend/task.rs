@@ -67,7 +67,9 @@ pub struct Request {
     pub may_normalize: bool,
     /// Whether the weights have an order of columns in which the product could gather x itself.
     pub may_gather: bool,
-    /// Whether y has one byte an element.
+    /// Whether y has block scales, which the product could find itself. Otherwise it writes bf16, for a quantiser.
+    pub may_scale_y: bool,
+    /// Whether the product's y has one byte an element, and no block scales.
     pub byte_output: bool,
     /// Whether a table on the device says where each expert's tokens are.
     pub routed: bool,
@@ -87,8 +89,7 @@ fn round_tokens(m: u32) -> u32 {
     let unit = match m {
         0..=8 => 1,
         9..=64 => 8,
-        65..=512 => 32,
-        513..=1024 => 64,
+        65..=1024 => 16,
         m => (m.next_power_of_two() / 32).max(128),
     };
     m.next_multiple_of(unit)
@@ -121,12 +122,20 @@ impl Task {
         if self.shape.record.float_bytes == 0 { UNIT_RECORD } else { self.shape.record }
     }
 
-    /// The kernels that give a right result, up to the narrowest tile that holds an expert's tokens.
+    /// The kernels that give a right result, up to the narrowest tile that holds an expert's tokens. The swapped ones are counted
+    /// apart, since their tiles come in coarser steps.
     pub fn products(&self) -> impl Iterator<Item = &'static Product> + use<> {
         let (task, tokens) = (*self, self.expert_tokens());
         let products = PRODUCTS.iter().filter(move |product| task.accepts(product));
-        let widest = products.clone().map(|product| product.tokens).filter(|&tile| tile >= tokens).min();
-        products.filter(move |product| widest.is_none_or(|tile| product.tokens <= tile))
+        let kind = |product: &Product| usize::from(product.method.swapped_row_tiles().is_some());
+        let mut widest = [u32::MAX; 2];
+        for product in products.clone().filter(|product| product.tokens >= tokens) {
+            widest[kind(product)] = widest[kind(product)].min(product.tokens);
+        }
+        products.filter(move |product| {
+            product.tokens <= widest[kind(product)]
+                || task.request.may_scale_y && product.method == Method::DoubleSwapped
+        })
     }
 
     fn accepts(&self, product: &Product) -> bool {
@@ -141,7 +150,7 @@ impl Task {
     fn has_the_wanted_arithmetic(&self, product: &Product) -> bool {
         let wanted = self.request.method;
         product.method == wanted
-            || (product.method, wanted) == (Method::Swapped, Method::BlockScaled)
+            || product.method.swapped_row_tiles().is_some() && wanted == Method::BlockScaled
             // With int4, both round the exact weight once.
             || (product.method, wanted, product.format) == (Method::Split, Method::Precise, formats::INT4)
     }
@@ -167,10 +176,15 @@ impl Task {
                 record.group_shift == product.run.ilog2() && record.float_bytes == 2 && !record.has_addends
             }
             Method::Summed => record.group_shift >= SUMMED_GROUP_SHIFT && !record.has_addends,
-            Method::Swapped => {
+            Method::SingleSwapped | Method::Swapped | Method::DoubleSwapped => {
+                let scales_y = self.request.may_scale_y && product.method == Method::DoubleSwapped;
                 wanted == Method::BlockScaled
                     && record.uniform_scales
-                    && self.shape.row_tiles.is_multiple_of(2)
+                    && product
+                        .method
+                        .swapped_row_tiles()
+                        .is_some_and(|tiles| self.shape.row_tiles.is_multiple_of(tiles))
+                    && (scales_y || !TileClass::of(self.expert_tokens()).is_narrow())
             }
             // Promotion costs a narrow tile nothing, so it has no fast kernel.
             Method::Promoted => {

@@ -31,6 +31,8 @@ pub struct DeviceWeights {
     pub factors: Allocation,
     /// A record of ones, for whichever of the weights and x has no block scales when the other has.
     pub ones: Allocation,
+    /// Whether every channel is known to have a scale of one, and no bias.
+    pub has_unit_channels: bool,
     /// How x is scaled, where the weights decide that and not the call.
     pub int8_x: Option<Int8Scaling>,
     /// The host's copies of the prologue's two tables, from which a norm's is made.
@@ -48,6 +50,10 @@ impl DeviceWeights {
             k: up[0].k() as u32,
             columns: gpu.upload_immutable(&whole_vectors(packed.gather.as_deref(), ZERO_COLUMN))?,
             factors: gpu.upload_immutable(&whole_vectors(packed.act_scale.as_deref(), 0.0))?,
+            has_unit_channels: packed
+                .channels
+                .iter()
+                .all(|channel| channel.scale == 1.0 && channel.bias.to_bits() == 0),
             int8_x: packed.int8_x,
             gather: packed.gather,
             act_scale: packed.act_scale,
@@ -72,6 +78,7 @@ impl DeviceWeights {
             columns: gpu.allocate(0)?,
             factors: gpu.allocate(0)?,
             ones: gpu.upload_immutable(ones)?,
+            has_unit_channels: false,
             int8_x: None,
             gather: None,
             act_scale: None,

@@ -8,7 +8,8 @@ use super::choice::Choice;
 use super::coefficients::when;
 use super::decode::Decode;
 use super::interface::{Backend, PackedOperands, Tiled};
-use super::task::Task;
+use super::machine::Machine;
+use super::task::{Shape, Task};
 use crate::error::Result;
 use crate::gpu::Grid;
 
@@ -102,6 +103,14 @@ impl<B: Tiled> Tiled for WithDecode<B> {
             Either::Decode(choice) => Decode::readies_x(choice),
             Either::Main(choice) => B::readies_x(choice),
         }
+    }
+
+    fn scales_y(choice: Self::Choice) -> bool {
+        matches!(choice, Either::Main(choice) if B::scales_y(choice))
+    }
+
+    fn workspace_bytes(machine: &Machine, shape: &Shape, max_m: u32) -> u64 {
+        B::workspace_bytes(machine, shape, max_m)
     }
 
     fn grid(plan: &Self::Plan) -> Grid {

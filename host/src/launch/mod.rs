@@ -27,7 +27,7 @@ mod moe;
 mod operands;
 mod quantizer;
 
-pub(crate) use checks::{check_address, check_in_place, check_outputs_apart, check_workspace};
+pub(crate) use checks::{check_address, check_apart, check_in_place, check_outputs_apart, check_workspace};
 pub use lookup::Lookup;
 pub use moe::MoeLaunch;
 pub use operands::{Launch, Routing};

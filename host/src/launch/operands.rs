@@ -25,6 +25,8 @@ pub struct Launch {
     pub x_scales: ScalesAt,
     /// `[M, N]`.
     pub y: Operand,
+    /// Receives y's f32 scales, `[M, ceil(N / 128)]`, from a layer with [`block_scaled_output`](crate::Linear::block_scaled_output).
+    pub y_scales: Option<u64>,
     /// `[M, N]`, which beta multiplies. It may be y itself.
     pub c: Option<Operand>,
     /// For a stack of experts.
@@ -45,6 +47,7 @@ impl Launch {
             x,
             x_scales: ScalesAt::None,
             y,
+            y_scales: None,
             c: None,
             routing: None,
             workspace: 0,

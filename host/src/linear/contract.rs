@@ -10,7 +10,8 @@ use lowbit_kernels::layout::{Input, Outputs, Quantizer, Scaling};
 use crate::backend::{Call, LookupCall, Operand, Options, Region, RoutingAt, XScaling};
 use crate::error::{Error, Result, ensure};
 use crate::launch::{
-    Launch, Lookup, Routing, ScalesAt, check_address, check_in_place, check_outputs_apart, check_workspace,
+    Launch, Lookup, Routing, ScalesAt, check_address, check_apart, check_in_place, check_outputs_apart,
+    check_workspace,
 };
 
 const HALVES: &[DType] = &[F16, Bf16];
@@ -110,6 +111,20 @@ impl Contract {
             ensure!(value.is_finite(), "{name} is {value}, but must be finite");
         }
         ensure!(!self.gated || epilogue.beta == 0.0, "a gated layer takes no c, so its beta must be 0");
+        if options.block_scaled_output {
+            ensure!(
+                self.y_types.is_some_and(|types| types.contains(&E4m3)),
+                "{format} layers give no e4m3, so their output cannot have block scales"
+            );
+            ensure!(
+                self.gated,
+                "only a gated layer's output can have block scales; quantise this one's afterwards"
+            );
+            ensure!(
+                self.experts.is_none(),
+                "a stack of experts gives no block scales; a `Moe` runs whole MLPs"
+            );
+        }
         let Some(scaling) = options.activations else { return Ok(()) };
         ensure!(
             self.x_types.contains(&E4m3),
@@ -141,8 +156,20 @@ impl Contract {
         workspace_bytes: usize,
         status: u64,
     ) -> Result<Option<Call>> {
-        let Launch { m, x, x_scales, y, c, workspace, stream, .. } = *launch;
+        let Launch { m, x, x_scales, y, y_scales, c, workspace, stream, .. } = *launch;
         self.check_types(launch)?;
+        if options.block_scaled_output {
+            y.check_type("y", &[E4m3], "an output with block scales")?;
+            ensure!(
+                y_scales.is_some(),
+                "this layer's output has block scales, so the call needs room for them"
+            );
+        } else {
+            ensure!(
+                y_scales.is_none(),
+                "the call has room for y's scales, but the layer is not set to give block scales"
+            );
+        }
         let beta = options.epilogue.beta;
         ensure!(c.is_some() || beta == 0.0, "beta is {beta}, so the call needs c");
         ensure!(c.is_none() || !self.gated, "a gated layer takes no c");
@@ -154,6 +181,7 @@ impl Contract {
         if let ScalesAt::Tensor(address) | ScalesAt::Token(address) | ScalesAt::Block(address) = x_scales {
             check_address("x's scales", address, 4)?;
         }
+        y_scales.map_or(Ok(()), |address| check_address("y's scales", address, 4))?;
         if let Some(routing) = routing {
             check_address("the routing table", routing.address, 4)?;
         }
@@ -161,7 +189,7 @@ impl Contract {
         let (x, y) = (x.checked("x", [m, self.k])?, y.checked("y", [m, self.n])?);
         let c = c.filter(|_| beta != 0.0).map(|c| c.checked("c", [m, self.n])).transpose()?;
         check_in_place(c, y)?;
-        let call = Call { m, x, x_scales, y, c, routing, options, workspace, stream };
+        let call = Call { m, x, x_scales, y, y_scales, c, routing, options, workspace, stream };
         self.check_overlaps(&call, workspace_bytes)?;
         Ok(Some(call))
     }
@@ -203,6 +231,11 @@ impl Contract {
             ("a part of c", call.c.filter(|&c| c != call.y).map(|c| c.region(y_shape))),
             ("the routing table", table),
         ];
+        if let Some(scales) = call.y_scales.and_then(|address| ScalesAt::Block(address).region(y_shape)) {
+            let workspace = (workspace_bytes > 0).then(|| Region::dense(call.workspace, workspace_bytes));
+            check_apart("the array of y's scales", scales, &inputs)?;
+            check_apart("the array of y's scales", scales, &[("y", Some(y)), ("the workspace", workspace)])?;
+        }
         check_outputs_apart(y, (call.workspace, workspace_bytes), &inputs)
     }
 

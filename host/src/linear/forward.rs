@@ -1,11 +1,12 @@
 //! The safe API: tensors prove what the launch API must be promised.
 
-use lowbit_formats::{Float, Half};
+use lowbit_formats::{ActivationScaling, E4m3, FP8_BLOCK, Float, Half};
 
 use super::input::Input;
 use super::layer::Linear;
 use crate::error::{Result, ensure};
 use crate::launch::{Launch, Routing};
+use crate::quantized::Quantized;
 use crate::stream::Stream;
 use crate::tensor::{Tensor, Untyped};
 
@@ -30,7 +31,40 @@ impl Linear {
     /// As [`Self::forward_as`], into a tensor that exists.
     /// Rows that belong to no expert are left as they were.
     pub fn forward_into<'a, Y: Float>(&self, input: impl Into<Input<'a>>, y: &mut Tensor<Y>) -> Result<()> {
-        let Input { x, x_scales, c, routing } = input.into();
+        self.run(input.into(), y, None)
+    }
+
+    /// Queues a gated FP8 or sparse layer with [`Self::block_scaled_output`]. A down projection takes the result as it is.
+    ///
+    /// ```
+    /// # use lowbit::{Device, Gated, Linear, PlainWeights, Scheme, bf16};
+    /// # let device = Device::cpu();
+    /// # let fp8 = |n, k| lowbit::quantize(&PlainWeights::new([n, k], vec![0.0625; n * k])?, Scheme::Fp8, None);
+    /// # let gated = Linear::gated(&device, Gated { up: &fp8(256, 128)?, gate: &fp8(256, 128)? })?;
+    /// # let down = Linear::new(&device, &fp8(128, 256)?)?;
+    /// # let x = device.upload(&[bf16::ONE; 3 * 128], [3, 128])?;
+    /// let inner = gated.forward_quantized(&x)?;
+    /// assert_eq!(inner.scales().shape(), [3, 2]);
+    /// let y = down.forward_as::<bf16>(&inner)?;
+    /// # Ok::<(), lowbit::Error>(())
+    /// ```
+    pub fn forward_quantized<'a>(&self, input: impl Into<Input<'a>>) -> Result<Quantized<E4m3>> {
+        let input = input.into();
+        let (m, stream) = (self.check_x(input.x)?, &input.x.stream);
+        let mut values = Tensor::allocate(stream, &input.x.shape_with_columns(self.n()), Stream::result)?;
+        let mut scales = Tensor::allocate(stream, &[m, self.n().div_ceil(FP8_BLOCK)], Stream::result)?;
+        self.clone().block_scaled_output(true).run(input, &mut values, Some(&mut scales))?;
+        Quantized::fp8(values, scales, ActivationScaling::Block)
+    }
+
+    /// Any `y_scales` have their shape, and belong to x's stream.
+    fn run<Y: Float>(
+        &self,
+        input: Input,
+        y: &mut Tensor<Y>,
+        y_scales: Option<&mut Tensor<f32>>,
+    ) -> Result<()> {
+        let Input { x, x_scales, c, routing } = input;
         let m = self.check_x(x)?;
         y.untyped.check_beside("y", x, self.n())?;
         c.map_or(Ok(()), |c| c.check_beside("c", x, self.n()))?;
@@ -38,6 +72,7 @@ impl Linear {
 
         let launch = Launch {
             x_scales,
+            y_scales: y_scales.map(|scales| scales.untyped.address()),
             c: c.map(Untyped::operand),
             routing: routing.map(|(_, routing)| routing),
             ..Launch::new(m, x.operand(), y.untyped.operand(), x.stream.raw())

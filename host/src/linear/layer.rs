@@ -125,6 +125,7 @@ impl Linear {
             activations: first.activations(),
             dependent: true,
             batch_invariant: false,
+            block_scaled_output: false,
             choice: None,
         };
         let shared = Shared {
@@ -251,6 +252,15 @@ impl Linear {
     #[must_use]
     pub fn batch_invariant(mut self, invariant: bool) -> Self {
         self.options.batch_invariant = invariant;
+        self
+    }
+
+    /// Sets whether a gated FP8 or sparse layer writes y as e4m3, with a scale for each 128 channels of a token, which is the x
+    /// that a block-scaled down projection takes. It starts off. The result is that of quantising a bf16 y by blocks, to the
+    /// bit. Each launch must then give [`Launch::y_scales`]. [`Self::forward_quantized`] needs no setting.
+    #[must_use]
+    pub fn block_scaled_output(mut self, block_scaled: bool) -> Self {
+        self.options.block_scaled_output = block_scaled;
         self
     }
 

@@ -260,7 +260,7 @@ pub fn cases() -> Vec<Case> {
             let problem = Problem::random(kind, Data::Whole, [64, 8 << index, 2]);
             cases.push(wgmma("whole", &problem, swizzles, index % 2 == 0));
         }
-        for width in [48, 80, 96, 112, 160, 192] {
+        for width in [48, 80, 96, 112, 144, 160, 176, 192, 208, 224] {
             cases.push(wgmma("whole", &Problem::random(kind, Data::Whole, [64, width, 2]), [128, 128], true));
         }
         if kind != Kind::S8 {

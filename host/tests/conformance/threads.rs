@@ -95,6 +95,21 @@ fn relay() -> Case {
     case
 }
 
+/// There are more blocks than a card holds at once, so it ends only if they start in order.
+fn chain() -> Case {
+    const BLOCKS: u32 = 6000;
+    let (input, untouched) = (random_bytes(128 * BLOCKS as usize), u32::from_le_bytes([UNTOUCHED; 4]));
+    let (mut wants, mut sums) = (Vec::new(), [0u32; 32]);
+    for warp in words(&input).chunks(32) {
+        sums = std::array::from_fn(|lane| sums[lane].wrapping_add(warp[lane]));
+        wants.extend([0x89ab_cdef, 0x0123_4567, untouched, untouched].into_iter().chain(sums));
+    }
+    let name = "rely_on_block_order, raise_flag, wait_for_flag";
+    let mut case = Case::new(name, "probe_chain", 32, input, wants.into_iter().map(Want::Bits).collect());
+    case.config.grid[0] = BLOCKS;
+    case
+}
+
 pub fn registers() -> Case {
     let input = random_bytes(1024);
     let wants = Want::bytes(&input);
@@ -102,5 +117,5 @@ pub fn registers() -> Case {
 }
 
 pub fn cases() -> Vec<Case> {
-    vec![warp(), memory(), counter(), relay(), matrices()]
+    vec![warp(), memory(), counter(), relay(), chain(), matrices()]
 }

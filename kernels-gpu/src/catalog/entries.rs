@@ -26,12 +26,46 @@ macro_rules! entry {
 /// Defines a product's entry point. An attribute takes only a literal, so the block's threads are spelled out
 /// here, and checked against the budget.
 macro_rules! product {
+    (Hopper 64 $family:literal $name:ident $format:ident $x:ident SingleSwapped $inner:ty) => {
+        product!(@swapped 576 64 $family $name SingleSwapped $inner);
+    };
+    (Hopper 256 $family:literal $name:ident $format:ident $x:ident Swapped $inner:ty) => {
+        product!(@swapped 384 256 $family $name Swapped $inner);
+    };
+    (Hopper $tokens:tt $family:literal $name:ident $format:ident $x:ident Swapped $inner:ty) => {
+        product!(@swapped 512 $tokens $family $name Swapped $inner);
+    };
+    (Hopper 128 $family:literal $name:ident $format:ident $x:ident DoubleSwapped $inner:ty) => {
+        product!(@swapped 384 128 $family $name DoubleSwapped $inner);
+    };
+    (@swapped $threads:tt $tokens:tt $family:literal $name:ident $method:ident $inner:ty) => {
+        #[cfg(any(target_os = "cuda", feature = "emulator"))]
+        const _: () = {
+            let budget = crate::params::Budget::of(Method::$method, $tokens);
+            assert!(budget.threads(budget.warpgroups) == $threads && budget.is_balanced());
+            assert!(Method::swapped_warpgroups($tokens) * <$inner>::TOKENS == $tokens);
+            assert!(matches!(<$inner>::METHOD, Method::$method));
+        };
+        entry!($family, $name(params: crate::params::HopperParams) [(maxntid($threads)) (minctasm(1))] = {
+            const BUDGET: crate::params::Budget = crate::params::Budget::of(Method::$method, $tokens);
+            <$inner>::gemm::<$tokens, { BUDGET.loader_registers }, { BUDGET.multiplier_registers }>(params)
+        });
+    };
     (Hopper 8 $($line:tt)*) => { product!(@hopper 576 8 $($line)*); };
     (Hopper 16 $($line:tt)*) => { product!(@hopper 576 16 $($line)*); };
     (Hopper 32 $($line:tt)*) => { product!(@hopper 576 32 $($line)*); };
+    (Hopper 48 $($line:tt)*) => { product!(@hopper 640 48 $($line)*); };
     (Hopper 64 $($line:tt)*) => { product!(@hopper 640 64 $($line)*); };
+    (Hopper 80 $($line:tt)*) => { product!(@hopper 512 80 $($line)*); };
     (Hopper 96 $($line:tt)*) => { product!(@hopper 512 96 $($line)*); };
+    (Hopper 112 $($line:tt)*) => { product!(@hopper 512 112 $($line)*); };
     (Hopper 128 $($line:tt)*) => { product!(@hopper 512 128 $($line)*); };
+    (Hopper $tokens:tt $family:literal $name:ident $format:ident $x:ident Promoted $inner:ty) => {
+        product!(@hopper 384 $tokens $family $name $format $x Promoted $inner);
+    };
+    (Hopper 144 $($line:tt)*) => { product!(@hopper 512 144 $($line)*); };
+    (Hopper 160 $($line:tt)*) => { product!(@hopper 512 160 $($line)*); };
+    (Hopper 176 $($line:tt)*) => { product!(@hopper 512 176 $($line)*); };
     (Hopper $($line:tt)*) => { product!(@hopper 384 $($line)*); };
     (@hopper $threads:tt $tokens:tt $family:literal $name:ident $format:ident $x:ident $method:ident $inner:ty $(, $run:tt)?) => {
         const _: () = {

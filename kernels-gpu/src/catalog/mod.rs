@@ -18,7 +18,7 @@ use crate::{
     bitnet::BitnetParams,
     conformance::{copies, products, threads, ProbeParams},
     fp4::Fp4,
-    fp8::{BlockScaled, Dense, Fast, Promoted, Swapped},
+    fp8::{BlockScaled, Dense, Fast, Promoted},
     fp8_a16::{Rounded, Scaled, Widened},
     k_quant::{KCodes, KWeights, Q6Summed},
     moe::product::{DenseBytes, Expanding, Joint, SparseBytes, Widening},
@@ -30,9 +30,10 @@ use crate::{
     },
     plain::Plain,
     prologue::rows::{self, prologue},
-    prologue::{few_rows, normed_rows},
+    prologue::{few_rows, normed_rows, staged_gather},
     read_limit::ReadParams,
     sparse::Sparse,
+    swapped::Swapped,
     ternary::Ternary,
     tile::expand::Expanded,
     tile::number::{Bf16, F16},
@@ -113,6 +114,8 @@ pub enum Job {
     Prologue(Option<Quantizer>),
     /// Quantises a few plain rows by token, sooner than `Prologue` does.
     FewRows(Quantizer),
+    /// Only gathers, and for many rows sooner than `Prologue` does.
+    StagedGather,
     /// Finds the e4m3 scale of all of x.
     TensorScale,
     /// As `Prologue`, for a layer with a norm.
@@ -167,15 +170,23 @@ catalog! {
         int4_f16_summed_8: Summed 8 = Summed<Centered<F16, 4>, 4>;
         int4_f16_summed_16: Summed 16 = Summed<Centered<F16, 4>, 8>;
         int4_f16_summed_32: Summed 32 = Summed<Centered<F16, 4>, 16>;
+        int4_f16_summed_48: Summed 48 = Summed<Centered<F16, 4>, 24>;
         int4_f16_summed64_16: Summed 16 by 64 = SummedShort<F16, 4, 8, 64>;
         int4_f16_summed32_16: Summed 16 by 32 = SummedShort<F16, 4, 8, 32>;
         int4_f16_native_16: Native 16 = Expanded<Native<F16, 4>>;
         int4_f16_native_32: Native 32 = Expanded<Native<F16, 4>>;
+        int4_f16_native_48: Native 48 = Expanded<Native<F16, 4>>;
         int4_f16_native_64: Native 64 = Expanded<Native<F16, 4>>;
+        int4_f16_native_80: Native 80 = Expanded<Native<F16, 4>>;
         int4_f16_native_96: Native 96 = Expanded<Native<F16, 4>>;
+        int4_f16_native_112: Native 112 = Expanded<Native<F16, 4>>;
         int4_f16_native_128: Native 128 = Expanded<Native<F16, 4>>;
+        int4_f16_native_144: Native 144 = Expanded<Native<F16, 4>>;
         int4_f16_native_160: Native 160 = Expanded<Native<F16, 4>>;
+        int4_f16_native_176: Native 176 = Expanded<Native<F16, 4>>;
         int4_f16_native_192: Native 192 = Expanded<Native<F16, 4>>;
+        int4_f16_native_208: Native 208 = Expanded<Native<F16, 4>>;
+        int4_f16_native_224: Native 224 = Expanded<Native<F16, 4>>;
         int4_f16_native_256: Native 256 = Expanded<Native<F16, 4>>;
         int4_f16_precise_16: Precise 16 = Expanded<Precise<F16, 4>>;
         int4_f16_precise_64: Precise 64 = Expanded<Precise<F16, 4>>;
@@ -186,22 +197,37 @@ catalog! {
         int4_bf16_summed_8: Summed 8 = Summed<Centered<Bf16, 4>, 4>;
         int4_bf16_summed_16: Summed 16 = Summed<Centered<Bf16, 4>, 8>;
         int4_bf16_summed_32: Summed 32 = Summed<Centered<Bf16, 4>, 16>;
+        int4_bf16_summed_48: Summed 48 = Summed<Centered<Bf16, 4>, 24>;
         int4_bf16_summed64_16: Summed 16 by 64 = SummedShort<Bf16, 4, 8, 64>;
         int4_bf16_summed32_16: Summed 16 by 32 = SummedShort<Bf16, 4, 8, 32>;
         int4_bf16_native_16: Native 16 = Expanded<Native<Bf16, 4>>;
         int4_bf16_native_32: Native 32 = Expanded<Native<Bf16, 4>>;
+        int4_bf16_native_48: Native 48 = Expanded<Native<Bf16, 4>>;
         int4_bf16_native_64: Native 64 = Expanded<Native<Bf16, 4>>;
+        int4_bf16_native_80: Native 80 = Expanded<Native<Bf16, 4>>;
         int4_bf16_native_96: Native 96 = Expanded<Native<Bf16, 4>>;
+        int4_bf16_native_112: Native 112 = Expanded<Native<Bf16, 4>>;
         int4_bf16_native_128: Native 128 = Expanded<Native<Bf16, 4>>;
+        int4_bf16_native_144: Native 144 = Expanded<Native<Bf16, 4>>;
         int4_bf16_native_160: Native 160 = Expanded<Native<Bf16, 4>>;
+        int4_bf16_native_176: Native 176 = Expanded<Native<Bf16, 4>>;
         int4_bf16_native_192: Native 192 = Expanded<Native<Bf16, 4>>;
+        int4_bf16_native_208: Native 208 = Expanded<Native<Bf16, 4>>;
+        int4_bf16_native_224: Native 224 = Expanded<Native<Bf16, 4>>;
         int4_bf16_native_256: Native 256 = Expanded<Native<Bf16, 4>>;
         int4_bf16_split_32: Split 32 = Expanded<Split<4>>;
+        int4_bf16_split_48: Split 48 = Expanded<Split<4>>;
         int4_bf16_split_64: Split 64 = Expanded<Split<4>>;
+        int4_bf16_split_80: Split 80 = Expanded<Split<4>>;
         int4_bf16_split_96: Split 96 = Expanded<Split<4>>;
+        int4_bf16_split_112: Split 112 = Expanded<Split<4>>;
         int4_bf16_split_128: Split 128 = Expanded<Split<4>>;
+        int4_bf16_split_144: Split 144 = Expanded<Split<4>>;
         int4_bf16_split_160: Split 160 = Expanded<Split<4>>;
+        int4_bf16_split_176: Split 176 = Expanded<Split<4>>;
         int4_bf16_split_192: Split 192 = Expanded<Split<4>>;
+        int4_bf16_split_208: Split 208 = Expanded<Split<4>>;
+        int4_bf16_split_224: Split 224 = Expanded<Split<4>>;
         int4_bf16_split_256: Split 256 = Expanded<Split<4>>;
         int4_bf16_precise_16: Precise 16 = Expanded<Precise<Bf16, 4>>;
         int4_bf16_precise_64: Precise 64 = Expanded<Precise<Bf16, 4>>;
@@ -339,24 +365,42 @@ catalog! {
         ternary_256: Native 256 = Expanded<Ternary>;
     }
     "sm90-fp8" Hopper FP8 E4m3 {
+        fp8_fast_48: Fast 48 = Fast<Dense>;
         fp8_fast_64: Fast 64 = Fast<Dense>;
+        fp8_fast_80: Fast 80 = Fast<Dense>;
+        fp8_fast_96: Fast 96 = Fast<Dense>;
+        fp8_fast_112: Fast 112 = Fast<Dense>;
         fp8_fast_128: Fast 128 = Fast<Dense>;
+        fp8_fast_144: Fast 144 = Fast<Dense>;
         fp8_fast_160: Fast 160 = Fast<Dense>;
+        fp8_fast_176: Fast 176 = Fast<Dense>;
         fp8_fast_192: Fast 192 = Fast<Dense>;
+        fp8_fast_208: Fast 208 = Fast<Dense>;
+        fp8_fast_224: Fast 224 = Fast<Dense>;
         fp8_fast_256: Fast 256 = Fast<Dense>;
         fp8_promoted_8: Promoted 8 = Promoted<Dense, 4>;
         fp8_promoted_16: Promoted 16 = Promoted<Dense, 8>;
         fp8_promoted_32: Promoted 32 = Promoted<Dense, 16>;
+        fp8_promoted_48: Promoted 48 = Promoted<Dense, 24>;
         fp8_promoted_64: Promoted 64 = Promoted<Dense, 32>;
+        fp8_promoted_112: Promoted 112 = Promoted<Dense, 56>;
         fp8_promoted_128: Promoted 128 = Promoted<Dense, 64>;
         fp8_promoted_160: Promoted 160 = Promoted<Dense, 80>;
+        fp8_promoted_176: Promoted 176 = Promoted<Dense, 88>;
         fp8_promoted_192: Promoted 192 = Promoted<Dense, 96>;
         fp8_promoted_256: Promoted 256 = Promoted<Dense, 64>;
         fp8_block_8: BlockScaled 8 = BlockScaled<4>;
         fp8_block_16: BlockScaled 16 = BlockScaled<8>;
         fp8_block_32: BlockScaled 32 = BlockScaled<16>;
+        fp8_block_48: BlockScaled 48 = BlockScaled<24>;
+        fp8_block_64: BlockScaled 64 = BlockScaled<32>;
         fp8_block_128: BlockScaled 128 = BlockScaled<32>;
-        fp8_swapped_256: Swapped 256 = Swapped;
+        fp8_single_64: SingleSwapped 64 = Swapped<32, 32, 1>;
+        fp8_swapped_64: Swapped 64 = Swapped<64, 64, 1>;
+        fp8_swapped_128: Swapped 128 = Swapped<64, 64, 1>;
+        fp8_swapped_192: Swapped 192 = Swapped<64, 64, 1>;
+        fp8_swapped_256: Swapped 256 = Swapped<128, 64, 1>;
+        fp8_double_128: DoubleSwapped 128 = Swapped<128, 64, 2>;
     }
     "sm90-sparse" Hopper SPARSE_FP8 E4m3 {
         sparse_fast_64: Fast 64 = Fast<Sparse>;
@@ -970,6 +1014,7 @@ catalog! {
     "sm90-prologue" Sm90a prologue_e4m3: Prologue(Some(E4m3)) = prologue::<Sm90a>(PrologueParams, Some(E4m3));
     "sm90-prologue" Sm90a few_rows_int8: FewRows(Int8) = few_rows::prologue::<Sm90a>(PrologueParams, Int8);
     "sm90-prologue" Sm90a few_rows_e4m3: FewRows(E4m3) = few_rows::prologue::<Sm90a>(PrologueParams, E4m3);
+    "sm90-prologue" Sm90a gather_rows: StagedGather = staged_gather::prologue::<Sm90a>(PrologueParams);
     "sm90-prologue" Sm90a tensor_scale: TensorScale = rows::tensor_scale::<Sm90a>(PrologueParams);
     "sm80-prologue" Sm80 prologue_copy_sm80: Prologue(None) = prologue::<Sm80>(PrologueParams, None);
     "sm80-prologue" Sm80 prologue_int8_sm80: Prologue(Some(Int8)) = prologue::<Sm80>(PrologueParams, Some(Int8));
@@ -1011,6 +1056,7 @@ catalog! {
     "sm90-conformance" Sm90a probe_memory: Probe = threads::memory(ProbeParams);
     "sm90-conformance" Sm90a probe_counter: Probe = threads::counter(ProbeParams);
     "sm90-conformance" Sm90a probe_relay: Probe = threads::relay(ProbeParams);
+    "sm90-conformance" Sm90a probe_chain: Probe = threads::chain(ProbeParams);
     "sm90-conformance" Sm90a probe_matrices: Probe = threads::matrices(ProbeParams);
     "sm90-conformance" Sm90a probe_tile_loads: Probe = copies::tile_loads(ProbeParams);
     "sm90-conformance" Sm90a probe_tile_stores: Probe = copies::tile_stores(ProbeParams);

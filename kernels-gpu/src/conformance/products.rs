@@ -76,8 +76,12 @@ macro_rules! wgmma_probe {
                 48 => run::<48>(params, first, second),
                 56 => run::<56>(params, first, second),
                 64 => run::<64>(params, first, second),
+                72 => run::<72>(params, first, second),
                 80 => run::<80>(params, first, second),
+                88 => run::<88>(params, first, second),
                 96 => run::<96>(params, first, second),
+                104 => run::<104>(params, first, second),
+                112 => run::<112>(params, first, second),
                 _ => run::<128>(params, first, second),
             }
         }

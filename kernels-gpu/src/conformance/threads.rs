@@ -127,6 +127,25 @@ pub unsafe fn relay(params: &ProbeParams) {
     }
 }
 
+/// Each block of one warp waits for the flag of the one before, adds its inputs to that one's, and raises its own. A block's
+/// output is a flag, 8 unused bytes and 32 words.
+#[inline(always)]
+pub unsafe fn chain(params: &ProbeParams) {
+    const FLAG: u64 = 0x0123_4567_89ab_cdef;
+    rely_on_block_order();
+    let (own, offset) = (params.output + 144 * u64::from(block_index()), 16 + 4 * u64::from(thread_index()));
+    let mut word = load_global_u32(params.input + 4 * u64::from(32 * block_index() + thread_index()));
+    if block_index() != 0 {
+        wait_for_flag(own - 144, FLAG);
+        word = word.wrapping_add(load_global_u32(own - 144 + offset));
+    }
+    store_global_u32(own + offset, word);
+    sync_warp();
+    if thread_index() == 0 {
+        raise_flag(own, FLAG);
+    }
+}
+
 /// One warp loads four matrices from rows `5 lane % 32`, and stores their transposes to rows `3 lane % 32`.
 #[inline(always)]
 pub unsafe fn matrices(params: &ProbeParams) {

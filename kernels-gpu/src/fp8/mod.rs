@@ -3,11 +3,8 @@
 //! Their accumulator keeps fewer bits than f32. [`Fast`] leaves the whole sum in it; [`Promoted`] and
 //! [`BlockScaled`] move it to f32 after each step.
 
-mod swapped;
-
 use core::marker::PhantomData;
 
-pub use self::swapped::Swapped;
 use crate::arch;
 use crate::catalog::formats::FP8;
 use crate::layout::{Format, STEP_X_BYTES};
@@ -125,19 +122,30 @@ impl<const P: usize> InnerLoop for BlockScaled<P> {
     #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn multiply<const R: usize>(&mut self, sums: &mut [f32; R], burst: Burst, _: &RecordForm) {
         let rows = (burst.record + 8 * burst.seat.row_pair()).load_u32x2();
+        // A thread's scales for 16 tokens are neighbours, unless the tile has only 8.
+        let count = P.min(8);
+        let token_scales = |first: usize| {
+            let address = burst.token_scales + 8 * first as u32 + count as u32 * burst.seat.token();
+            if P == 4 {
+                let [first, second] = address.load_u32x2();
+                [first, second, 0, 0]
+            } else {
+                address.load_u32x4()
+            }
+        };
         unroll!(for part in R / P => {
-            Dense::multiply::<R, P>(&mut self.partial, burst, part, false);
-            // A thread's scales for 16 tokens are neighbours, unless the tile has only 8.
-            let count = P.min(8);
+            Dense::start(&mut self.partial, burst, (2 * P * part) as u32, false);
+            // The scales come while the products run.
+            // SAFETY: zero bits are a value of an array of `u32`.
+            let mut early: [[u32; 4]; 6] = core::mem::zeroed();
+            unroll!(for set in P / 8 => { early[set] = token_scales(P * part + count * set) });
+            if part + 1 == R / P {
+                burst.wait_ahead();
+            }
+            arch::wgmma_wait_f32(&mut self.partial);
             unroll!(for set in P / 8 => {
                 let first = P * part + count * set;
-                let address = burst.token_scales + 8 * first as u32 + count as u32 * burst.seat.token();
-                let tokens = if P == 4 {
-                    let [first, second] = address.load_u32x2();
-                    [first, second, 0, 0]
-                } else {
-                    address.load_u32x4()
-                };
+                let tokens = early[set];
                 unroll!(for i in 8 => {
                     if i < count {
                         let cell = Cell::of(i);

@@ -1,6 +1,6 @@
 //! The parameters of the Hopper products.
 
-use super::Problem;
+use super::{Problem, Scales};
 
 /// Which rows of x belong to which expert.
 #[derive(Clone, Copy, Debug, Default)]
@@ -16,6 +16,29 @@ pub struct Routing {
     pub capacity: u32,
 }
 
+/// A number that a kernel divides by. A true division would keep its workings in registers that the sums need.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct WholeDivisor {
+    /// The number.
+    pub value: u32,
+    reciprocal: u32,
+}
+
+impl WholeDivisor {
+    /// Zero stands for none, and nothing may be divided by it.
+    pub fn new(value: u32) -> Self {
+        WholeDivisor { value, reciprocal: u32::MAX.checked_div(value).unwrap_or(0) }
+    }
+
+    /// `dividend / self.value`, for a dividend under 2^31. The estimate is then at most one short.
+    #[inline(always)]
+    pub const fn quotient(self, dividend: u32) -> u32 {
+        let estimate = ((dividend as u64 * self.reciprocal as u64) >> 32) as u32;
+        estimate + (dividend - estimate * self.value >= self.value) as u32
+    }
+}
+
 /// How the work is divided.
 ///
 /// ```text
@@ -26,6 +49,14 @@ pub struct Routing {
 ///
 /// The warpgroups that share a row tile are its slots. With one slot, blocks take tile after tile; with
 /// more, the grid has a cluster for every tile.
+///
+/// A *balanced* schedule lays the steps of its last tiles end to end, and gives each cluster an equal *stint* of them.
+/// The cluster that has a tile's last step adds the others' sums to its own.
+///
+/// ```text
+/// tiles    | 0           | 1           | 2           |
+/// stints   | cluster 0        | cluster 1        | 2 |
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Split {
@@ -33,6 +64,8 @@ pub struct Split {
     pub row_tiles: u32,
     /// The base-2 logarithm of the warpgroups on each of them.
     pub k_shift: u32,
+    /// The multiplying warpgroups of a block. In a swapped product they divide its tokens.
+    pub warpgroups: u32,
     /// The blocks of a cluster that divide K, from 1 to 8.
     pub k_blocks: u32,
     /// The base-2 logarithm of the blocks, on different rows, that load a part of x each for the whole
@@ -45,8 +78,14 @@ pub struct Split {
     /// The clusters of the grid.
     pub clusters: u32,
     /// The clusters' tiles that are taken whole. Any after them would leave most SMs idle, so they are dealt
-    /// out a row tile at a time. Only wide tiles are cut, and no experts'.
+    /// out in stints, or else cut into single row tiles. Only wide tiles are cut, and experts' are always whole.
     pub whole_tiles: u32,
+    /// The pairs of steps in a stint, or 0 where the schedule is not balanced.
+    pub stint_pairs: WholeDivisor,
+    /// Those in a tile.
+    pub tile_pairs: WholeDivisor,
+    /// Those in all the stints together.
+    pub balanced_pairs: u32,
     /// The pairs of steps in the shortest slice of K.
     pub slice_pairs: u32,
     /// Tiles are visited in bands this many token tiles wide, so that x stays in L2.
@@ -65,12 +104,6 @@ pub struct Split {
 }
 
 impl Split {
-    /// The multiplying warpgroups of a block.
-    #[inline(always)]
-    pub const fn warpgroups(&self) -> u32 {
-        self.row_tiles << self.k_shift
-    }
-
     /// The warpgroups, across the cluster, that share a row tile.
     #[inline(always)]
     pub const fn slots(&self) -> u32 {
@@ -96,20 +129,21 @@ pub struct SharedLayout {
     pub records: u32,
     /// The most bytes of records that one row tile has in a stage.
     pub record_room: u32,
-    /// A ring of steps' token scales, for block scaling, each of [`super::scale_pitch`] bytes.
+    /// A ring of steps' token scales, for block scaling, each of [`super::scale_pitch`] bytes. A swapped product keeps
+    /// each token's [`super::SCALE_STEPS`] together.
     pub token_scales: u32,
     /// One less than the steps in that ring, which are a power of two.
     pub scale_mask: u32,
+    /// 1 where TMA can bring those scales.
+    pub has_scale_map: u32,
     /// The block's slice of x, if the kernel quantises it, at a multiple of 1024.
     pub resident: u32,
     /// Each warpgroup's buffers for TMA stores, at a multiple of 1024. Where K is divided, they are its inbox.
     pub staging: u32,
     /// The bytes from one warpgroup's buffers to the next one's.
     pub staging_pitch: u32,
-    /// The buffers of each warpgroup, each for a chunk: 2 or 4, or 0 in a narrow tile.
+    /// The buffers of each warpgroup, each for a chunk: 2 or 4, or 0 in a narrow or a swapped tile.
     pub staging_buffers: u32,
-    /// [`super::SWAP_BYTES`], in the swapped product. It may be the staging buffers, but not the inbox.
-    pub swap: u32,
     /// 1 where y is aligned for TMA.
     pub has_y_map: u32,
     /// The partial sums that other slots send.
@@ -124,6 +158,32 @@ pub struct SharedLayout {
     pub barriers: u32,
 }
 
+/// Where the blocks of a balanced schedule leave their sums for one another. It may hold anything beforehand.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Handover {
+    /// For each block, the 32-bit sums of each of its multiplying threads.
+    pub sums: u64,
+    /// For each block, 8 bytes for each of [`super::MOST_MULTIPLYING_WARPS`].
+    pub flags: u64,
+    /// What a flag holds from when its sums are there until they are taken. It is random, so that nothing else left it.
+    pub raised: u64,
+}
+
+/// What only the swapped products' epilogue is told.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct SwappedOutput {
+    /// Where y's block scales go, if it has any. y is then e4m3 and aligned, and the product is gated and double.
+    pub y_scales: Scales,
+    /// 1 where every channel's scale is one and its bias zero.
+    pub has_unit_channels: u32,
+    /// 1 where y's rows start and end at multiples of 16 bytes.
+    pub y_is_aligned: u32,
+    /// The same of c.
+    pub c_is_aligned: u32,
+}
+
 /// What the Hopper product is told, apart from its tensor maps.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
@@ -136,6 +196,10 @@ pub struct GemmParams {
     pub split: Split,
     /// Where they keep it.
     pub shared: SharedLayout,
+    /// Where they hand it over.
+    pub handover: Handover,
+    /// The rest of a swapped product's epilogue.
+    pub swapped: SwappedOutput,
 }
 
 /// The parameters of the Hopper products.
@@ -147,6 +211,8 @@ pub struct HopperParams {
     pub x_maps: [[u64; 16]; 2],
     /// y, in boxes of one row tile's channels by one chunk, if it is aligned.
     pub y_map: [u64; 16],
+    /// A swapped product's scales of x, in boxes of [`super::SCALE_STEPS`] by one token tile, if it has such a map.
+    pub scale_map: [u64; 16],
     /// The rest.
     pub gemm: GemmParams,
 }

@@ -17,6 +17,9 @@ pub const FEW_ROWS_COLUMNS: u32 = 8 * QUANTIZE_COLUMNS;
 /// The threads of a block that only copies. Gathering is bound by each SM's L1, so it is spread over more SMs.
 pub const COPY_THREADS: u32 = 128;
 
+/// The threads of a block that gathers through shared memory.
+pub const STAGED_THREADS: u32 = 256;
+
 /// The dynamic shared memory of a block.
 pub const PROLOGUE_SHARED_BYTES: u32 = QUANTIZE_THREADS / 32 * 4;
 

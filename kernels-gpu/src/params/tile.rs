@@ -1,6 +1,6 @@
 //! What follows from the width of a Hopper product's token tile.
 
-use crate::layout::{Format, Quantizer};
+use crate::layout::{Format, Order, Quantizer};
 use crate::method::Method;
 
 /// Sums are exchanged, and outputs stored, in chunks of this many tokens.
@@ -12,11 +12,14 @@ pub const RESIDENT_TOKENS: u32 = 8;
 /// The shared memory in which a block finds each token's scale when it quantises x itself.
 pub const RESIDENT_SCRATCH_BYTES: u32 = 128;
 
-/// The staging memory through which the swapped block-scaled product transposes its sums.
-pub const SWAP_BYTES: u32 = 64 * 64 * 4;
+/// The most multiplying warps of a block, each of which has a flag for the sums that it hands over.
+pub const MOST_MULTIPLYING_WARPS: u32 = 16;
+
+/// The most clusters that hand their sums for one tile to another. Each lane waits for one.
+pub const MOST_GIVERS: u32 = 32;
 
 /// Block scales are copied for this many steps at once. Where a token's scales are neighbours in memory,
-/// they then take one pass through L1 between them.
+/// they then take one pass through L1 between them, or one row of TMA's box.
 pub const SCALE_STEPS: u32 = 4;
 
 /// The three ways in which a warpgroup goes from tile to tile.
@@ -54,7 +57,14 @@ impl TileClass {
     }
 }
 
-/// Whether a cluster's blocks can each load a part of x for all of them. A part is at least a swizzle's 8 rows.
+/// Whether a kernel can end a tile that another block began. The narrowest are kept short instead, and the widest have no
+/// registers for it beside a second set of sums and their tokens' scales.
+#[inline(always)]
+pub const fn can_balance(method: Method, tokens: u32) -> bool {
+    tokens > RESIDENT_TOKENS && (tokens < 256 || method.has_spare_registers() || method.has_block_scales())
+}
+
+/// Whether a cluster's blocks can each load a part of x for all of them. A part is a multiple of a swizzle's 8 rows.
 #[inline(always)]
 pub const fn can_share_x(tokens: u32) -> bool {
     tokens >= CHUNK_TOKENS
@@ -75,6 +85,15 @@ pub const fn resident_quantizer(format: Format, method: Method, tokens: u32) -> 
 #[inline(always)]
 pub const fn burst_steps(format: Format, tokens: u32) -> u32 {
     1 + (format.expands_step_pairs() && tokens <= 128) as u32
+}
+
+/// Whether a wide tile's outputs wait in registers while the next one begins. They take half as many as the sums.
+#[inline(always)]
+pub const fn defers_stores(format: Format, method: Method, tokens: u32) -> bool {
+    let loop_registers = if matches!(format.coding.order, Order::Fragments) { 36 } else { 24 };
+    TileClass::of(tokens).is_wide()
+        && method.has_spare_registers()
+        && 3 * tokens / 4 + loop_registers <= Budget::of(method, tokens).multiplier_registers
 }
 
 /// The warps, besides x's, that copy block scales. From 128 tokens there are too many for x's warp to keep up.
@@ -114,12 +133,17 @@ impl Budget {
     #[inline(always)]
     pub const fn of(method: Method, tokens: u32) -> Budget {
         let (warpgroups, loader_threads, loader_registers, multiplier_registers) = match tokens {
+            _ if matches!(method, Method::SingleSwapped) => (4, 64, 96, 96),
+            // With fewer warpgroups, the few registers at launch let two blocks share an SM.
+            0..=192 if matches!(method, Method::Swapped) => (3, 128, 32, 160),
+            _ if method.swapped_row_tiles().is_some() => (2, 128, 40, 232),
             0..=32 => (4, 64, 96, 96),
-            33..=64 => (4, 128, 56, 104),
-            65..=128 => (3, 128, 56, 152),
-            256 if method.has_block_scales() => (2, 128, 24, 240),
-            // A third would leave 128 registers at launch, where ptxas wants 154 for a product of 256 tokens.
-            _ => (2, 128, 40, 232),
+            33..=64 => (4, 128, 32, 112),
+            65..=128 => (3, 128, 32, 160),
+            129..=176 if method.has_spare_registers() => (3, 128, 32, 160),
+            129..=192 => (2, 128, 40, 232),
+            // A third would leave 160 registers for up to 128 sums and all else.
+            _ => (2, 128, 24, 240),
         };
         Budget { warpgroups, loader_threads, loader_registers, multiplier_registers }
     }

@@ -8,6 +8,7 @@ pub mod normed_rows;
 pub mod quantize;
 pub mod read;
 pub mod rows;
+pub mod staged_gather;
 
 use crate::arch;
 use crate::target::Card;

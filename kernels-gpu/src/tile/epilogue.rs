@@ -15,7 +15,7 @@ use crate::params::{Activation, Number, Output, Problem, CHUNK_TOKENS};
 pub type Pairs = [[u32; 2]; 32];
 
 /// In a gated layer, the one of a thread's two rows that is the gate.
-const GATE: usize = 1;
+pub const GATE: usize = 1;
 
 /// Which rows of y a tile is.
 #[derive(Clone, Copy)]
@@ -24,6 +24,15 @@ pub struct Place {
     pub token: u32,
     /// How many exist from there, at least one.
     pub tokens: u32,
+}
+
+/// Where the tokens' scales came from. In all but the narrowest kernels it is a constant.
+#[derive(Clone, Copy)]
+enum TokenScales {
+    None,
+    /// The output's, if it has any. With no pitch, the first serves all the tokens.
+    Loaded,
+    Found,
 }
 
 /// The epilogue of `R` sums.
@@ -42,8 +51,7 @@ pub struct Epilogue<'a, const R: usize> {
     chunks: u32,
     /// For each chunk, the scale of the token whose number there is this lane's.
     token_scales: [f32; 8],
-    /// Whether tokens differ in scale. If not, the first of `token_scales` serves them all.
-    scales_differ: bool,
+    source: TokenScales,
     /// The elements of c, if they were read ahead. A tile of up to 16 tokens has eight.
     early_c: Option<[u32; 8]>,
 }
@@ -96,7 +104,7 @@ impl<'a, const R: usize> Epilogue<'a, R> {
             offsets: None,
             chunks: u32::MAX,
             token_scales,
-            scales_differ: false,
+            source: TokenScales::None,
             early_c: None,
         }
     }
@@ -114,12 +122,12 @@ impl<'a, const R: usize> Epilogue<'a, R> {
     /// Reads the token scales, if there are any. The previous kernel may have written them.
     #[inline(always)]
     pub unsafe fn load_token_scales(&mut self, lane: u32) {
+        self.source = TokenScales::Loaded;
         if self.output.token_scales.address != 0 {
             unroll!(for chunk in R / 16 => {
                 let token = self.place.token + (chunk as u32 * CHUNK_TOKENS + lane).min(self.place.tokens - 1);
                 self.token_scales[chunk] = f32::from_bits(arch::load_global_u32(self.output.token_scales.at(token, 0)));
             });
-            self.scales_differ = self.output.token_scales.token_pitch != 0;
         }
     }
 
@@ -127,7 +135,7 @@ impl<'a, const R: usize> Epilogue<'a, R> {
     #[inline(always)]
     pub fn set_token_scale(&mut self, scale: f32) {
         self.token_scales[0] = scale;
-        self.scales_differ = true;
+        self.source = TokenScales::Found;
     }
 
     #[inline(always)]
@@ -172,23 +180,18 @@ impl<'a, const R: usize> Epilogue<'a, R> {
     unsafe fn finish_values(&self, mut values: [f32; R], seat: Seat) -> Pairs {
         let output = self.output;
         let mut alpha = output.alpha;
-        if self.scales_differ {
+        let scales_differ = match self.source {
+            TokenScales::None => false,
+            TokenScales::Loaded => output.token_scales.token_pitch != 0,
+            TokenScales::Found => true,
+        };
+        if scales_differ {
             self.scale_tokens(&mut values, seat);
         } else {
             alpha *= self.token_factor(0);
         }
-        // `out_scale` joins the factors of the first row if no function comes between, and else the function's.
-        let activated = output.activation != Activation::Identity;
-        let (mut linear, curved) = match (output.gated != 0, activated) {
-            (true, _) => ([output.out_scale, 1.0], 1.0),
-            (false, true) => ([1.0, 1.0], output.out_scale),
-            (false, false) => ([output.out_scale; 2], 1.0),
-        };
-        // SwiGLU's gate is `h + h tanh(h)`, where h is half of it. The halving joins the factors too.
-        let is_swiglu = output.gated != 0 && output.activation == Activation::Silu;
-        if is_swiglu {
-            linear[1] = 0.5;
-        }
+        let factors = Factors::of::<R>(output);
+        let linear = factors.linear;
         each_cell!(for cell in R => {
             let [scale, bias] = self.rows[cell.row];
             let factor = linear[cell.row];
@@ -200,20 +203,13 @@ impl<'a, const R: usize> Epilogue<'a, R> {
         }
         // SAFETY: zero bits are a value of an array of `u32`.
         let mut pairs: Pairs = core::mem::zeroed();
-        if is_swiglu {
-            each_cell!(for gate in R, row GATE => {
-                let half = values[gate.index()];
-                values[gate.index()] = arch::fma(half, arch::tanh_approx(half), half);
-            });
-        } else if activated {
-            activate::<R, GATE>(output.activation, curved, &mut values);
-        }
+        factors.activate_gates(output, &mut values);
         if output.gated != 0 {
             each_cell!(for up in R, row 0 => { values[up.index()] *= values[Cell { row: GATE, ..up }.index()] });
             self.pack::<1>(&values, &mut pairs, seat);
         } else {
-            if activated {
-                activate::<R, 0>(output.activation, curved, &mut values);
+            if output.activation != Activation::Identity {
+                activate::<R, 0>(output.activation, factors.curved, &mut values);
             }
             self.pack::<2>(&values, &mut pairs, seat);
         }
@@ -252,22 +248,32 @@ impl<'a, const R: usize> Epilogue<'a, R> {
 
     #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn add_c(&self, values: &mut [f32; R], beta: f32, seat: Seat) {
+        let c = &self.output.c;
+        let channel = self.channel(seat);
+        let corner = c.at(self.place.token, channel.min(c.columns - 1));
         // A branch for each chunk also keeps the compilers from holding every address and element at once.
         unroll!(for chunk in R / 16 => {
             if chunk as u32 * CHUNK_TOKENS >= arch::pin(self.place.tokens) {
                 return;
             }
-            unroll!(for column in 8 => {
-                unroll!(for row in 2 => {
-                    let cell = Cell { eight: 4 * chunk + column / 2, row, token: column % 2 };
-                    if let Some(value) = values.get_mut(cell.index()) {
-                        let element = match &self.early_c {
-                            Some(elements) => elements[cell.index() % 8],
-                            None => self.c_element(cell, seat),
-                        };
-                        *value = arch::fma(unpack(self.output.c.number, element)[0], beta, *value);
+            let mut elements: [u32; 16] = zeros();
+            let cell_of = |i: usize| Cell::of(16 * chunk + i);
+            unroll!(for i in 16 => {
+                let cell = cell_of(i);
+                let token = (cell.token_offset() + seat.token()).min(self.place.tokens - 1);
+                match &self.early_c {
+                    Some(early) => elements[i] = early[i % 8],
+                    // A token's two rows share the registers of one address.
+                    None if cell.index() < R && (cell.row == 0 || channel + 8 < c.columns) => {
+                        elements[i] = arch::load_global_u16(corner + token as u64 * c.pitch + 16 * cell.row as u64);
                     }
-                });
+                    None => {}
+                }
+            });
+            unroll!(for i in 16 => {
+                if let Some(value) = values.get_mut(cell_of(i).index()) {
+                    *value = arch::fma(unpack(c.number, elements[i])[0], beta, *value);
+                }
             });
         });
     }
@@ -314,6 +320,49 @@ impl<'a, const R: usize> Epilogue<'a, R> {
             });
         });
         rejoin();
+    }
+}
+
+/// Where `out_scale` goes: among the factors of the first row if no function comes between, and else the function's.
+#[derive(Clone, Copy)]
+pub struct Factors {
+    /// Of each of the thread's two rows, before the activation.
+    pub linear: [f32; 2],
+    /// Of the activation.
+    pub curved: f32,
+    /// SwiGLU's gate is `h + h tanh(h)`, where h is half of it. The halving joins the factors too.
+    is_swiglu: bool,
+}
+
+impl Factors {
+    #[inline(always)]
+    pub fn of<const R: usize>(output: &Output) -> Self {
+        // Left free, they are worked out before the first tile, and take registers from the inner loop. A few sums leave enough.
+        let out_scale =
+            if R < 16 { output.out_scale } else { f32::from_bits(arch::pin(output.out_scale.to_bits())) };
+        let (mut linear, curved) = match (output.gated != 0, output.activation != Activation::Identity) {
+            (true, _) => ([out_scale, 1.0], 1.0),
+            (false, true) => ([1.0, 1.0], out_scale),
+            (false, false) => ([out_scale; 2], 1.0),
+        };
+        let is_swiglu = output.gated != 0 && output.activation == Activation::Silu;
+        if is_swiglu {
+            linear[1] = 0.5;
+        }
+        Factors { linear, curved, is_swiglu }
+    }
+
+    /// Applies any activation to the second row, which in a gated layer is the gate.
+    #[inline(always)]
+    pub fn activate_gates<const R: usize>(self, output: &Output, values: &mut [f32; R]) {
+        if self.is_swiglu {
+            each_cell!(for gate in R, row GATE => {
+                let half = values[gate.index()];
+                values[gate.index()] = arch::fma(half, arch::tanh_approx(half), half);
+            });
+        } else if output.activation != Activation::Identity {
+            activate::<R, GATE>(output.activation, self.curved, values);
+        }
     }
 }
 

@@ -2,13 +2,13 @@
 
 use super::backlog::Backlog;
 use super::fragment::Seat;
-use super::inner_loop::InnerLoop;
+use super::inner_loop::{InnerLoop, Kind};
 use super::ring::Ring;
-use super::schedule::Schedule;
+use super::schedule::{self, Schedule};
 use super::warpgroup::Warpgroup;
 use super::{load, resident, store, take_turn, zeros};
 use crate::arch;
-use crate::params::{burst_steps, scale_warps, Budget, GemmParams, HopperParams};
+use crate::params::{burst_steps, defers_stores, Budget, GemmParams, HopperParams};
 
 /// The stages of a wide tile that the first warpgroup multiplies before it looks ahead, which are enough to
 /// store a backlog. Each other warpgroup takes a few more, so that they do not all pause together.
@@ -18,33 +18,52 @@ const LEAD_STAGGER: u32 = 3;
 /// A block's whole work. Each thread has `R` sums. `KEPT` and `CLAIMED` are the budget's registers.
 #[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn gemm<L: InnerLoop, const R: usize, const KEPT: u32, const CLAIMED: u32>(all: &HopperParams) {
+    take_roles::<_, KEPT, CLAIMED>(
+        all,
+        Kind::of::<L, R>(),
+        resident::is_used::<L, R>(&all.gemm),
+        #[inline(always)]
+        |params, index, seat| multiply::<L, R>(params, &all.y_map, index, seat),
+    );
+}
+
+/// Runs the loaders, and in each multiplying thread `multiply`, with its warpgroup's number.
+#[cfg_attr(target_os = "cuda", inline(always))]
+pub unsafe fn take_roles<F: FnOnce(&GemmParams, u32, Seat), const KEPT: u32, const CLAIMED: u32>(
+    all: &HopperParams,
+    kind: Kind,
+    resident: bool,
+    multiply: F,
+) {
     // A copy tells the compiler that no instruction changes these. Otherwise it loads them again in each arm
     // of a branch, and ptxas no longer sees that they are the same in every lane.
     let params = &{ all.gemm };
+    if schedule::is_balanced(params, kind) {
+        arch::rely_on_block_order();
+    }
     // The shuffle tells ptxas that the roles divide by whole warps.
     let warp = arch::shuffle(arch::thread_index() / 32, 0);
     let lane = arch::thread_index() % 32;
-    let budget = Budget::of(L::METHOD, 2 * R as u32);
-    let multipliers = 4 * params.split.warpgroups();
-    let resident = resident::is_used::<L, R>(params);
+    let budget = Budget::of(kind.method, kind.tokens);
+    let multipliers = 4 * params.split.warpgroups;
     if warp >= multipliers {
         if budget.moves_registers() {
             arch::release_registers::<KEPT>();
         }
         if warp == multipliers {
-            load::weights::<L, R>(params);
-        } else if warp <= multipliers + 1 + scale_warps(L::METHOD, 2 * R as u32) && !resident {
-            load::activations::<L, R>(params, &all.x_maps, warp - multipliers - 1, lane);
+            load::weights(kind, params);
+        } else if warp <= multipliers + 1 + load::copying_warps(kind, params) && !resident {
+            load::activations(kind, params, all, warp - multipliers - 1, lane);
         } else {
             Ring::wait_for_set_up(params, budget);
         }
     } else {
-        Ring::set_up(params, warp, load::arrivals::<L, R>(resident));
+        Ring::set_up(params, warp, load::arrivals(kind, params, resident));
         Ring::wait_for_set_up(params, budget);
         if budget.moves_registers() {
             arch::claim_registers::<CLAIMED>();
         }
-        multiply::<L, R>(params, &all.y_map, warp / 4, Seat { warp: warp % 4, lane });
+        multiply(params, warp / 4, Seat { warp: warp % 4, lane });
     }
     if params.split.share_shift != 0 {
         // The other blocks may still arrive on this block's barriers.
@@ -60,7 +79,7 @@ unsafe fn multiply<L: InnerLoop, const R: usize>(
     index: u32,
     seat: Seat,
 ) {
-    let schedule = Schedule::new(params, 2 * R as u32);
+    let schedule = Schedule::new(params, Kind::of::<L, R>());
     let resident_scale = resident::quantize::<L, R>(params, 4 * index + seat.warp, seat.lane);
     let us = Warpgroup::<L, R>::new(params, y_map, index, seat);
     if Warpgroup::<L, R>::IS_NARROW {
@@ -87,7 +106,7 @@ unsafe fn narrow_tiles<L: InnerLoop, const R: usize>(
 ) {
     while let Some(tile) = schedule.next_tile() {
         if !us.has_rows(&tile) {
-            us.sit_out(&mut ring);
+            us.sit_out(&mut ring, &tile);
             continue;
         }
         let mut epilogue = us.epilogue(&tile);
@@ -96,12 +115,11 @@ unsafe fn narrow_tiles<L: InnerLoop, const R: usize>(
             epilogue.set_token_scale(resident_scale);
         }
         let mut sums = zeros();
-        us.multiply(&mut ring, &mut sums, 0..us.steps, || {});
+        us.multiply(&mut ring, &mut sums, 0..tile.part.steps, || {});
         let (owned, seat) = us.complete(&mut sums, &tile);
-        if owned == 0 {
-            return;
+        if owned != 0 {
+            store::directly(&epilogue, &epilogue.finish(&sums, seat), seat);
         }
-        store::directly(&epilogue, &epilogue.finish(&sums, seat), seat);
         if us.has_one_tile() {
             return;
         }
@@ -117,19 +135,18 @@ unsafe fn medium_tiles<L: InnerLoop, const R: usize>(
 ) {
     while let Some(tile) = schedule.next_tile() {
         if !us.has_rows(&tile) {
-            us.sit_out(&mut ring);
+            us.sit_out(&mut ring, &tile);
             continue;
         }
         let mut epilogue = us.epilogue(&tile);
         us.take_turn(&mut epilogue);
         let mut sums = zeros();
-        us.multiply(&mut ring, &mut sums, 0..us.steps, || {});
+        us.multiply(&mut ring, &mut sums, 0..tile.part.steps, || {});
         let (owned, seat) = us.complete(&mut sums, &tile);
-        if owned == 0 {
-            return;
+        if owned != 0 {
+            let due = epilogue.own(owned);
+            Backlog::new(&epilogue, epilogue.finish(&sums, seat), due).store_all_but(0, us.staging());
         }
-        let due = epilogue.own(owned);
-        Backlog::new(&epilogue, epilogue.finish(&sums, seat), due).store_all_but(0, us.staging());
         if us.has_one_tile() {
             return;
         }
@@ -148,14 +165,15 @@ unsafe fn wide_tiles<L: InnerLoop, const R: usize>(
     mut ring: Ring,
     mut schedule: Schedule,
 ) {
-    let defers_stores = L::METHOD.has_spare_registers();
-    let mut ahead = schedule.next_tile();
+    let defers_stores = defers_stores(L::FORMAT, L::METHOD, 2 * R as u32);
+    let mut ahead = schedule.next_or_none();
     let mut backlog = Backlog::<R>::empty();
     let mut lead_stages = 0;
-    while let Some(tile) = ahead {
+    while ahead.part.steps != 0 {
+        let tile = ahead;
         if !us.has_rows(&tile) {
-            us.sit_out(&mut ring);
-            ahead = schedule.next_tile();
+            us.sit_out(&mut ring, &tile);
+            ahead = schedule.next_or_none();
             continue;
         }
         let mut sums = zeros();
@@ -174,19 +192,20 @@ unsafe fn wide_tiles<L: InnerLoop, const R: usize>(
             );
         }
         let mut epilogue = us.epilogue(&tile);
-        ahead = schedule.next_tile();
+        ahead = schedule.next_or_none();
         us.take_turn(&mut epilogue);
-        us.multiply(&mut ring, &mut sums, lead_steps..us.steps, || {});
+        us.multiply(&mut ring, &mut sums, lead_steps..tile.part.steps, || {});
 
-        let stages = us.steps / burst_steps(L::FORMAT, 2 * R as u32);
-        lead_stages = (LEAD_STAGES + LEAD_STAGGER * us.index).min(stages - 1);
         let (owned, seat) = us.complete(&mut sums, &tile);
+        let stages =
+            if us.has_rows(&ahead) { ahead.part.steps / burst_steps(L::FORMAT, 2 * R as u32) } else { 1 };
+        lead_stages = (LEAD_STAGES + LEAD_STAGGER * us.index).min(stages - 1);
         if owned == 0 {
-            return;
+            backlog = Backlog::empty();
+            continue;
         }
         let due = epilogue.own(owned);
         backlog = Backlog::new(&epilogue, epilogue.finish(&sums, seat), due);
-        let goes_on = matches!(ahead, Some(next) if us.has_rows(&next));
-        backlog.store_all_but(if defers_stores && goes_on { lead_stages } else { 0 }, us.staging());
+        backlog.store_all_but(if defers_stores { lead_stages } else { 0 }, us.staging());
     }
 }

@@ -19,8 +19,6 @@ pub struct Burst {
     pub record: Shared,
     /// The first step's token scales, for block scaling.
     pub token_scales: Shared,
-    /// Which of the block's row tiles the warpgroup has.
-    pub member: u32,
     /// The calling thread's place.
     pub seat: Seat,
     /// What a loop that [`InnerLoop::WAITS_AHEAD`] must wait for, if anything.
@@ -58,19 +56,25 @@ pub trait InnerLoop {
         record: &RecordForm,
     );
 
-    /// Brings the sums into wgmma's layout with weights as A, through `buffer`. All multiplying warps call it.
-    #[inline(always)]
-    unsafe fn rearrange<const R: usize>(
-        _sums: &mut [Self::Sum; R],
-        _buffer: Shared,
-        _member: u32,
-        _seat: Seat,
-    ) {
-    }
-
     /// The true value of a finished sum of one of the thread's two rows.
     #[inline(always)]
     fn settle(sum: Self::Sum, _row: usize) -> Self::Sum {
         sum
+    }
+}
+
+/// What the loaders and the schedule know of their kernel. It is always a constant.
+#[derive(Clone, Copy)]
+pub struct Kind {
+    pub format: Format,
+    pub method: Method,
+    /// The tokens of its tile.
+    pub tokens: u32,
+}
+
+impl Kind {
+    #[inline(always)]
+    pub fn of<L: InnerLoop, const R: usize>() -> Self {
+        Kind { format: L::FORMAT, method: L::METHOD, tokens: 2 * R as u32 }
     }
 }

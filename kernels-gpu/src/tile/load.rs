@@ -2,44 +2,44 @@
 
 use core::ops::Range;
 
-use super::inner_loop::InnerLoop;
+use super::inner_loop::Kind;
 use super::ring::Ring;
+use super::scale_ring::{ScaleRing, TOKEN_BYTES};
 use super::schedule::{self, Schedule, Tile};
 use super::shared::XTile;
 use super::{rejoin, rolled, token_scale_place, unroll};
 use crate::arch;
 use crate::layout::STEP_X_BYTES;
-use crate::params::{can_share_x, scale_warps, Budget, GemmParams, SCALE_BLOCK, SCALE_STEPS};
+use crate::params::{can_share_x, scale_warps, Budget, GemmParams, HopperParams, SCALE_BLOCK, SCALE_STEPS};
 
 /// Fills the ring with codes and records.
 #[cfg_attr(target_os = "cuda", inline(always))]
-pub unsafe fn weights<L: InnerLoop, const R: usize>(params: &GemmParams) {
+pub unsafe fn weights(kind: Kind, params: &GemmParams) {
+    let Kind { format, method, tokens } = kind;
     let GemmParams { problem, split, shared, .. } = params;
-    let tokens = 2 * R as u32;
     let packed = &problem.packed;
     let record = &packed.record;
-    let has_records = L::METHOD.reads_records(L::FORMAT);
-    let step_bytes = L::FORMAT.step_bytes();
+    let has_records = method.reads_records(format);
+    let step_bytes = format.step_bytes();
     let tile_bytes = packed.steps * step_bytes;
     let tile_record_bytes = packed.groups * record.bytes;
     let group_of = |column: u32| column >> record.group_shift;
-    let slice = schedule::slice(params);
     let streaming = split.streaming != 0;
     let mut ring = Ring::new(params);
-    let mut schedule = Schedule::new(params, tokens);
+    let mut schedule = Schedule::new(params, kind);
     let mut next = schedule.next_tile();
-    Ring::wait_for_set_up(params, Budget::of(L::METHOD, tokens));
+    Ring::wait_for_set_up(params, Budget::of(method, tokens));
     while let Some(tile) = next {
         let row_tiles = tile.row_tiles;
         let first_tile = (tile.expert * packed.row_tiles + tile.row_tile) as u64;
         let codes = packed.codes + first_tile * tile_bytes as u64;
         let records = packed.records + first_tile * tile_record_bytes as u64;
-        let mut step = slice.start;
-        while step < slice.end {
+        let mut step = tile.part.first_step;
+        while step < tile.part.end_step() {
             arch::keep_rolled();
-            let steps = split.stage_steps.min(slice.end - step);
-            let group = group_of(step * L::FORMAT.step_k());
-            let groups = group_of((step + steps) * L::FORMAT.step_k() - 1) + 1 - group;
+            let steps = split.stage_steps.min(tile.part.end_step() - step);
+            let group = group_of(step * format.step_k());
+            let groups = group_of((step + steps) * format.step_k() - 1) + 1 - group;
             let code_bytes = steps * step_bytes;
             let record_bytes = if has_records { groups * record.bytes } else { 0 };
 
@@ -68,61 +68,91 @@ pub unsafe fn weights<L: InnerLoop, const R: usize>(params: &GemmParams) {
     }
 }
 
+/// Whether TMA brings x's block scales.
+#[inline(always)]
+fn maps_scales(kind: Kind, params: &GemmParams) -> bool {
+    kind.method.swapped_row_tiles().is_some() && params.shared.has_scale_map != 0
+}
+
+/// The warps, besides x's, that copy block scales.
+#[inline(always)]
+pub fn copying_warps(kind: Kind, params: &GemmParams) -> u32 {
+    if maps_scales(kind, params) {
+        0
+    } else {
+        scale_warps(kind.method, kind.tokens)
+    }
+}
+
 /// The arrivals that fill a stage: the weights' warp's, x's, and each lane's that copies block scales.
 #[inline(always)]
-pub fn arrivals<L: InnerLoop, const R: usize>(x_is_resident: bool) -> u32 {
-    let scale_warps =
-        if L::METHOD.has_block_scales() { scale_warps(L::METHOD, 2 * R as u32).max(1) } else { 0 };
-    1 + if x_is_resident { 0 } else { 1 + 32 * scale_warps }
+pub fn arrivals(kind: Kind, params: &GemmParams, x_is_resident: bool) -> u32 {
+    let copies = kind.method.has_block_scales() && !maps_scales(kind, params);
+    let warps = if copies { scale_warps(kind.method, kind.tokens).max(1) } else { 0 };
+    1 + if x_is_resident { 0 } else { 1 + 32 * warps }
 }
 
 /// Fills the ring with x, and with its block scales. `role` is 0 in x's warp, and counts the scale warps.
 #[cfg_attr(target_os = "cuda", inline(always))]
-pub unsafe fn activations<L: InnerLoop, const R: usize>(
-    params: &GemmParams,
-    maps: &[[u64; 16]; 2],
-    role: u32,
-    lane: u32,
-) {
+pub unsafe fn activations(kind: Kind, params: &GemmParams, all: &HopperParams, role: u32, lane: u32) {
+    let Kind { format, method, tokens } = kind;
     let split = &params.split;
-    let tokens = 2 * R as u32;
-    let is_alone = scale_warps(L::METHOD, tokens) == 0;
+    let is_swapped = method.swapped_row_tiles().is_some();
+    let is_alone = scale_warps(method, tokens) == 0;
     let loads_x = is_alone || role == 0;
-    let loads_scales = L::METHOD.has_block_scales() && (is_alone || role != 0);
+    let maps_scales = maps_scales(kind, params);
+    let loads_scales = method.has_block_scales() && !maps_scales && (is_alone || role != 0);
+    let mut scales = ScaleRing::new();
     let ranks = (1 << split.cluster()) - 1;
-    let slice = schedule::slice(params);
     let mut ring = Ring::new(params);
-    let mut schedule = Schedule::new(params, tokens);
+    let mut schedule = Schedule::new(params, kind);
     let mut next = schedule.next_tile();
-    Ring::wait_for_set_up(params, Budget::of(L::METHOD, tokens));
+    Ring::wait_for_set_up(params, Budget::of(method, tokens));
     while let Some(tile) = next {
         let is_tail = tile.tokens < tokens && split.tail_rows != 0;
-        let map = &maps[is_tail as usize];
+        let map = &all.x_maps[is_tail as usize];
         let rows = if is_tail { split.tail_rows } else { tokens >> split.share_shift };
         let part = schedule::sharing_rank(params) * rows;
         let loaded_bytes = (rows * STEP_X_BYTES) << split.share_shift;
         if arch::elect_one() {
             arch::prefetch_map(map);
+            if maps_scales {
+                arch::prefetch_map(&all.scale_map);
+            }
         }
+        scales.begin(&tile);
         arch::wait_for_previous_kernel();
-        let mut step = slice.start;
-        while step < slice.end {
+        let mut step = tile.part.first_step;
+        while step < tile.part.end_step() {
             arch::keep_rolled();
-            let steps = split.stage_steps.min(slice.end - step);
+            let steps = split.stage_steps.min(tile.part.end_step() - step);
             // The scales have a ring of their own, so they need not wait for the stage.
-            if loads_scales && (step - slice.start) % SCALE_STEPS == 0 {
-                block_scales::<L, R>(params, &ring, &tile, step..slice.end, role, lane);
+            if loads_scales && !is_swapped && (step - tile.part.first_step) % SCALE_STEPS == 0 {
+                block_scales(kind, params, &ring, &tile, step..tile.part.end_step(), role, lane);
             }
             ring.wait_until_empty();
+            let starts_run = is_swapped && (step == tile.part.first_step || step % SCALE_STEPS == 0);
             if loads_x && arch::elect_one() {
-                ring.full().arrive_expecting(steps * loaded_bytes);
+                let maps_run = maps_scales && starts_run;
+                ring.full()
+                    .arrive_expecting(steps * loaded_bytes + if maps_run { tokens * TOKEN_BYTES } else { 0 });
+                if maps_run {
+                    let to = scales.run(params, tokens).raw();
+                    arch::tile_load(
+                        to,
+                        &all.scale_map,
+                        step - step % SCALE_STEPS,
+                        tile.token,
+                        ring.full().raw(),
+                    );
+                }
                 rolled(
                     steps,
                     #[inline(always)]
                     |member| {
                         let to =
                             XTile::new(ring.stage()).skip_rows(member * tokens).skip_rows(part).start().raw();
-                        let column = (step + member) * L::FORMAT.step_k();
+                        let column = (step + member) * format.step_k();
                         let row = tile.token + part;
                         if !can_share_x(tokens) || split.share_shift == 0 {
                             arch::tile_load(to, map, column, row, ring.full().raw());
@@ -134,8 +164,13 @@ pub unsafe fn activations<L: InnerLoop, const R: usize>(
             }
             rejoin();
             if loads_scales {
+                if starts_run {
+                    let warps = (role.saturating_sub(1), scale_warps(method, tokens).max(1));
+                    scales.copy(params, tokens, &tile, step, warps, lane);
+                }
                 ring.full().arrive_after_async_copies();
             }
+            scales.advance(steps);
             ring.advance();
             step += steps;
         }
@@ -145,7 +180,8 @@ pub unsafe fn activations<L: InnerLoop, const R: usize>(
 
 /// Copies this warp's part of the token scales for the first [`SCALE_STEPS`] of `steps`, eight tokens at a time.
 #[cfg_attr(target_os = "cuda", inline(always))]
-unsafe fn block_scales<L: InnerLoop, const R: usize>(
+unsafe fn block_scales(
+    Kind { method, tokens, .. }: Kind,
     params: &GemmParams,
     ring: &Ring,
     tile: &Tile,
@@ -154,8 +190,7 @@ unsafe fn block_scales<L: InnerLoop, const R: usize>(
     lane: u32,
 ) {
     let problem = &params.problem;
-    let tokens = 2 * R as u32;
-    let count = tokens / scale_warps(L::METHOD, tokens).max(1);
+    let count = tokens / scale_warps(method, tokens).max(1);
     let lane = arch::pin(lane);
     let step = lane % SCALE_STEPS;
     let first = role.saturating_sub(1) * count + lane / SCALE_STEPS;
@@ -172,7 +207,7 @@ unsafe fn block_scales<L: InnerLoop, const R: usize>(
             |round| {
                 unroll!(for eight in 4 => {
                     let skipped = 8 * eight as u32;
-                    if skipped < tokens {
+                    if count % 32 == 0 || 32 * round + skipped < count {
                         let token = (first + 32 * round + skipped).min(last);
                         let to = to + 4 * (32 * round + token_scale_place(skipped));
                         arch::async_copy_4(to.raw(), from + token as u64 * pitch as u64);

@@ -3,13 +3,22 @@
 //! Each piece, which is one warp's sums for one chunk, has an owner among the row tile's slots. The others
 //! push their copies into the owner's inbox, so that nobody waits for a remote load or a cluster barrier.
 
-use super::fragment::Seat;
+use super::fragment::{each_cell, Seat};
 use super::number::Sum;
 use super::ring::inbox_barrier;
 use super::shared::Shared;
 use super::{rejoin, rolled, unroll, zeros};
 use crate::arch;
 use crate::params::{GemmParams, TileClass, CHUNK_TOKENS};
+
+/// Swaps each pair of sums, which costs nothing. A loop that adds a wgmma's results to other sums calls it on either side of their
+/// exchange. Vectors fix which register bank a sum lies in, and this puts it in the other one from its result, so that both are read
+/// in one cycle.
+#[inline(always)]
+pub fn cross<S: Sum, const R: usize>(sums: &mut [S; R]) {
+    let before = *sums;
+    each_cell!(for cell in R => { sums[cell.index()] = before[cell.index() ^ 1] });
+}
 
 pub struct Exchange<'a, const R: usize> {
     params: &'a GemmParams,
@@ -22,7 +31,7 @@ pub struct Exchange<'a, const R: usize> {
 
 impl<'a, const R: usize> Exchange<'a, R> {
     const CLASS: TileClass = TileClass::of(2 * R as u32);
-    /// A thread's sums in one chunk.
+    /// A thread's sums in one chunk. The last may have only half as many.
     const PIECE_SUMS: usize = if R < 16 { R } else { 16 };
     const PIECE_BYTES: u32 = 32 * 4 * Self::PIECE_SUMS as u32;
 
@@ -56,7 +65,7 @@ impl<'a, const R: usize> Exchange<'a, R> {
         if split.slots() == 1 {
             return u32::MAX;
         }
-        let mut owned = 0;
+        let mut owned_bytes = 0;
         let mut chunks = 0;
         unroll!(for chunk in R / 16 => {
             if chunk != 0 && chunk as u32 * CHUNK_TOKENS >= tokens {
@@ -64,15 +73,15 @@ impl<'a, const R: usize> Exchange<'a, R> {
             }
             let (owner, inbox) = self.owner(chunk as u32);
             if owner == self.slot {
-                owned += 1;
+                owned_bytes += 32 * 4 * (R - 16 * chunk).min(16) as u32;
                 chunks |= 1 << chunk;
             } else {
                 let to = inbox + (self.slot - (self.slot > owner) as u32) * Self::PIECE_BYTES;
                 self.send(sums, chunk, owner >> split.k_shift, to);
             }
         });
-        self.arrive(owned * (split.slots() - (1 << split.k_shift)) * Self::PIECE_BYTES);
-        if owned == 0 {
+        self.arrive(owned_bytes * (split.slots() - (1 << split.k_shift)));
+        if chunks == 0 {
             return 0;
         }
         inbox_barrier(self.params).wait_for_sends(0);
@@ -92,7 +101,7 @@ impl<'a, const R: usize> Exchange<'a, R> {
     #[inline(always)]
     fn each_quad(chunk: usize, mut body: impl FnMut(usize, u32)) {
         unroll!(for quad in 4 => {
-            if 4 * quad < R {
+            if 16 * chunk + 4 * quad < R {
                 body(16 * chunk + 4 * quad, 512 * quad as u32);
             }
         });

@@ -57,7 +57,7 @@ impl Team {
     /// Also clears the panel: rows past M, and columns past K, stay zero.
     #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn new(params: &GemmParams, warp: u32, lane: u32) -> Team {
-        let warps = 4 * params.split.warpgroups();
+        let warps = 4 * params.split.warpgroups;
         let panel = XTile::new(Shared::at(params.shared.resident));
         let slice = schedule::slice(params);
         let mut offset = 16 * (32 * warp + lane);
@@ -122,7 +122,7 @@ impl Team {
 
 #[inline(always)]
 unsafe fn sync_multipliers(params: &GemmParams) {
-    arch::sync_threads(MULTIPLIERS_BARRIER, 128 * params.split.warpgroups());
+    arch::sync_threads(MULTIPLIERS_BARRIER, 128 * params.split.warpgroups);
 }
 
 #[cfg_attr(target_os = "cuda", inline(always))]

@@ -29,6 +29,31 @@ impl Arrival {
     }
 }
 
+/// Which blocks a lane tells that its warp has read a stage. Every block that shares x writes to it.
+#[derive(Clone, Copy)]
+pub struct Releaser {
+    is_own: bool,
+    other: u32,
+}
+
+impl Releaser {
+    const NO_BLOCK: u32 = u32::MAX;
+
+    #[inline(always)]
+    pub fn new(params: &GemmParams, tokens: u32, lane: u32) -> Self {
+        let is_other_sharer =
+            (lane < 1 << params.split.share_shift) & (lane != schedule::sharing_rank(params));
+        let other = if can_share_x(tokens) && is_other_sharer { lane } else { Self::NO_BLOCK };
+        Releaser { is_own: lane < params.split.arriving_lanes, other }
+    }
+
+    /// The same, but kept in a register, so that a loop does not work it out again.
+    #[inline(always)]
+    pub fn pinned(self) -> Self {
+        Releaser { other: arch::pin(self.other), ..self }
+    }
+}
+
 /// The mbarrier that tells a block that its partial sums have come.
 #[inline(always)]
 pub fn inbox_barrier(params: &GemmParams) -> Barrier {
@@ -44,7 +69,7 @@ impl<'a> Ring<'a> {
     /// Sets up the barriers, of which `fills` arrivals fill a stage. The multiplying warps call it.
     #[cfg_attr(target_os = "cuda", inline(always))]
     pub unsafe fn set_up(params: &GemmParams, warp: u32, fills: u32) {
-        let warps = 4 * params.split.warpgroups();
+        let warps = 4 * params.split.warpgroups;
         let lanes = params.split.arriving_lanes;
         // An initialisation is slow, so four warps share them.
         let mut index = warp;
@@ -69,7 +94,7 @@ impl<'a> Ring<'a> {
     /// Waits until the cluster's barriers are set up. Every warp calls it once, as late as it can.
     #[inline(always)]
     pub unsafe fn wait_for_set_up(params: &GemmParams, budget: Budget) {
-        arch::sync_threads(0, budget.threads(params.split.warpgroups()));
+        arch::sync_threads(0, budget.threads(params.split.warpgroups));
         if params.split.cluster() > 1 {
             arch::sync_cluster();
         }
@@ -120,24 +145,46 @@ impl<'a> Ring<'a> {
         Arrival { barrier: ring.full(), parity: ring.parity }
     }
 
+    /// The current stage's arrival, or else one that has passed: the inbox's first phase cannot end before the caller has arrived.
+    #[inline(always)]
+    pub fn arrival_if(&self, is_wanted: bool) -> Arrival {
+        let barrier = if is_wanted { self.full() } else { inbox_barrier(self.params) };
+        Arrival { barrier, parity: if is_wanted { self.parity } else { 1 } }
+    }
+
     #[inline(always)]
     pub unsafe fn wait_until_empty(&self) {
         self.empty().wait(self.parity ^ 1);
     }
 
-    /// Tells the loaders that this warp has read the stage. Every block that shares x writes to it.
+    /// Tells the loaders that this warp has read the stage.
     #[inline(always)]
     pub unsafe fn release(&self, tokens: u32, lane: u32) {
+        self.release_as(Releaser::new(self.params, tokens, lane));
+    }
+
+    #[inline(always)]
+    pub unsafe fn release_as(&self, Releaser { is_own, other }: Releaser) {
         arch::sync_warp();
-        if lane < self.params.split.arriving_lanes {
+        if is_own {
             self.empty().arrive();
         }
-        let is_other_sharer =
-            (lane < 1 << self.params.split.share_shift) & (lane != schedule::sharing_rank(self.params));
-        if can_share_x(tokens) && is_other_sharer {
-            self.empty().arrive_in_block(lane);
+        if other != Releaser::NO_BLOCK {
+            self.empty().arrive_in_block(other);
         }
         rejoin();
+    }
+
+    /// Releases the stages of this many steps as they come, unread.
+    #[inline(always)]
+    pub unsafe fn pass(&mut self, mut steps: u32, tokens: u32, lane: u32) {
+        while steps != 0 {
+            arch::keep_rolled();
+            self.wait_until_full();
+            self.release(tokens, lane);
+            self.advance();
+            steps -= steps.min(self.params.split.stage_steps);
+        }
     }
 
     #[inline(always)]

@@ -2,9 +2,10 @@
 
 use core::ops::Range;
 
+use super::inner_loop::Kind;
 use super::{divide, rejoin, rolled};
 use crate::arch;
-use crate::params::{GemmParams, Routing, TileClass};
+use crate::params::{can_balance, GemmParams, Routing, TileClass};
 
 /// A block's rows by one token tile.
 #[derive(Clone, Copy)]
@@ -18,11 +19,32 @@ pub struct Tile {
     pub token: u32,
     /// How many of the tile's tokens exist.
     pub tokens: u32,
+    /// The block's part of K.
+    pub part: Part,
+}
+
+/// The steps of a tile that one block multiplies.
+#[derive(Clone, Copy)]
+pub struct Part {
+    pub first_step: u32,
+    pub steps: u32,
+    /// In a balanced schedule, how many clusters hand their sums to this one, or else [`Self::GIVES`].
+    pub givers: u32,
+}
+
+impl Part {
+    /// Another cluster ends the tile.
+    pub const GIVES: u32 = u32::MAX;
+
+    #[inline(always)]
+    pub fn end_step(&self) -> u32 {
+        self.first_step + self.steps
+    }
 }
 
 pub struct Schedule<'a> {
     params: &'a GemmParams,
-    tile_tokens: u32,
+    kind: Kind,
     /// The cluster's next tile, counting from the current expert's first.
     next: u32,
     /// The experts read so far, and the last one's rows and token tiles.
@@ -59,6 +81,39 @@ pub fn slice(params: &GemmParams) -> Range<u32> {
     let left_over = params.problem.packed.steps / 2 - split.k_blocks * split.slice_pairs;
     let start = |index: u32| 2 * (index * split.slice_pairs + index.min(left_over));
     start(index)..start(index + 1)
+}
+
+/// Whether the clusters take stints.
+#[inline(always)]
+pub fn is_balanced(params: &GemmParams, kind: Kind) -> bool {
+    can_balance(kind.method, kind.tokens) && params.split.stint_pairs.value != 0
+}
+
+/// A piece of a cluster's stint: a tile, counting from the first that is not taken whole, and some of its steps.
+///
+/// `ticket` is the cluster's number, plus the count of clusters for each piece that it has taken. Pieces that start a tile
+/// come first, so nobody waits long for their sums, and all the clusters go through K together and share x in L2.
+#[inline(always)]
+fn piece(params: &GemmParams, ticket: u32) -> Option<(u32, Part)> {
+    let split = &params.split;
+    let (tile_pairs, stint_pairs) = (split.tile_pairs.value, split.stint_pairs.value);
+    let has_taken = |count: u32| (ticket >= count * split.clusters) as u32;
+    let taken = has_taken(1) + has_taken(2) + has_taken(3);
+    let start = (ticket - taken * split.clusters) * stint_pairs;
+    let end = (start + stint_pairs).min(split.balanced_pairs);
+    let last = split.tile_pairs.quotient(end - 1);
+    // A stint is shorter than two tiles. If it touches three, it has all of the middle one.
+    let has_middle = start + tile_pairs < last * tile_pairs;
+    let back = if has_middle && taken < 2 { taken ^ 1 } else { taken };
+    let tile = last.wrapping_sub(back);
+    let corner = tile.wrapping_mul(tile_pairs);
+    if start >= end || back > last || corner + tile_pairs <= start {
+        return None;
+    }
+    let (first, after) = (start.saturating_sub(corner), (end - corner).min(tile_pairs));
+    let givers =
+        if after < tile_pairs { Part::GIVES } else { split.stint_pairs.quotient(first + stint_pairs - 1) };
+    Some((tile, Part { first_step: 2 * first, steps: 2 * (after - first), givers }))
 }
 
 /// Joins each lane's value with those of all the lanes before it.
@@ -100,15 +155,15 @@ unsafe fn expert_rows(routing: &Routing, m: u32, expert: u32, previous_end: u32)
 
 impl<'a> Schedule<'a> {
     #[inline(always)]
-    pub fn new(params: &'a GemmParams, tile_tokens: u32) -> Self {
+    pub fn new(params: &'a GemmParams, kind: Kind) -> Self {
         let next = position(params).0;
         if params.routing.table != 0 {
             arch::wait_for_previous_kernel();
-            return Schedule { params, tile_tokens, next, experts: 0, rows: 0..0, token_tiles: 0 };
+            return Schedule { params, kind, next, experts: 0, rows: 0..0, token_tiles: 0 };
         }
         let m = params.problem.m;
-        let token_tiles = (m + tile_tokens - 1) / tile_tokens;
-        Schedule { params, tile_tokens, next, experts: params.routing.experts, rows: 0..m, token_tiles }
+        let token_tiles = (m + kind.tokens - 1) / kind.tokens;
+        Schedule { params, kind, next, experts: params.routing.experts, rows: 0..m, token_tiles }
     }
 
     /// Each lane reads one more expert. Moves to the one that has the next tile, or else to the last of them.
@@ -119,7 +174,7 @@ impl<'a> Schedule<'a> {
             (arch::pin(arch::thread_index() % 32), (routing.experts - 1 - self.experts).min(31));
         let rows = expert_rows(routing, problem.m, self.experts + lane.min(last_lane), self.rows.end);
         let token_tiles =
-            |rows: &Range<u32>| (rows.end - rows.start + self.tile_tokens - 1) / self.tile_tokens;
+            |rows: &Range<u32>| (rows.end - rows.start + self.kind.tokens - 1) / self.kind.tokens;
         let tiles = if lane <= last_lane { token_tiles(&rows) * split.row_sets } else { 0 };
         let before = scan(tiles, u32::wrapping_add) - tiles;
         // All of these rise from lane to lane. The reductions also tell ptxas that the whole warp takes the same tiles.
@@ -131,6 +186,13 @@ impl<'a> Schedule<'a> {
         self.experts += last_reached(lane) + 1;
     }
 
+    /// The next tile, or else one with no rows and no steps, which takes a register less than an `Option`.
+    #[inline(always)]
+    pub unsafe fn next_or_none(&mut self) -> Tile {
+        // SAFETY: every field is made of `u32`.
+        self.next_tile().unwrap_or(core::mem::zeroed())
+    }
+
     #[cfg_attr(target_os = "cuda", inline(always))]
     pub unsafe fn next_tile(&mut self) -> Option<Tile> {
         let GemmParams { problem, routing, split, .. } = self.params;
@@ -139,7 +201,12 @@ impl<'a> Schedule<'a> {
         let mut index = self.next;
         let mut member = 0;
         let mut row_tiles = split.row_tiles;
-        if TileClass::of(self.tile_tokens).is_wide() && index >= split.whole_tiles {
+        let steps = slice(self.params);
+        let mut part = Part { first_step: steps.start, steps: steps.end - steps.start, givers: 0 };
+        if is_balanced(self.params, self.kind) && index >= split.whole_tiles {
+            (index, part) = piece(self.params, index - split.whole_tiles)?;
+            index += split.whole_tiles;
+        } else if TileClass::of(self.kind.tokens).is_wide() && index >= split.whole_tiles {
             (index, member) = divide(index - split.whole_tiles, split.row_tiles);
             index += split.whole_tiles;
             row_tiles = 1;
@@ -161,14 +228,15 @@ impl<'a> Schedule<'a> {
             token_tile += band * split.band;
         }
         self.next += split.clusters;
-        let token = self.rows.start + token_tile * self.tile_tokens;
+        let token = self.rows.start + token_tile * self.kind.tokens;
         let row_tile = row_set * cluster_rows + sharing_rank(self.params) * split.row_tiles + member;
         Some(Tile {
             expert: self.experts - 1,
             row_tile,
             row_tiles: row_tiles.min(problem.packed.row_tiles - row_tile.min(problem.packed.row_tiles)),
             token,
-            tokens: self.tile_tokens.min(self.rows.end - token),
+            tokens: self.kind.tokens.min(self.rows.end - token),
+            part,
         })
     }
 }

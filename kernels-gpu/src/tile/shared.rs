@@ -165,10 +165,32 @@ impl<const ROW_BYTES: u32> Swizzled<ROW_BYTES> {
     /// Describes to wgmma the operand that starts at a byte of a row that is a multiple of eight.
     #[inline(always)]
     pub fn operand(self, row: u32, byte: u32) -> u64 {
+        self.described().operand(row, byte)
+    }
+
+    #[inline(always)]
+    pub fn described(self) -> Described<ROW_BYTES> {
         // In a cluster, the bits above these hold the block's rank.
-        let start = (self.0.raw() & 0x3ffff) >> 4;
+        Described((self.0.raw() & 0x3ffff) >> 4)
+    }
+}
+
+/// Where a [`Swizzled`] starts, as wgmma counts.
+#[derive(Clone, Copy)]
+pub struct Described<const ROW_BYTES: u32>(u32);
+
+impl<const ROW_BYTES: u32> Described<ROW_BYTES> {
+    /// The same, but worked out by this point.
+    #[inline(always)]
+    pub fn pinned(self) -> Self {
+        Described(arch::pin(self.0))
+    }
+
+    /// As [`Swizzled::operand`].
+    #[inline(always)]
+    pub fn operand(self, row: u32, byte: u32) -> u64 {
         let mode = 8 - ROW_BYTES.trailing_zeros();
         let eight_rows = 8 * ROW_BYTES;
-        ((mode << 30 | eight_rows >> 4) as u64) << 32 | (start + ((row * ROW_BYTES + byte) >> 4)) as u64
+        ((mode << 30 | eight_rows >> 4) as u64) << 32 | (self.0 + ((row * ROW_BYTES + byte) >> 4)) as u64
     }
 }

@@ -6,13 +6,14 @@ use core::ops::Range;
 use super::backlog::Staging;
 use super::epilogue::{Epilogue, Place};
 use super::fragment::{each_cell, Seat};
-use super::inner_loop::{Burst, InnerLoop};
-use super::reduce::Exchange;
+use super::inner_loop::{Burst, InnerLoop, Kind};
+use super::reduce::{cross, Exchange};
 use super::ring::Ring;
 use super::schedule::{self, Tile};
 use super::shared::{Shared, XTile};
-use super::{resident, take_turn};
+use super::{handover, resident, take_turn};
 use crate::arch;
+use crate::method::Method;
 use crate::params::{burst_steps, GemmParams, TileClass};
 
 /// One thread's view of its warpgroup, which has `R` sums in each thread.
@@ -24,8 +25,6 @@ pub struct Warpgroup<'a, L, const R: usize> {
     seat: Seat,
     /// Which of the block's row tiles it has.
     member: u32,
-    /// The steps in the block's slice of K.
-    pub steps: u32,
     inner_loop: PhantomData<L>,
 }
 
@@ -33,6 +32,7 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
     const TOKENS: u32 = 2 * R as u32;
     pub const IS_NARROW: bool = TileClass::of(Self::TOKENS).is_narrow();
     pub const IS_WIDE: bool = TileClass::of(Self::TOKENS).is_wide();
+    const HAS_TOKEN_SCALES: bool = L::FORMAT.x.quantizer().is_some() && !L::METHOD.has_block_scales();
 
     #[inline(always)]
     pub fn new(params: &'a GemmParams, y_map: &'a [u64; 16], index: u32, seat: Seat) -> Self {
@@ -41,7 +41,6 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
             y_map,
             index,
             seat,
-            steps: arch::pin(schedule::slice(params).len() as u32),
             member: index >> params.split.k_shift,
             inner_loop: PhantomData,
         }
@@ -61,15 +60,8 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
 
     /// Keeps the ring turning, and the other slots from waiting, through a tile in which it has no rows.
     #[inline(always)]
-    pub unsafe fn sit_out(&self, ring: &mut Ring) {
-        let mut left = self.steps;
-        while left != 0 {
-            arch::keep_rolled();
-            ring.wait_until_full();
-            ring.release(Self::TOKENS, self.seat.lane);
-            ring.advance();
-            left -= left.min(self.params.split.stage_steps);
-        }
+    pub unsafe fn sit_out(&self, ring: &mut Ring, tile: &Tile) {
+        ring.pass(tile.part.steps, Self::TOKENS, self.seat.lane);
         Exchange::<R>::new(self.params, schedule::slice_index(self.params), self.index, self.seat).stay_out();
     }
 
@@ -85,7 +77,7 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
     #[inline(always)]
     pub unsafe fn take_turn(&self, epilogue: &mut Epilogue<R>) {
         take_turn();
-        if !L::METHOD.has_block_scales() {
+        if Self::HAS_TOKEN_SCALES {
             epilogue.load_token_scales(arch::pin(self.seat.lane));
         }
     }
@@ -137,7 +129,6 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
                     codes: stage + codes,
                     record: stage + records,
                     token_scales: ring.token_scales(first_step, Self::TOKENS),
-                    member,
                     seat: self.seat,
                     next: if waits_ahead { Some(ring.next_arrival(!is_last)) } else { None },
                 };
@@ -154,16 +145,26 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
     }
 
     /// Turns the inner loop's sums into whole ones, and gives a bit for each chunk that this warp then has. Only a
-    /// divided K leaves it none, and then this is the block's only tile. The epilogue must use the seat that
-    /// comes with it, which keeps its addresses out of the inner loop's registers.
+    /// divided K leaves it none. The epilogue must use the seat that comes with it, which keeps its addresses out of the
+    /// inner loop's registers.
     #[inline(always)]
     pub unsafe fn complete(&self, sums: &mut [L::Sum; R], tile: &Tile) -> (u32, Seat) {
         each_cell!(for cell in R => { sums[cell.index()] = L::settle(sums[cell.index()], cell.row) });
         let index = arch::pin(self.index);
         let seat = self.seat.pinned();
-        L::rearrange(sums, Shared::at(self.params.shared.swap), index, seat);
+        let promotes = matches!(L::METHOD, Method::Promoted | Method::BlockScaled);
+        if promotes {
+            cross(sums);
+        }
+        if !handover::settle(self.params, Kind::of::<L, R>(), tile, sums, 4 * index + seat.warp, seat.lane) {
+            return (0, seat);
+        }
         let exchange = Exchange::<R>::new(self.params, schedule::slice_index(self.params), index, seat);
-        (exchange.reduce(sums, tile.tokens), seat)
+        let owned = exchange.reduce(sums, tile.tokens);
+        if promotes {
+            cross(sums);
+        }
+        (owned, seat)
     }
 
     /// Its buffers for stores.

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use lowbit_formats::op::RmsNorm;
-use lowbit_formats::{A8Input, A8Weights, ActivationScaling, Weights};
+use lowbit_formats::{A8Input, A8Weights, ActivationScaling, DType, Weights};
 
 use super::product::{self, Cpu, Operands};
 use crate::backend::call::{Call, LookupCall, Options};
 use crate::backend::choice::Choice;
 use crate::backend::engine::Engine;
 use crate::backend::interface::Backend;
-use crate::backend::operand::ScalesAt;
+use crate::backend::operand::{Operand, ScalesAt};
 use crate::backend::task::Task;
+use crate::buffer::Buffer;
 use crate::error::{Error, Result, ensure};
 
 pub struct CpuLayer {
@@ -82,6 +83,14 @@ impl Engine for CpuLayer {
             "the layer is forced to run a GPU's kernel, but is on the CPU"
         );
         let [n, k] = self.up[0].shape();
+        if call.y_scales.is_some() {
+            let halves = Buffer::new(None, 2 * call.m * n)?;
+            let staged = Operand { address: halves.address(), dtype: DType::Bf16, stride: n };
+            if let Some((call, quantize)) = call.staged(n, staged) {
+                // SAFETY: the caller's promise, and `halves` has y's shape and outlives both.
+                return unsafe { self.launch(&call).and_then(|()| super::quantize::quantize(&quantize)) };
+            }
+        }
         let task = product::Task {
             weights_scaling: self.up[0].activations(),
             wanted_scaling: call.options.activations.filter(|_| call.x_scales == ScalesAt::None),

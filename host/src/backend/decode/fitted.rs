@@ -1,6 +1,6 @@
 //! Written by `cargo xtask fit`.
 
-use super::cost::Decode;
+use super::cost::*;
 
 pub const FITTED: Decode = Decode {
     launch_us: 1.21,

@@ -3,13 +3,15 @@
 use lowbit_kernels::catalog::{Product, Skeleton};
 use lowbit_kernels::params::{RESIDENT_TOKENS, resident_quantizer};
 
+use super::balance;
 use super::choice::Choice;
 use super::cost::Hopper;
 use super::fitted::FITTED;
 use super::launch::launch;
 use super::plan::Plan;
 use crate::backend::interface::{Backend, PackedOperands, Tiled};
-use crate::backend::task::Task;
+use crate::backend::machine::Machine;
+use crate::backend::task::{Shape, Task};
 use crate::error::Result;
 use crate::gpu::Grid;
 
@@ -62,6 +64,14 @@ impl Tiled for Hopper {
 
     fn readies_x(choice: Choice) -> bool {
         choice.quantizes
+    }
+
+    fn scales_y(choice: Choice) -> bool {
+        choice.scales_y
+    }
+
+    fn workspace_bytes(machine: &Machine, shape: &Shape, max_m: u32) -> u64 {
+        balance::workspace_bytes(machine, shape, max_m)
     }
 
     fn grid(plan: &Plan) -> Grid {

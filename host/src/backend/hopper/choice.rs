@@ -3,13 +3,17 @@
 use std::fmt;
 
 use lowbit_kernels::catalog::{Method, Product};
-use lowbit_kernels::params::{Budget, TileClass, burst_steps, can_share_x, resident_quantizer};
+use lowbit_kernels::layout::TILE_ROWS;
+use lowbit_kernels::params::{Budget, TileClass, burst_steps, can_balance, can_share_x, resident_quantizer};
 
+use super::balance;
 use crate::backend::machine::MOST_CLUSTER_BLOCKS;
 use crate::backend::task::Task;
 
 /// The base-2 logarithm of the most blocks that share their loads of x.
 const MOST_SHARE_SHIFT: u32 = 2;
+/// Each block's part of x starts at a multiple of these.
+pub(super) const SWIZZLE_ROWS: u32 = 8;
 
 /// A kernel and a division of the work. The rest of a plan follows from it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,13 +32,18 @@ pub struct Choice {
     pub occupancy: u32,
     /// Whether the product quantises x itself.
     pub quantizes: bool,
+    /// Whether the last tiles are dealt out in equal stints of steps.
+    pub balanced: bool,
+    /// Whether the product finds y's block scales itself.
+    pub scales_y: bool,
 }
 
 impl Choice {
     pub(super) fn for_each(task: &Task, mut visit: impl FnMut(Self)) {
         // Turns interleave their steps, which wide tiles cannot do, so only slices make fixed parts.
         let mut visit = |choice: Self| {
-            if task.fixed_parts().is_none_or(|parts| (choice.k_shift, choice.k_blocks) == (0, parts)) {
+            let is_fixed = |parts| (choice.k_shift, choice.k_blocks, choice.balanced) == (0, parts, false);
+            if task.fixed_parts().is_none_or(is_fixed) {
                 visit(choice);
             }
         };
@@ -47,6 +56,8 @@ impl Choice {
                 share_shift: 0,
                 occupancy: 1,
                 quantizes: false,
+                balanced: false,
+                scales_y: false,
             };
             whole.for_each_block(task, &mut |block| {
                 block.for_each_cluster(task, &mut |cluster| cluster.for_each_ring(task, &mut visit));
@@ -56,24 +67,39 @@ impl Choice {
 
     /// The ways to arrange a block's warpgroups.
     fn for_each_block(self, task: &Task, visit: &mut impl FnMut(Self)) {
+        if let Some(row_tiles) = self.product.method.swapped_row_tiles() {
+            // Two turns always find their steps, which come in pairs.
+            let most_k_shift = u32::from(self.product.method == Method::SingleSwapped);
+            return (0..=most_k_shift).for_each(|k_shift| visit(Self { row_tiles, k_shift, ..self }));
+        }
         let warpgroups = self.budget().warpgroups;
         let most_k_shift = if self.class().is_wide() { 0 } else { warpgroups.ilog2() };
-        let fewest_tiles = if self.product.method == Method::Swapped { 2 } else { 1 };
         for k_shift in 0..=most_k_shift {
-            for row_tiles in fewest_tiles..=(warpgroups >> k_shift).min(task.shape.row_tiles) {
+            for row_tiles in 1..=(warpgroups >> k_shift).min(task.shape.row_tiles) {
                 visit(Self { row_tiles, k_shift, ..self });
             }
         }
     }
 
-    /// A cluster's blocks either share x or divide K.
+    /// A cluster's blocks either share x or divide K. Only the former can be balanced.
     fn for_each_cluster(self, task: &Task, visit: &mut impl FnMut(Self)) {
-        visit(self);
-        if self.k_shift == 0 && can_share_x(self.product.tokens) {
-            let has_rows = |shift: &u32| task.shape.row_tiles > self.row_tiles << (shift - 1);
-            (1..=MOST_SHARE_SHIFT)
-                .filter(has_rows)
-                .for_each(|share_shift| visit(Self { share_shift, ..self }));
+        let tokens = self.product.tokens;
+        let can_share = |&shift: &u32| {
+            self.k_shift == 0
+                && can_share_x(tokens)
+                && tokens.is_multiple_of(SWIZZLE_ROWS << shift)
+                && task.shape.row_tiles > self.row_tiles << (shift - 1)
+        };
+        let scales_y = task.request.may_scale_y && self.product.method == Method::DoubleSwapped;
+        for share_shift in [0].into_iter().chain((1..=MOST_SHARE_SHIFT).filter(can_share)) {
+            let choice = Self { share_shift, scales_y, ..self };
+            visit(choice);
+            if self.k_shift == 0
+                && can_balance(self.product.method, tokens)
+                && balance::is_possible(task, choice.sums_bytes(), 1 << share_shift)
+            {
+                visit(Self { balanced: true, ..choice });
+            }
         }
         for k_blocks in 2..=(task.shape.steps / 2).min(MOST_CLUSTER_BLOCKS) {
             visit(Self { k_blocks, ..self });
@@ -99,6 +125,27 @@ impl Choice {
         Budget::of(self.product.method, self.product.tokens)
     }
 
+    pub(super) fn is_swapped(self) -> bool {
+        self.product.method.swapped_row_tiles().is_some()
+    }
+
+    /// The multiplying warpgroups of a block.
+    pub(super) fn warpgroups(self) -> u32 {
+        let shares =
+            if self.is_swapped() { Method::swapped_warpgroups(self.product.tokens) } else { self.row_tiles };
+        shares << self.k_shift
+    }
+
+    /// The columns of a warpgroup's sums, each of which has 64. They are the tile's tokens, unless it is swapped.
+    pub(super) fn warpgroup_columns(self) -> u32 {
+        self.row_tiles * self.product.tokens / (self.warpgroups() >> self.k_shift)
+    }
+
+    /// The bytes of the sums of a block's tile.
+    pub(super) fn sums_bytes(self) -> u32 {
+        4 * self.row_tiles * TILE_ROWS * self.product.tokens
+    }
+
     /// The steps in a stage.
     pub(super) fn stage_steps(self) -> u32 {
         burst_steps(self.product.format, self.product.tokens) << self.k_shift
@@ -114,6 +161,8 @@ impl fmt::Display for Choice {
             f,
             "{name} tiles={row_tiles} turns={turns} slices={k_blocks} sharing={sharing} occupancy={occupancy}"
         )?;
-        f.write_str(if self.quantizes { " quantizes" } else { "" })
+        let words =
+            [(self.quantizes, " quantizes"), (self.balanced, " balanced"), (self.scales_y, " scales-y")];
+        words.into_iter().filter(|&(is_set, _)| is_set).try_for_each(|(_, word)| f.write_str(word))
     }
 }

@@ -4,20 +4,52 @@
 //! to lose as little as possible against each product's fastest plan, and what all plans share is left out.
 
 use lowbit_kernels::catalog::Method;
-use lowbit_kernels::layout::{Input, Order, STEP_X_BYTES, Scaling};
+use lowbit_kernels::layout::{Input, Order, STEP_X_BYTES, Scaling, TILE_ROWS};
+use lowbit_kernels::params::{TileClass, defers_stores};
 
-use lowbit_kernels::params::TileClass;
-
+use super::balance;
 use super::plan::Plan;
-use crate::backend::coefficients::{coefficients, soft_max, when};
+use crate::backend::coefficients::{Coefficients, coefficients, soft_max, when};
 use crate::backend::task::{Request, Task};
 
 /// An H100's clock under load. It only sets the unit of the coefficients that count cycles.
 const CYCLES_PER_US: f64 = 1750.0;
 
+/// An H100's memory, which bounds the quantiser that follows a product.
+const MEMORY_BYTES_PER_US: f64 = 3e6;
+/// The most tokens that count as few.
+const FEW_TOKENS: u32 = 16;
+
+/// The back end, as two tables of the same costs. With few tokens what matters is how a launch overlaps its neighbours, and with
+/// many it is the inner loop, so that one fit would serve neither.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Hopper {
+    /// For the tasks that [`Self::has_few_tokens`].
+    pub few: Costs,
+    /// For the others.
+    pub many: Costs,
+}
+
+impl Hopper {
+    /// Whether a task's experts each have at most 16 tokens.
+    pub fn has_few_tokens(task: &Task) -> bool {
+        task.expert_tokens() <= FEW_TOKENS
+    }
+
+    pub(super) fn predict(&self, task: &Task, plan: &Plan) -> f64 {
+        if Self::has_few_tokens(task) { &self.few } else { &self.many }.predict(task, plan)
+    }
+}
+
+impl Coefficients for Hopper {
+    fn named(&mut self) -> Vec<(&'static str, &mut f64)> {
+        self.few.named().into_iter().chain(self.many.named()).collect()
+    }
+}
+
 coefficients! {
-    /// The back end, as its table of costs. Cycles are those of one warpgroup for one step, unless they say otherwise.
-    Hopper {
+    /// One table. Cycles are those of one warpgroup for one step, unless they say otherwise.
+    Costs {
         /// The tensor cores' cycles for each token.
         tensor_cycles,
         /// The same with 2:4 sparsity.
@@ -30,6 +62,8 @@ coefficients! {
         short_group_cycles,
         /// Expanding and scaling codes in 16 bits.
         native_cycles,
+        /// The same by two bf16 for each f16.
+        split_cycles,
         /// Expanding and scaling codes in f32.
         precise_cycles,
         /// Promoting one token's sums.
@@ -95,6 +129,10 @@ coefficients! {
         late_turn_us,
         /// Keeping the blocks that share x in step.
         sharing_us,
+        /// Waiting for one other block's sums in a balanced schedule.
+        giver_us,
+        /// Leaving a byte of sums in L2, or fetching one.
+        handover_byte_us,
     }
 }
 
@@ -105,7 +143,7 @@ struct Waves {
     room: u64,
     /// The blocks that share an SM.
     together: u64,
-    /// How often an SM starts on new tiles.
+    /// How often an SM starts on new tiles. A stint counts as its share of one.
     rounds: f64,
 }
 
@@ -116,7 +154,15 @@ impl Waves {
         let waves = tiles.div_ceil(room);
         // Blocks that take tile after tile have an SM each. The others share one if they fit.
         let together = if plan.split.slots() > 1 { waves.min(plan.choice.occupancy.into()) } else { 1 };
-        Self { tiles, room, together, rounds: waves.div_ceil(together) as f64 }
+        let split = &plan.split;
+        let rounds = match plan.choice.balanced {
+            true => {
+                f64::from(split.whole_tiles / split.clusters)
+                    + f64::from(2 * split.stint_pairs.value) / f64::from(task.shape.steps)
+            }
+            false => waves.div_ceil(together) as f64,
+        };
+        Self { tiles, room, together, rounds }
     }
 
     /// How much more the busiest SM has than the mean, as a share of that.
@@ -125,21 +171,24 @@ impl Waves {
     }
 }
 
-impl Hopper {
-    pub(super) fn predict(&self, task: &Task, plan: &Plan) -> f64 {
+impl Costs {
+    fn predict(&self, task: &Task, plan: &Plan) -> f64 {
         let (waves, split) = (Waves::of(task, plan), &plan.split);
         let total = soft_max(self.power, &[self.sm_us(plan, &waves), self.l2_us(task, plan, &waves)])
             + self.reduction_us(plan, &waves)
+            + self.handover_us(plan)
             + self.start_us(plan, &waves)
             + self.routing_us(task, plan, &waves)
             + self.quantizing_us(task, plan)
+            + self.scaling_y_us(task, plan)
             + self.late_us(task, plan, &waves)
             + when(
                 waves.together > 1,
                 self.crowded_byte_us * task.weight_bytes() * waves.unevenness().powi(2),
             )
             + when(split.share_shift > 0, self.sharing_us);
-        total * (1.0 + when(split.row_tiles > 2 && split.k_blocks > 2, self.short_ring_share))
+        let has_short_ring = split.row_tiles > 2 && split.k_blocks > 2 && !plan.choice.is_swapped();
+        total * (1.0 + when(has_short_ring, self.short_ring_share))
     }
 
     fn sm_us(&self, plan: &Plan, waves: &Waves) -> f64 {
@@ -149,10 +198,13 @@ impl Hopper {
             waves.rounds * f64::from(plan.slice_steps) > f64::from(split.stages * split.stage_steps);
         let round_cycles = |row_tiles: u32| {
             let sm_row_tiles = waves.together as f64 * f64::from(row_tiles);
-            steps * self.step_cycles(plan, sm_row_tiles, ring_wraps) + self.epilogue_cycles(plan)
+            steps * self.step_cycles(plan, sm_row_tiles, ring_wraps)
         };
-        let last_row_tiles = if u64::from(split.whole_tiles) < waves.tiles { 1 } else { split.row_tiles };
-        let cycles = (waves.rounds - 1.0) * round_cycles(split.row_tiles) + round_cycles(last_row_tiles);
+        let is_cut = !plan.choice.balanced && u64::from(split.whole_tiles) < waves.tiles;
+        let last_row_tiles = if is_cut { 1 } else { split.row_tiles };
+        let cycles = (waves.rounds - 1.0) * round_cycles(split.row_tiles)
+            + round_cycles(last_row_tiles)
+            + waves.rounds.ceil() * self.epilogue_cycles(plan);
         cycles / CYCLES_PER_US * (1.0 + when(split.k_blocks > 2, self.many_slices_share))
     }
 
@@ -176,15 +228,17 @@ impl Hopper {
                 let groups = product.format.step_k().checked_div(product.run).unwrap_or(0);
                 self.summed_cycles + self.short_group_cycles * f64::from(groups)
             }
-            // It has a quarter of the instructions that the precise method adds.
-            (Method::Split, _) => 0.75 * self.native_cycles + 0.25 * self.precise_cycles,
+            (Method::Split, _) => self.split_cycles,
             (Method::Precise, _) => self.precise_cycles,
             (Method::Fast, _) => 0.0,
             (Method::Promoted, _) => tokens * self.promoted_cycles,
             (Method::BlockScaled, _) => tokens * self.block_scaled_cycles,
-            (Method::Swapped, _) => tokens * self.swapped_cycles,
+            (Method::SingleSwapped | Method::Swapped | Method::DoubleSwapped, _) => {
+                tokens * self.swapped_cycles
+            }
         };
-        let one_warpgroup = (turnaround + tensor + arithmetic) / f64::from(1 << split.k_shift);
+        let share = f64::from(split.row_tiles) / f64::from(split.warpgroups);
+        let one_warpgroup = (turnaround + tensor + arithmetic) * share;
         let steps_in_flight = f64::from((split.stages - 1).max(1) * split.stage_steps);
         let loading = when(ring_wraps, self.load_cycles / steps_in_flight);
         soft_max(self.step_power, &[row_tiles * tensor, row_tiles * arithmetic, one_warpgroup, loading])
@@ -192,8 +246,8 @@ impl Hopper {
 
     fn epilogue_cycles(&self, plan: &Plan) -> f64 {
         let product = plan.choice.product;
-        let defers = plan.choice.class().is_wide() && product.method.has_spare_registers();
-        self.epilogue_cycles + when(!defers, self.store_cycles * f64::from(product.tokens))
+        let defers = defers_stores(product.format, product.method, product.tokens);
+        self.epilogue_cycles + when(!defers, self.store_cycles * f64::from(plan.choice.warpgroup_columns()))
     }
 
     fn l2_us(&self, task: &Task, plan: &Plan, waves: &Waves) -> f64 {
@@ -215,11 +269,19 @@ impl Hopper {
             + when(split.k_shift > 0, self.turn_token_us * tokens)
     }
 
+    fn handover_us(&self, plan: &Plan) -> f64 {
+        let givers = f64::from(balance::most_givers(&plan.split));
+        when(
+            plan.choice.balanced,
+            (givers + 1.0) * (self.giver_us + self.handover_byte_us * f64::from(plan.choice.sums_bytes())),
+        )
+    }
+
     fn start_us(&self, plan: &Plan, waves: &Waves) -> f64 {
         let occupancy = plan.choice.occupancy;
         when(u64::from(occupancy) == waves.together, self.full_start_us)
             + when(occupancy == 1, self.lone_start_us)
-            + self.warpgroup_us * f64::from(plan.split.warpgroups())
+            + self.warpgroup_us * f64::from(plan.split.warpgroups)
     }
 
     /// Blocks that divide K take one tile each, so every round of them reads the table again.
@@ -244,10 +306,19 @@ impl Hopper {
         when(applies, self.late_byte_us * late + self.late_turn_us * f64::from(split.k_shift))
     }
 
+    /// A quantiser after the product reads two bytes of each output, and writes one.
+    fn scaling_y_us(&self, task: &Task, plan: &Plan) -> f64 {
+        let outputs = f64::from(task.request.m) * f64::from(task.shape.row_tiles * TILE_ROWS / 2);
+        when(
+            task.request.may_scale_y && !plan.choice.scales_y,
+            self.prologue_us + 3.0 * outputs / MEMORY_BYTES_PER_US,
+        )
+    }
+
     fn quantizing_us(&self, task: &Task, plan: &Plan) -> f64 {
         let k = f64::from(task.shape.steps * task.shape.format.step_k());
         if plan.choice.quantizes {
-            self.resident_element_us * f64::from(task.request.m) * k / f64::from(plan.split.warpgroups())
+            self.resident_element_us * f64::from(task.request.m) * k / f64::from(plan.split.warpgroups)
         } else {
             when(task.request.may_quantize, self.prologue_us + self.prologue_column_us * k)
         }

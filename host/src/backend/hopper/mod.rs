@@ -1,6 +1,7 @@
 //! The back end for Hopper: wgmma, fed by TMA.
 
 mod backend;
+mod balance;
 mod choice;
 mod cost;
 mod fitted;
@@ -9,5 +10,5 @@ mod plan;
 mod shared;
 
 pub use choice::Choice;
-pub use cost::Hopper;
+pub use cost::{Costs, Hopper};
 pub use plan::Plan;

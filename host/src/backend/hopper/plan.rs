@@ -1,10 +1,10 @@
 //! Works a Hopper choice out in full: the division of the work, and the grid.
 
-use lowbit_kernels::catalog::Method;
 use lowbit_kernels::layout::{Order, STEP_X_BYTES};
 use lowbit_kernels::params::{SharedLayout, Split};
 
-use super::choice::Choice;
+use super::balance;
+use super::choice::{Choice, SWIZZLE_ROWS};
 use super::shared::lay_out;
 use crate::backend::task::{Task, checked_blocks};
 use crate::gpu::Grid;
@@ -34,7 +34,7 @@ impl Plan {
         let (machine, tokens) = (&task.machine, choice.product.tokens);
         let mut split = divide(task, choice);
         let room = u64::from(machine.clusters(split.cluster()));
-        let threads = choice.budget().threads(split.warpgroups());
+        let threads = choice.budget().threads(split.warpgroups);
         if room == 0
             || !choice.budget().fits_an_sm(choice.occupancy * threads)
             || !task.sums_fit(split.slots())
@@ -43,22 +43,27 @@ impl Plan {
         }
 
         let tiles = task.most_token_tiles(tokens) * u64::from(split.row_sets);
-        let clusters = if split.slots() > 1 {
-            tiles
-        } else if task.request.routed || choice.class().is_wide() {
-            tiles.min(room)
+        if choice.balanced {
+            balance::deal(task, checked_blocks(tiles)?, &mut split);
         } else {
-            // Where the count of tiles is certain, every block gets as many.
-            tiles.div_ceil(tiles.div_ceil(room))
-        };
+            let clusters = if split.slots() > 1 {
+                tiles
+            } else if task.request.routed || choice.class().is_wide() {
+                tiles.min(room)
+            } else {
+                // Where the count of tiles is certain, every block gets as many.
+                tiles.div_ceil(tiles.div_ceil(room))
+            };
+            split.clusters = checked_blocks(clusters)?;
+            split.whole_tiles = whole_tiles(task, choice, tiles, clusters);
+        }
+        let clusters = u64::from(split.clusters);
         let blocks = checked_blocks(clusters * u64::from(split.cluster()))?;
-        split.clusters = blocks / split.cluster();
-        split.whole_tiles = whole_tiles(task, choice, tiles, clusters);
         split.streaming = is_streaming(task, tokens, split.band, tiles.div_ceil(clusters)).into();
 
         let bytes = machine.shared_bytes_for_each_of(choice.occupancy);
         let slice_steps = (task.shape.steps / 2).div_ceil(split.k_blocks) * 2;
-        let several_tiles = tiles > clusters;
+        let several_tiles = tiles > clusters || choice.balanced;
         let (shared, shared_bytes) = lay_out(task, choice, &mut split, slice_steps, bytes, several_tiles)?;
         let paced_stages =
             if several_tiles { split.stages } else { paced_stages(choice, &split, slice_steps) };
@@ -74,6 +79,7 @@ fn divide(task: &Task, choice: Choice) -> Split {
     Split {
         row_tiles,
         k_shift,
+        warpgroups: choice.warpgroups(),
         k_blocks,
         share_shift,
         row_sets: task.shape.row_tiles.div_ceil(row_tiles << share_shift),
@@ -105,8 +111,7 @@ fn is_streaming(task: &Task, tokens: u32, band: u32, waves: u64) -> bool {
 /// A last wave is cut into single row tiles if there are clusters enough for them all.
 fn whole_tiles(task: &Task, choice: Choice, tiles: u64, clusters: u64) -> u32 {
     let last_wave = tiles % clusters;
-    let may_cut =
-        choice.class().is_wide() && choice.product.method != Method::Swapped && !task.request.routed;
+    let may_cut = choice.class().is_wide() && !choice.is_swapped() && !task.request.routed;
     let cuts = may_cut && (1..=clusters).contains(&(last_wave * u64::from(choice.row_tiles)));
     u32::try_from(tiles - last_wave).ok().filter(|_| cuts).unwrap_or(u32::MAX)
 }
@@ -126,14 +131,13 @@ fn tail_rows(task: &Task, choice: Choice) -> u32 {
     let tokens = if task.request.routed { 0 } else { task.request.m % choice.product.tokens };
     match choice.share_shift {
         0 => tokens,
-        // Each block's part starts at a multiple of the swizzle's eight rows.
-        shift => tokens.div_ceil(1 << shift).next_multiple_of(8),
+        shift => tokens.div_ceil(1 << shift).next_multiple_of(SWIZZLE_ROWS),
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use lowbit_kernels::catalog::{Skeleton, formats};
+    use lowbit_kernels::catalog::{Method, Skeleton, formats};
     use lowbit_kernels::layout::Record;
     use lowbit_kernels::params::Number;
 
@@ -167,6 +171,7 @@ mod tests {
                 may_quantize: false,
                 may_normalize: false,
                 may_gather: false,
+                may_scale_y: false,
                 byte_output: false,
                 routed: false,
                 batch_invariant: false,

@@ -1,9 +1,9 @@
 //! Lays out a Hopper product's shared memory.
 
-use lowbit_kernels::catalog::{Method, Product};
+use lowbit_kernels::catalog::Product;
 use lowbit_kernels::layout::STEP_X_BYTES;
 use lowbit_kernels::params::{
-    CHUNK_TOKENS, RESIDENT_SCRATCH_BYTES, SCALE_STEPS, SWAP_BYTES, SharedLayout, Split, scale_pitch,
+    CHUNK_TOKENS, RESIDENT_SCRATCH_BYTES, SCALE_STEPS, SharedLayout, Split, scale_pitch,
 };
 
 use super::choice::Choice;
@@ -45,23 +45,26 @@ pub fn lay_out(
     let resident = if choice.quantizes { slice * x_step_bytes } else { 0 };
     let piece_bytes = 16 * tokens.min(CHUNK_TOKENS) * 4;
     // A narrow tile is dealt out by warps, and any other by chunks of four warps' pieces.
-    let (units, unit_pieces) = if class.is_narrow() { (4, 1) } else { (tokens / CHUNK_TOKENS, 4) };
+    let (units, unit_pieces) =
+        if class.is_narrow() { (4, 1) } else { (choice.warpgroup_columns().div_ceil(CHUNK_TOKENS), 4) };
     shared.portion = units.div_ceil(split.slots());
     shared.portion_reciprocal = 256u32.div_ceil(shared.portion);
     let warpgroup_inbox = shared.portion * unit_pieces * (split.slots() - 1) * piece_bytes;
-    let inbox = split.warpgroups() * warpgroup_inbox;
+    let inbox = split.warpgroups * warpgroup_inbox;
     let scratch = if choice.quantizes { RESIDENT_SCRATCH_BYTES } else { 0 };
-    let buffer_bytes =
-        if !class.is_narrow() && inbox == 0 { CHUNK_TOKENS * task.output_row_bytes() } else { 0 };
-    let swap = if method == Method::Swapped { SWAP_BYTES } else { 0 };
-    let staging = |buffers: u32| swap.max(split.warpgroups() * buffers * buffer_bytes);
-    // The next steps' scales come while every stage's steps still need theirs.
-    let scale_steps = |stages: u32| match method.has_block_scales() {
-        true => (stages * split.stage_steps + SCALE_STEPS).next_power_of_two(),
-        false => 0,
+    let is_staged = !class.is_narrow() && !choice.is_swapped();
+    let buffer_bytes = if is_staged && inbox == 0 { CHUNK_TOKENS * task.output_row_bytes() } else { 0 };
+    let staging = |buffers: u32| split.warpgroups * buffers * buffer_bytes;
+    let scale_steps = |stages: u32| match (method.has_block_scales(), choice.is_swapped()) {
+        (false, _) => 0,
+        // The next steps' scales come while every stage's steps still need theirs.
+        (true, false) => (stages * split.stage_steps + SCALE_STEPS).next_power_of_two(),
+        // Each pair of steps may be in a run of its own.
+        (true, true) => SCALE_STEPS * (stages * split.stage_steps / 2 + 1).next_power_of_two(),
     };
+    let scale_step_bytes = if choice.is_swapped() { 4 * tokens } else { scale_pitch(tokens) };
     let bytes = |stages: u32, buffers: u32| {
-        let ring = stages * (shared.stage_bytes + 16) + scale_steps(stages) * scale_pitch(tokens);
+        let ring = stages * (shared.stage_bytes + 16) + scale_steps(stages) * scale_step_bytes;
         ring + resident + staging(buffers) + inbox + scratch + 8
     };
 
@@ -79,17 +82,17 @@ pub fn lay_out(
     let used = bytes(stages, buffers);
 
     shared.resident = stages * shared.stage_bytes;
-    shared.swap = shared.resident + resident;
-    shared.inbox = shared.swap + staging(buffers);
+    let own_buffers = shared.resident + resident;
+    shared.inbox = own_buffers + staging(buffers);
     shared.token_scales = shared.inbox + inbox;
     shared.scale_mask = scale_steps(stages).saturating_sub(1);
-    shared.scratch = shared.token_scales + scale_steps(stages) * scale_pitch(tokens);
+    shared.scratch = shared.token_scales + scale_steps(stages) * scale_step_bytes;
     shared.barriers = shared.scratch + scratch;
-    if !class.is_narrow() {
+    if is_staged {
         shared.staging_buffers = buffers;
         // An inbox has been read by the time of the stores, and is at least as large as the buffers.
         (shared.staging, shared.staging_pitch) =
-            if inbox == 0 { (shared.swap, buffers * buffer_bytes) } else { (shared.inbox, warpgroup_inbox) };
+            if inbox == 0 { (own_buffers, buffers * buffer_bytes) } else { (shared.inbox, warpgroup_inbox) };
     }
     split.stages = stages;
     // Asking for more than is used keeps the card from putting more blocks on one SM while others are idle.

@@ -1,6 +1,6 @@
 //! Written by `cargo xtask fit`.
 
-use super::cost::Mma;
+use super::cost::*;
 
 pub const FITTED: Mma = Mma {
     round_us: 0.662,

@@ -48,11 +48,10 @@ pub(super) fn call_key(request: Request) -> (u32, u64) {
     let flags = [request.may_quantize, request.byte_output, request.routed];
     let call =
         flags.into_iter().fold((request.method as u64) << 2 | x, |bits, flag| bits << 1 | u64::from(flag));
-    // Above all the other bits, so that calls with neither keep the numbers that files have for them.
-    (
-        request.m.next_power_of_two(),
-        call | u64::from(request.may_normalize) << 32 | u64::from(request.may_gather) << 33,
-    )
+    // Above all the other bits, so that calls with none of these keep the numbers that files have for them.
+    let rare = [request.may_scale_y, request.may_gather, request.may_normalize];
+    let rare = rare.into_iter().fold(0, |bits, flag| bits << 1 | u64::from(flag));
+    (request.m.next_power_of_two(), call | rare << 32)
 }
 
 /// The hash of a kernel's PTX.

@@ -142,6 +142,28 @@ pub unsafe fn wait_for_count(address: u64, count: u32) {
     );
 }
 
+/// Stores `value`. Whoever sees that by [`wait_for_flag`] also sees every store that is ordered before.
+///
+/// # Safety
+/// `address` is 8 aligned bytes in bounds.
+#[inline(always)]
+pub unsafe fn raise_flag(address: u64, value: u64) {
+    asm!("st.release.gpu.global.u64 [{}], {};", in(reg64) address, in(reg64) value);
+}
+
+/// Waits until the 8 bytes at each lane's `address` are `value`. The vote tells ptxas that the lanes stay together.
+///
+/// # Safety
+/// The whole warp calls it together. `address` is aligned and in bounds, and a block that has started will [`raise_flag`] there.
+#[inline(always)]
+pub unsafe fn wait_for_flag(address: u64, value: u64) {
+    asm!(
+        "{{ .reg .pred p; .reg .b64 seen; L: ld.acquire.gpu.global.u64 seen, [{}]; setp.ne.u64 p, seen, {};",
+        "vote.sync.any.pred p, p, -1; @p bra.uni L; }}",
+        in(reg64) address, in(reg64) value,
+    );
+}
+
 /// Says that these shared bytes may be read before anything writes them, because no result depends on them.
 /// The emulator fills them with NaN, to hold the kernel to that.
 ///

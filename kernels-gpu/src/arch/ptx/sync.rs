@@ -42,6 +42,11 @@ pub fn wait_for_previous_kernel() {
 #[inline(always)]
 pub fn trust_earlier_kernels() {}
 
+/// Says that this block may wait for blocks with lower numbers, which a card starts first. Every thread calls it before it
+/// touches global memory, and the emulator then keeps to that order. On the GPU it is nothing.
+#[inline(always)]
+pub fn rely_on_block_order() {}
+
 /// Lets the stream's next kernel start, once every block has called this or ended.
 #[inline(always)]
 pub fn allow_next_kernel() {

@@ -2,7 +2,7 @@
 //!
 //! Warp w holds rows `16w` onwards. Each four of its `R` sums, and an A in registers, are laid out as in
 //! `mma`. An operand in shared memory is K-major and given by a descriptor. With `add` false, the product
-//! replaces the sums. `R` is 4, a multiple of 8 up to 64, 80, 96 or 128.
+//! replaces the sums. `R` is 4, or a multiple of 8 up to 112, or 128.
 //!
 //! The rule for all of them: the whole warpgroup calls it together, after [`wgmma_fence`], and nothing
 //! reads the sums or changes the shared operands until [`wgmma_wait_f32`] or [`wgmma_wait_i32`] returns.
@@ -23,12 +23,13 @@ macro_rules! for_width {
             48 96 [40 41 42 43 44 45 46 47]
             56 112 [48 49 50 51 52 53 54 55]
             64 128 [56 57 58 59 60 61 62 63]
-            80 160 [64 65 66 67 68 69 70 71 72 73 74 75 76 77 78 79]
-            96 192 [80 81 82 83 84 85 86 87 88 89 90 91 92 93 94 95]
-            128 256 [
-                96 97 98 99 100 101 102 103 104 105 106 107 108 109 110 111
-                112 113 114 115 116 117 118 119 120 121 122 123 124 125 126 127
-            ]
+            72 144 [64 65 66 67 68 69 70 71]
+            80 160 [72 73 74 75 76 77 78 79]
+            88 176 [80 81 82 83 84 85 86 87]
+            96 192 [88 89 90 91 92 93 94 95]
+            104 208 [96 97 98 99 100 101 102 103]
+            112 224 [104 105 106 107 108 109 110 111]
+            128 256 [112 113 114 115 116 117 118 119 120 121 122 123 124 125 126 127]
         )
     };
     (@grow $r:ident, $emit:ident($($rest:tt)*), [$($old:tt)*], $sums:tt $columns:tt [$($new:tt)*] $($wider:tt)*) => {

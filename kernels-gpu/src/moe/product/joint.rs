@@ -67,15 +67,7 @@ impl<S: Step> SpanProduct for Joint<S> {
             let (x, codes) = (own_x(params, owner.warp), stage + owner.warp * S::FORMAT.step_bytes());
             let group = (owner.turn * S::FORMAT.step_k()) >> record.group_shift;
             let record = stage + shared.records + owner.tile * shared.record_room + group * record.bytes;
-            Burst {
-                x: XTile::new(x),
-                codes,
-                record,
-                token_scales: x + CODE_BYTES,
-                member: 0,
-                seat,
-                next: None,
-            }
+            Burst { x: XTile::new(x), codes, record, token_scales: x + CODE_BYTES, seat, next: None }
         };
         let mut partials: [[f32; 4]; STRIPS] = [zeros(), zeros(), zeros(), zeros()];
         unroll!(for span in STRIPS => { S::start(&mut partials[span], burst(span), 0, false) });

@@ -35,7 +35,7 @@ impl Round {
     #[inline(always)]
     fn burst(self) -> Burst {
         let Round { x, codes, record, x_scales, seat } = self;
-        Burst { x: XTile::new(x), codes, record, token_scales: x_scales, member: 0, seat, next: None }
+        Burst { x: XTile::new(x), codes, record, token_scales: x_scales, seat, next: None }
     }
 }
 

@@ -1,0 +1,88 @@
+//! Schedules that deal a product's last tiles out in equal stints of K.
+
+use anyhow::{Context, Result, ensure};
+use lowbit::Device;
+use lowbit::gemm::Choice;
+use lowbit_formats::cases::Data;
+use lowbit_kernels::catalog::PRODUCTS;
+use lowbit_kernels::layout::TILE_ROWS;
+
+use crate::support::{ALIGNED, Memory, Rig, Trial, base_seed, edit_x, pairs};
+use crate::variants::{case_for, setting};
+
+tests!([emulator, cuda] together: [every_kind_of_stint, a_workspace_serves_launch_after_launch]);
+
+/// One of each way to go from tile to tile, and one with integer sums.
+const KERNELS: [&str; 6] = [
+    "int4_bf16_summed_16",
+    "int4_bf16_native_48",
+    "int4_f16_native_80",
+    "fp8_promoted_112",
+    "fp8_swapped_128",
+    "w8a8_64",
+];
+
+/// Tiles for each four SMs, and their steps. A tile has many pieces; a stint is part of a tile, or of two; it has a whole one
+/// between two parts; and a whole wave comes first.
+const WORK: [(u32, u32); 5] = [(1, 26), (3, 10), (5, 6), (7, 6), (10, 4)];
+
+/// A trial with that work in blocks of two row tiles, and its balanced choices.
+fn balanced<'a>(
+    device: &'a Device,
+    name: &str,
+    (share, steps): (u32, u32),
+    data: Data,
+) -> Result<(Trial<'a>, Vec<Choice>)> {
+    let product = PRODUCTS.iter().find(|product| product.name == name).context("no such kernel")?;
+    let tiles = device.gpu().context("the CPU has no kernels")?.facts().sm_count * share / 4;
+    let shape = [product.tokens - 3, 2 * tiles * TILE_ROWS - 8, steps * product.format.step_k() - 16];
+    // A gate or an order of columns would change the work.
+    let mut cases = (base_seed() + u64::from(share)..)
+        .map(|seed| case_for(product, shape.map(|size| size as usize), data, seed, false));
+    let case = cases.find(|case| !case.as_ref().is_ok_and(|case| case.spec.gated || case.spec.act_order));
+    let trial = Trial::new(device, case.context("the seeds ran out")??)?;
+    let mut choices = trial.choices(ALIGNED)?;
+    choices.retain(|choice| {
+        choice.product() == product
+            && choice.to_string().contains(" balanced")
+            && (setting(choice, "tiles"), setting(choice, "occupancy")) == (2, 1)
+    });
+    ensure!(!choices.is_empty(), "it is never balanced");
+    Ok((trial, choices))
+}
+
+fn every_kind_of_stint(rig: &Rig) {
+    rig.each(&pairs(&KERNELS, &WORK), |device, &(name, work)| {
+        let (trial, choices) = balanced(device, name, work, Data::Exact)?;
+        choices.into_iter().try_for_each(|choice| trial.check(ALIGNED, Some(choice)).map(drop))
+    });
+}
+
+/// Other sums lie in the workspace, where a block that did not wait would find them.
+fn a_workspace_serves_launch_after_launch(rig: &Rig) {
+    let rounds = rig.effort(1, 50);
+    rig.each(&KERNELS[..3], |device, name| {
+        let (trial, choices) = balanced(device, name, WORK[0], Data::Real)?;
+        let (layer, mut opposite) = (trial.layer(Some(choices[0])), trial.case.clone());
+        edit_x(&mut opposite, |_, row| row.iter_mut().for_each(|value| *value = -*value))?;
+        let opposite = Trial::new(device, opposite)?;
+        let alone = trial.check(ALIGNED, Some(choices[0]))?.output()?;
+
+        let [m, _, k] = trial.case.spec.shape;
+        let bytes = layer.workspace_bytes(m)?;
+        let workspace = Memory::holding(device, &vec![0; bytes])?;
+        let both = [opposite.stage(ALIGNED)?, trial.stage(ALIGNED)?];
+        for _ in 0..rounds {
+            for staged in &both {
+                let launch = staged.launch(device.stream().raw()).workspace(workspace.address(), bytes);
+                // SAFETY: these are this layer's operands, and reading them back waits for the work.
+                unsafe { layer.launch(&launch) }?;
+            }
+            ensure!(both[1].output()? == alone, "the bits differ in a used workspace");
+        }
+        // The emulator's blocks never have to wait, so there a flag that stayed raised shows only so. They follow x's copy.
+        let flags = (m * (2 * k).next_multiple_of(128)).next_multiple_of(256);
+        ensure!(workspace.read(flags, 128)? == [0; 128], "a flag stayed raised");
+        Ok(())
+    });
+}
