@@ -53,7 +53,7 @@ class Mlp(Problem):
 
         def run(copy: int) -> torch.Tensor:
             gate_up, down = layers[copy]
-            gate_up(x, out=inner, out_scales=scales)
+            gate_up.forward_quantized(x, out=(inner, scales))
             return down(inner, x_scales=scales, out=out)
 
         notes = {"kernels": [layer.describe(m) for layer in layers[0]]}

@@ -178,6 +178,42 @@ typedef struct {
   void *stream;
 } LowbitBitnet;
 
+// A row-major matrix on the device.
+typedef struct {
+  // The first element.
+  const void *data;
+  // Elements from one row to the next.
+  size_t stride;
+  // `LOWBIT_DTYPE_*`.
+  uint32_t dtype;
+} LowbitMatrix;
+
+// The operands of one call. Set to zero what the layer does not use. Pointers are the device's.
+typedef struct {
+  // Rows of x, y and c.
+  size_t m;
+  // `[M, K]`.
+  LowbitMatrix x;
+  // `[M, N]`, which is written. It overlaps nothing, except that c may be exactly y.
+  LowbitMatrix y;
+  // `[M, N]`, which beta multiplies.
+  LowbitMatrix c;
+  // The scales of an e4m3 x, which multiply, or of an int8 x, which divide.
+  const float *x_scales;
+  // `LOWBIT_SCALING_*`: `x_scales` is null, `[1]`, `[M]` or `[M, ceil(K / 128)]`.
+  uint32_t x_scaling;
+  // For experts: E + 1 prefix sums over packed rows.
+  const int32_t *prefix_sums;
+  // For experts, instead: E counts over a padded `[E, P, K]`. M is E x P.
+  const int32_t *counts;
+  // Scratch memory at a multiple of 256 bytes, which no other stream uses meanwhile.
+  void *workspace;
+  // At least what `lowbit_layer_workspace_bytes` gives.
+  size_t workspace_bytes;
+  // A `cudaStream_t`.
+  void *stream;
+} LowbitLaunch;
+
 // A tensor as its file stores it. The pointers are valid until the checkpoint is freed.
 typedef struct {
   // `sizeof(LowbitStoredTensor)`, which the caller sets.
@@ -223,42 +259,6 @@ typedef struct {
   // The GPU memory of the weights, scales, bias and norm.
   size_t device_bytes;
 } LowbitLayerSizes;
-
-// A row-major matrix on the device.
-typedef struct {
-  // The first element.
-  const void *data;
-  // Elements from one row to the next.
-  size_t stride;
-  // `LOWBIT_DTYPE_*`.
-  uint32_t dtype;
-} LowbitMatrix;
-
-// The operands of one call. Set to zero what the layer does not use. Pointers are the device's.
-typedef struct {
-  // Rows of x, y and c.
-  size_t m;
-  // `[M, K]`.
-  LowbitMatrix x;
-  // `[M, N]`, which is written. It overlaps nothing, except that c may be exactly y.
-  LowbitMatrix y;
-  // `[M, N]`, which beta multiplies.
-  LowbitMatrix c;
-  // The scales of an e4m3 x, which multiply, or of an int8 x, which divide.
-  const float *x_scales;
-  // `LOWBIT_SCALING_*`: `x_scales` is null, `[1]`, `[M]` or `[M, ceil(K / 128)]`.
-  uint32_t x_scaling;
-  // For experts: E + 1 prefix sums over packed rows.
-  const int32_t *prefix_sums;
-  // For experts, instead: E counts over a padded `[E, P, K]`. M is E x P.
-  const int32_t *counts;
-  // Scratch memory at a multiple of 256 bytes, which no other stream uses meanwhile.
-  void *workspace;
-  // At least what `lowbit_layer_workspace_bytes` gives.
-  size_t workspace_bytes;
-  // A `cudaStream_t`.
-  void *stream;
-} LowbitLaunch;
 
 // The operands of `lowbit_layer_lookup`.
 typedef struct {
@@ -486,6 +486,18 @@ void bitlinear_int8xint2(int8_t *x,
                          int n,
                          int k,
                          void *stream);
+
+// Makes a layer that shares the packed weights, any norm and the settings of `layer`, which is gated, and FP8 or sparse. Its y is
+// e4m3, with a scale for each 128 channels of a token: the bits of a bf16 y that is quantised by blocks.
+// Prepare it and size its workspace as any other, and run it with `lowbit_layer_launch_scaled`.
+LowbitStatus lowbit_layer_block_scaled_output(const LowbitLayer *layer,
+                                              LowbitLayer **out);
+
+// As `lowbit_layer_launch`, for such a layer. `y_scales` receives `[M, ceil(N / 128)]`, which the next layer takes as
+// `LOWBIT_SCALING_BLOCK`.
+LowbitStatus lowbit_layer_launch_scaled(const LowbitLayer *layer,
+                                        const LowbitLaunch *operands,
+                                        float *y_scales);
 
 // Opens a Hugging Face model folder, a `.safetensors` file or a GGUF file.
 LowbitStatus lowbit_checkpoint_open(const char *path, LowbitCheckpoint **out);

@@ -292,7 +292,7 @@ pub unsafe extern "C" fn lowbit_layer_launch(
 }
 
 impl LowbitLaunch {
-    fn launch(&self) -> Result<Launch> {
+    pub(crate) fn launch(&self) -> Result<Launch> {
         let mut launch =
             Launch::new(self.m, self.x.operand()?, self.y.operand()?, RawStream::from_ptr(self.stream))
                 .workspace(self.workspace as u64, self.workspace_bytes);

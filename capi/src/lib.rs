@@ -5,6 +5,7 @@
 #![allow(clippy::missing_safety_doc)]
 
 mod bitnet;
+mod block_output;
 mod checkpoint;
 mod device;
 #[cfg(test)]

@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -109,6 +110,32 @@ class LayerEngine(Engine):
         library().lowbit_layer_launch(self.handle, ctypes.byref(self.operands(x, out, *others)))
         return out
 
+    @functools.cached_property
+    def block_scaled(self) -> Handle:
+        """The same layer, with block scales for its output."""
+        c = library()
+        return Handle(c.lowbit_layer_block_scaled_output, c.lowbit_layer_free, self.handle)
+
+    def run_scaled(
+        self,
+        x: torch.Tensor,
+        x_scales: torch.Tensor | None,
+        out: torch.Tensor,
+        out_scales: torch.Tensor,
+    ) -> None:
+        layer = self.block_scaled
+        launch = self.operands(x, out, x_scales, layer=layer)
+        shape = scales_shape(launch.m, self.n)
+        _tensors.check_device("the tensor of scales", out_scales, self.device)
+        if (out_scales.dtype, tuple(out_scales.shape)) != (torch.float32, shape):
+            raise LowbitError(
+                f"out's scales are {out_scales.dtype} {list(out_scales.shape)}, "
+                f"but must be {torch.float32} {list(shape)}"
+            )
+        if not out_scales.is_contiguous():
+            raise LowbitError("out's scales must be contiguous")
+        library().lowbit_layer_launch_scaled(layer, ctypes.byref(launch), out_scales.data_ptr())
+
     def operands(
         self,
         x: torch.Tensor,
@@ -117,6 +144,8 @@ class LayerEngine(Engine):
         c: torch.Tensor | None = None,
         prefix_sums: torch.Tensor | None = None,
         counts: torch.Tensor | None = None,
+        *,
+        layer: Handle | None = None,
     ) -> Launch:
         """Checks what the C library cannot: each tensor's device and size."""
         _operands.check_width(x, self.k)
@@ -136,12 +165,14 @@ class LayerEngine(Engine):
                 raise LowbitError(f"{name} has {tensor.numel()} elements, but needs {length}")
             _operands.set_array(launch, name, tensor)
         if x_scales is not None:
-            launch.x_scaling = _tensors.scaling_of(
-                x_scales, launch.m, (launch.m, -(-self.k // BLOCK))
-            )
+            launch.x_scaling = _tensors.scaling_of(x_scales, launch.m, scales_shape(launch.m, self.k))
         sizer = library().lowbit_layer_workspace_bytes
-        _operands.set_workspace(launch, self.device, sizer, self.handle, launch.m)
+        _operands.set_workspace(launch, self.device, sizer, layer or self.handle, launch.m)
         return launch
+
+
+def scales_shape(m: int, width: int) -> tuple[int, int]:
+    return m, -(-width // BLOCK)
 
 
 def output(x: torch.Tensor, initial: torch.Tensor | None, n: int) -> torch.Tensor:
@@ -171,4 +202,24 @@ operator = _ops.define(
     "Tensor? prefix_sums, Tensor? counts) -> Tensor",
     _real,
     lambda key, n, x, initial, *others: output(x, initial, n),
+)
+
+
+def scaled_output(x: torch.Tensor, n: int) -> tuple[torch.Tensor, torch.Tensor]:
+    scales = x.new_empty(scales_shape(math.prod(x.shape[:-1]), n), dtype=torch.float32)
+    return _ops.fresh_output(x, None, n, torch.float8_e4m3fn), scales
+
+
+def _real_scaled(
+    key: str, n: int, x: torch.Tensor, x_scales: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    outputs = scaled_output(x, n)
+    _ops.engine_of(key).run_scaled(x, x_scales, *outputs)
+    return outputs
+
+
+scaled_operator = _ops.define(
+    "linear_scaled(str key, int n, Tensor x, Tensor? x_scales) -> (Tensor, Tensor)",
+    _real_scaled,
+    lambda key, n, x, x_scales: scaled_output(x, n),
 )

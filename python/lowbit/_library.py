@@ -231,6 +231,8 @@ CHECKED: dict[str, list[Any]] = {
     "lowbit_layer_experts": [_P, _N, _P, _P, _P],
     "lowbit_layer_with_options": [_P, _P, _P],
     "lowbit_layer_batch_invariant": [_P, c_bool, _P],
+    "lowbit_layer_block_scaled_output": [_P, _P],
+    "lowbit_layer_launch_scaled": [_P, _P, _P],
     "lowbit_layer_fp8_prompts": [_P, _N, _P],
     "lowbit_layer_rms_norm": [_P, _P, _N, c_float, c_bool],
     "lowbit_layer_sizes": [_P, _P],

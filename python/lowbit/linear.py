@@ -190,6 +190,29 @@ class Linear(Module[LayerEngine]):
             y = _ops.mark_written(engine.run(x, out, *others))
         return y.float() if widen else y
 
+    def forward_quantized(
+        self,
+        x: torch.Tensor,
+        *,
+        x_scales: torch.Tensor | None = None,
+        out: tuple[torch.Tensor, torch.Tensor] | None = None,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """A gated FP8 layer's output as e4m3 `[..., N]`, and its f32 scales `[M, ceil(N / 128)]`.
+
+        They are the bits of a bf16 output that is quantised by blocks, and a down projection takes
+        them as x and `x_scales`. Warm it up before a graph captures it.
+        """
+        engine = self._engine
+        x = _tensors.autocast(x)
+        x = x.bfloat16() if x.dtype == torch.float32 else x
+        if _ops.is_watched(x, x_scales, *out or ()):
+            values, scales = _layer_engine.scaled_operator(engine.key, engine.n, x, x_scales)
+            return (values, scales) if out is None else (out[0].copy_(values), out[1].copy_(scales))
+        _operands.check_width(x, engine.k)
+        values, scales = out or _layer_engine.scaled_output(x, engine.n)
+        engine.run_scaled(x, x_scales, values, scales)
+        return _ops.mark_written(values), _ops.mark_written(scales)
+
     def embed(self, ids: torch.Tensor, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
         """The rows of the weights that `[...]` ids name, as `[..., K]`, with no bias.
 
