@@ -83,8 +83,9 @@ pub(super) fn is_aligned(matrix: &Matrix, m: u32) -> bool {
 }
 
 /// Whether its rows end at a boundary too. A TMA store would write up to the next one.
-pub(super) fn has_whole_vectors(matrix: &Matrix) -> bool {
-    u64::from(matrix.columns << matrix.number.size_shift()).is_multiple_of(COPY_ALIGNMENT)
+pub(super) fn takes_vectors(matrix: &Matrix, m: u32) -> bool {
+    is_aligned(matrix, m)
+        && u64::from(matrix.columns << matrix.number.size_shift()).is_multiple_of(COPY_ALIGNMENT)
 }
 
 impl ScalesAt {

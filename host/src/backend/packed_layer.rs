@@ -16,7 +16,7 @@ use super::choice::Choice;
 use super::engine::Engine;
 use super::interface::{PackedOperands, Tiled};
 use super::norm::DeviceNorm;
-use super::operand::{Operand, ScalesAt, has_whole_vectors, is_aligned};
+use super::operand::{Operand, ScalesAt, is_aligned, takes_vectors};
 use super::planner::Planner;
 use super::planners::Planners;
 use super::prologue::{self, Prologue, Quantizing};
@@ -205,9 +205,9 @@ impl<B: Tiled> PackedLayer<B> {
                 Some(_) => call.options.activations == Some(ActivationScaling::Block),
                 None => matches!(call.x_scales, ScalesAt::Block(_)),
             },
-            aligned: is_aligned(&x, m) && has_whole_vectors(&x),
+            aligned: takes_vectors(&x, m),
             byte_output: call.y.dtype.size() == 1,
-            aligned_y: is_aligned(&y, m) && has_whole_vectors(&y),
+            aligned_y: takes_vectors(&y, m),
         };
         self.request(m, form, &call.options)
     }

@@ -8,7 +8,7 @@ use lowbit_kernels::params::{
 };
 
 use super::call::QuantizeCall;
-use super::operand::{has_whole_vectors, is_aligned};
+use super::operand::{is_aligned, takes_vectors};
 use super::scaling::XScaling;
 use crate::error::{Result, ensure};
 use crate::gpu::{Gpu, Grid, Queue};
@@ -154,8 +154,7 @@ impl Prologue {
         let Self { m, from, to, columns, factors, norm, quantizing } = *self;
         let only_gathers = columns != 0 && factors == 0 && norm.is_none() && quantizing.is_none();
         let has_vectors = from.number.size_shift() == 1
-            && is_aligned(&from, m)
-            && has_whole_vectors(&from)
+            && takes_vectors(&from, m)
             && is_aligned(&to, m)
             && to.pitch >= 2 * u64::from(to.columns.next_multiple_of(VECTOR));
         let shared_bytes = 2 * (from.columns + VECTOR);

@@ -8,7 +8,7 @@ use lowbit_kernels::params::{
 use super::balance;
 use super::plan::Plan;
 use crate::backend::interface::PackedOperands;
-use crate::backend::operand::{COPY_ALIGNMENT, has_whole_vectors, is_aligned};
+use crate::backend::operand::{COPY_ALIGNMENT, takes_vectors};
 use crate::error::Result;
 use crate::gpu::{Gpu, L2Promotion, Swizzle, TensorMapSpec};
 
@@ -21,12 +21,11 @@ pub unsafe fn launch(
     let (product, m) = (plan.choice.product, problem.m);
     let split = Split { stages: plan.paced_stages, ..plan.split };
     let (y, c) = (&problem.output.y, &problem.output.c);
-    let takes_vectors = |matrix| is_aligned(matrix, m) && has_whole_vectors(matrix);
     let swapped = SwappedOutput {
         y_scales,
         has_unit_channels: has_unit_channels.into(),
-        y_is_aligned: takes_vectors(y).into(),
-        c_is_aligned: takes_vectors(c).into(),
+        y_is_aligned: takes_vectors(y, m).into(),
+        c_is_aligned: takes_vectors(c, m).into(),
     };
     let handover = balance::handover(workspace, if plan.choice.balanced { plan.grid.blocks } else { 0 });
     let gemm = GemmParams { problem, routing, split, shared: plan.shared, handover, swapped };
@@ -40,7 +39,7 @@ pub unsafe fn launch(
         params.x_maps[1] = x_map(split.tail_rows)?;
     }
     let is_staged = plan.shared.staging_buffers != 0 && problem.output.y_is_f32 == 0;
-    if is_staged && takes_vectors(y) {
+    if is_staged && takes_vectors(y, m) {
         let row_bytes = (TILE_ROWS >> problem.output.gated) << y.number.size_shift();
         params.y_map = tensor_map(queue.gpu, y, m, row_bytes, CHUNK_TOKENS)?;
         params.gemm.shared.has_y_map = 1;
