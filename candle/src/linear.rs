@@ -46,7 +46,7 @@ impl Linear {
     /// Packs the weights and copies them to the device. A GPU takes f32 weights rounded to bf16.
     ///
     /// # Errors
-    /// A few formats need Hopper or the CPU, as [`lowbit::Linear::new`] says.
+    /// A few forms need the CPU, as [`lowbit::Linear::new`] says.
     pub fn new(device: &Device, weights: &Weights) -> Result<Self> {
         Self::build(Home::new(device), weights, None)
     }

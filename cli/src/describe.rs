@@ -63,10 +63,10 @@ pub fn kernel(weights: &Weights) -> &'static str {
         Weights::Fp4(_) => "fp4 weight-only (sm_80 and later)",
         Weights::KQuant(_) => "k-quant (sm_80 and later)",
         Weights::Ternary(_) => "ternary (sm_80 and later)",
-        Weights::Fp8(_) => "fp8 (Hopper)",
-        Weights::Sparse(_) => "2:4 sparse fp8 (Hopper)",
+        Weights::Fp8(_) => "fp8 (sm_80 and later)",
+        Weights::Sparse(_) => "2:4 sparse fp8 (sm_80 and later)",
         Weights::Fp8A16(_) => "fp8 weight-only (sm_80 and later)",
-        Weights::A8(a8) if matches!(a8.input(), A8Input::E4m3(_)) => "w4a8 (Hopper)",
+        Weights::A8(a8) if matches!(a8.input(), A8Input::E4m3(_)) => "w4a8 (sm_80 and later)",
         Weights::A8(_) => "w8a8 (sm_80 and later)",
         _ => "16-bit (sm_80 and later)",
     }

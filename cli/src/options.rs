@@ -48,10 +48,6 @@ pub fn op_parser() -> impl TypedValueParser<Value = Op> {
     PossibleValuesParser::new(Op::ALL.iter().map(|op| op.name())).try_map(|name| name.parse::<Op>())
 }
 
-pub fn runs_on(op: Op, device: &Device) -> bool {
-    !op.needs_fp8() || device.supports_fp8()
-}
-
 /// How many tokens and channels of an `[M, N, K]` product the reference can check in about a second.
 pub fn reference_sample([m, n, k]: [usize; 3]) -> [usize; 2] {
     const PRODUCTS: usize = 1 << 26;

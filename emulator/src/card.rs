@@ -14,7 +14,7 @@ const MAX_PARAMETER_BYTES: usize = 4096;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Profile {
-    /// The compute capability, major and minor. Under 9.0, Hopper's instructions are faults.
+    /// The compute capability, major and minor. Unless it is 9.0, Hopper's instructions are faults, and under 8.9 so are e4m3's.
     pub compute_capability: (u32, u32),
     /// The number of SMs that the host should plan for.
     pub multiprocessors: u32,
@@ -33,13 +33,30 @@ impl Profile {
         memory_bytes: 32 << 30,
     };
 
-    /// An Ampere or Ada card with three SMs and their smallest shared memory.
-    pub const AMPERE: Self = Self {
+    /// An A100 with five SMs.
+    pub const A100: Self = Self {
+        compute_capability: (8, 0),
+        multiprocessors: 5,
+        shared_bytes_per_block: 163 << 10,
+        ..Self::HOPPER
+    };
+
+    /// An RTX 3090 with three SMs.
+    pub const RTX_3090: Self = Self {
         compute_capability: (8, 6),
         multiprocessors: 3,
         shared_bytes_per_block: 99 << 10,
-        memory_bytes: 32 << 30,
+        ..Self::HOPPER
     };
+
+    /// An Ampere card with the least shared memory.
+    pub const AMPERE: Self = Self::RTX_3090;
+
+    /// An RTX 4090 with four SMs.
+    pub const RTX_4090: Self = Self { compute_capability: (8, 9), multiprocessors: 4, ..Self::RTX_3090 };
+
+    /// An RTX 5090 with seven SMs. It also refuses the instructions of Hopper's that such a card has, since no kernel for it uses them.
+    pub const RTX_5090: Self = Self { compute_capability: (12, 0), multiprocessors: 7, ..Self::RTX_3090 };
 
     pub(crate) fn is_hopper(&self) -> bool {
         self.compute_capability.0 == 9

@@ -130,10 +130,9 @@ fn refit<B: Tiled<Plan: Sync> + Coefficients + Debug>(steps: usize, only: Option
     )
 }
 
-fn measure(output: &Path, mut layers: Vec<Layer>) -> Result<()> {
+fn measure(output: &Path, layers: Vec<Layer>) -> Result<()> {
     let device = Device::cuda(0)?;
-    layers.retain(|layer| device.supports_fp8() || !layer.form.is_fp8());
-    ensure!(!layers.is_empty(), "this card runs no layer of such a model and form");
+    ensure!(!layers.is_empty(), "no layer is of such a model and form");
     // Found out now, and not after the timing.
     tempfile::tempfile_in(std::path::absolute(output)?.with_file_name(""))?;
     timings::write(output, &measure::measure(&device, &layers)?)

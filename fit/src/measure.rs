@@ -45,7 +45,7 @@ pub fn measure(device: &Device, layers: &[Layer]) -> Result<Vec<Timed>> {
     let forms = HashSet::<Form>::from_iter(layers.iter().map(|layer| layer.form));
     let formats = forms.into_iter().map(Form::format).collect::<Result<Vec<_>>>()?;
     let products = PRODUCTS.iter().filter(|product| {
-        product.skeleton.target() == gpu.target()
+        [gpu.target(), gpu.target().base()].contains(&product.target)
             && product.x != Number::F16
             && formats.contains(&product.format)
     });

@@ -72,6 +72,8 @@ pub enum Form {
     W8a8,
     W4a8,
     Plain,
+    Fp8A16,
+    Nvfp4,
     /// FP8 with a few tokens of bf16 x, where a prologue leaves the product time to load its first weights.
     Fp8Decode,
 }
@@ -114,10 +116,6 @@ pub struct Layer {
 }
 
 impl Form {
-    pub fn is_fp8(self) -> bool {
-        self.spec([1, 1]).op.needs_fp8()
-    }
-
     pub fn format(self) -> anyhow::Result<Format> {
         Ok(Case::generate(&self.spec([8, 256]))?.weights[0].format())
     }
@@ -136,6 +134,8 @@ impl Form {
             Self::Q5k => of(Op::Q5K),
             Self::Q6k => of(Op::Q6K),
             Self::Mxfp4 => of(Op::Mxfp4),
+            Self::Nvfp4 => of(Op::Nvfp4),
+            Self::Fp8A16 => of(Op::Fp8A16),
             Self::W8a8 => of(Op::W8a8),
             Self::W4a8 => of(Op::W4a8),
             Self::Plain => of(Op::Plain),
@@ -151,7 +151,7 @@ impl Form {
             }
             Self::Int4 | Self::Int8 | Self::Ternary | Self::Fp8 | Self::Sparse => {}
             Self::Q4k | Self::Q5k | Self::Q6k | Self::Fp8Decode => {}
-            Self::Mxfp4 | Self::W8a8 | Self::W4a8 | Self::Plain => {}
+            Self::Mxfp4 | Self::Nvfp4 | Self::Fp8A16 | Self::W8a8 | Self::W4a8 | Self::Plain => {}
         }
         spec
     }

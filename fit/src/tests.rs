@@ -46,7 +46,7 @@ fn decode_chooses_nearly_the_fastest() {
 #[test]
 fn the_search_mends_a_spoiled_coefficient() {
     let races = races::<Mma>().unwrap();
-    let spoiled = Mma { turn_token_us: 30.0 * Mma::FITTED.turn_token_us, ..Mma::FITTED };
+    let spoiled = Mma { handover_us: 30.0 * Mma::FITTED.handover_us, ..Mma::FITTED };
     assert!(Regret::of(&spoiled, &races, true).mean() > MEAN_AIM);
     let mended = search::fit(spoiled, &Vec::from_iter(races.iter().filter(|race| !race.held_out)), 150);
     assert!(Regret::of(&mended, &races, true).mean() <= MEAN_AIM);

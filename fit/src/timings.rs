@@ -112,6 +112,7 @@ impl StoredTask {
         Ok(Task {
             machine: Machine {
                 skeleton,
+                target: skeleton.target(),
                 shared_bytes_per_block,
                 shared_bytes_per_sm,
                 racecheck: false,

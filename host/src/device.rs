@@ -12,12 +12,16 @@ use crate::stream::Stream;
 use crate::tensor::Tensor;
 
 const FORCE_SM80_VARIABLE: &str = "LOWBIT_FORCE_SM80";
+const FORCE_SM89_VARIABLE: &str = "LOWBIT_FORCE_SM89";
+const SMALL_SHARED_VARIABLE: &str = "LOWBIT_SMALL_SHARED_MEMORY";
+/// The shared memory of an SM of an RTX card.
+const SMALL_SHARED_BYTES: u32 = 100 << 10;
 
 /// A GPU, the emulator or the CPU, with a default stream. Clones share both, and any thread may use them.
 ///
 /// ```
 /// let device = lowbit::Device::best()?;
-/// println!("{device}, which {} FP8 layers", if device.supports_fp8() { "runs" } else { "refuses" });
+/// println!("running on {device}");
 /// # Ok::<(), lowbit::Error>(())
 /// ```
 #[derive(Clone, Debug)]
@@ -72,20 +76,26 @@ impl Device {
     #[cfg(feature = "emulator")]
     #[doc(hidden)]
     pub fn emulated_ampere() -> Result<Self> {
-        Self::on(Gpu::emulator(lowbit_emulator::Profile::AMPERE))
+        Self::on(Gpu::emulator(lowbit_emulator::Profile::RTX_3090))
     }
 
-    fn on(gpu: Gpu) -> Result<Self> {
-        let forced = match std::env::var_os(FORCE_SM80_VARIABLE).unwrap_or_default() {
-            value if value.is_empty() || value == "0" => false,
-            value if value == "1" => true,
-            value => {
-                return Err(Error::Invalid(format!(
-                    "{FORCE_SM80_VARIABLE} is {value:?}; set it to 1, or unset it"
-                )));
-            }
-        };
-        Ok(Self { stream: Stream::on_gpu(&gpu)?, processor: Processor::of(gpu.force_sm80(forced)) })
+    /// A device on a card that is open already, such as an emulated one with another profile, whatever the environment says.
+    #[doc(hidden)]
+    pub fn over(gpu: Gpu) -> Result<Self> {
+        Ok(Self { stream: Stream::on_gpu(&gpu)?, processor: Processor::of(gpu) })
+    }
+
+    fn on(mut gpu: Gpu) -> Result<Self> {
+        if is_set(FORCE_SM89_VARIABLE)? {
+            gpu = gpu.force_sm89();
+        }
+        if is_set(FORCE_SM80_VARIABLE)? {
+            gpu = gpu.force_sm80(true);
+        }
+        if is_set(SMALL_SHARED_VARIABLE)? {
+            gpu = gpu.hold_shared_memory(SMALL_SHARED_BYTES);
+        }
+        Self::over(gpu)
     }
 
     /// Makes the layers built from now on use the `sm_80` kernels, even on Hopper. `LOWBIT_FORCE_SM80=1` in the
@@ -105,7 +115,7 @@ impl Device {
         }
     }
 
-    /// Whether FP8 and sparse layers run here. On a GPU they need Hopper.
+    /// Whether FP8 and sparse layers run here, as they do on every device that lowbit opens.
     pub fn supports_fp8(&self) -> bool {
         self.processor.runs(FP8)
     }
@@ -165,5 +175,13 @@ impl fmt::Display for Device {
         self.kind().fmt(f)?;
         let Some(gpu) = self.gpu() else { return Ok(()) };
         write!(f, " ({}, {} kernels)", gpu.facts().name, gpu.target().name)
+    }
+}
+
+fn is_set(variable: &str) -> Result<bool> {
+    match std::env::var_os(variable).unwrap_or_default() {
+        value if value.is_empty() || value == "0" => Ok(false),
+        value if value == "1" => Ok(true),
+        value => Err(Error::Invalid(format!("{variable} is {value:?}; set it to 1, or unset it"))),
     }
 }

@@ -75,12 +75,12 @@ impl<'a> Place<'a> {
     #[inline(always)]
     fn new(packed: &'a Packed, stored: Stored, row: u32, column: u32) -> Self {
         let (format, tile) = (stored.format(), (row / TILE_ROWS) as u64);
-        let step = tile * packed.steps as u64 + (column / format.step_k()) as u64;
+        let step = tile * packed.tile_bytes as u64 + (column / format.step_k() * format.step_bytes()) as u64;
         let group = tile * packed.groups as u64 + (column >> packed.record.group_shift) as u64;
         Place {
             packed,
             stored,
-            step: packed.codes + step * format.step_bytes() as u64,
+            step: packed.codes + step,
             record: packed.records + group * packed.record.bytes as u64,
             row: row % TILE_ROWS,
             column: column % format.step_k(),

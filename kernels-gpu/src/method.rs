@@ -11,7 +11,7 @@ pub enum Method {
     Summed = 0,
     /// Codes that expand in registers, whose scales, if any, are exact in x's type.
     Native = 1,
-    /// Weight-only with any scales, applied in f32.
+    /// Weight-only with any scales, applied in f32. Or integers whose sums fit at any K.
     Precise = 2,
     /// FP8 that sums in the tensor cores' accumulator.
     Fast = 3,

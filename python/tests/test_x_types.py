@@ -34,8 +34,6 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_each_type_of_x_is_rounded_as_defined(device, form):
     scheme, arguments, rounded = FORMS[form]
-    if form == "w4a8" and device != "cpu" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper")
     weights = Weights.quantize(seeded(N, K), scheme, bias=seeded(N)).with_x(*arguments)
     assert weights.format == form.split()[0]
     x = seeded(5, K).half()

@@ -15,7 +15,7 @@ tests!(everywhere together: [
 
 mod on_hopper {
     use super::*;
-    tests!([cpu, emulator, cuda] together: [every_w4a8_code_under_every_zero_point, experts_in_one_launch]);
+    tests!(everywhere together: [every_w4a8_code_under_every_zero_point, experts_in_one_launch]);
 }
 
 fn w8a8(shape: [usize; 2], code: impl Fn(usize) -> u8, scaling: Int8Scaling) -> Result<Weights> {

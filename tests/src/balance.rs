@@ -8,9 +8,9 @@ use lowbit_kernels::catalog::PRODUCTS;
 use lowbit_kernels::layout::TILE_ROWS;
 
 use crate::support::{ALIGNED, Memory, Rig, Trial, base_seed, edit_x, pairs};
-use crate::variants::{case_for, setting};
+use crate::variants::{block_row_tiles, case_for, setting};
 
-tests!([emulator, cuda] together: [every_kind_of_stint, a_workspace_serves_launch_after_launch]);
+tests!([emulator, emulator_sm80, cuda, cuda_sm80] together: [every_kind_of_stint, a_workspace_serves_launch_after_launch]);
 
 /// One of each way to go from tile to tile, and one with integer sums.
 const KERNELS: [&str; 6] = [
@@ -21,6 +21,19 @@ const KERNELS: [&str; 6] = [
     "fp8_swapped_128",
     "w8a8_64",
 ];
+
+/// The same without wgmma: each way to take sums, and bursts of one step and of two.
+const MMA_KERNELS: [&str; 5] = [
+    "int4_bf16_summed_16_sm80",
+    "int4_bf16_native_48_sm80",
+    "int4_f16_native_112_sm80",
+    "w8a8_64_sm80",
+    "int8_f16_native_32_sm80",
+];
+
+fn kernels(rig: &Rig) -> &'static [&'static str] {
+    if rig.target().is_hopper() { &KERNELS } else { &MMA_KERNELS }
+}
 
 /// Tiles for each four SMs, and their steps. A tile has many pieces; a stint is part of a tile, or of two; it has a whole one
 /// between two parts; and a whole wave comes first.
@@ -34,7 +47,7 @@ fn balanced<'a>(
     data: Data,
 ) -> Result<(Trial<'a>, Vec<Choice>)> {
     let product = PRODUCTS.iter().find(|product| product.name == name).context("no such kernel")?;
-    let tiles = device.gpu().context("the CPU has no kernels")?.facts().sm_count * share / 4;
+    let tiles = (device.gpu().context("the CPU has no kernels")?.facts().sm_count * share).div_ceil(4);
     let shape = [product.tokens - 3, 2 * tiles * TILE_ROWS - 8, steps * product.format.step_k() - 16];
     // A gate or an order of columns would change the work.
     let mut cases = (base_seed() + u64::from(share)..)
@@ -45,14 +58,14 @@ fn balanced<'a>(
     choices.retain(|choice| {
         choice.product() == product
             && choice.to_string().contains(" balanced")
-            && (setting(choice, "tiles"), setting(choice, "occupancy")) == (2, 1)
+            && (block_row_tiles(choice), setting(choice, "occupancy")) == (2, 1)
     });
     ensure!(!choices.is_empty(), "it is never balanced");
     Ok((trial, choices))
 }
 
 fn every_kind_of_stint(rig: &Rig) {
-    rig.each(&pairs(&KERNELS, &WORK), |device, &(name, work)| {
+    rig.each(&pairs(kernels(rig), &WORK), |device, &(name, work)| {
         let (trial, choices) = balanced(device, name, work, Data::Exact)?;
         choices.into_iter().try_for_each(|choice| trial.check(ALIGNED, Some(choice)).map(drop))
     });
@@ -61,7 +74,7 @@ fn every_kind_of_stint(rig: &Rig) {
 /// Other sums lie in the workspace, where a block that did not wait would find them.
 fn a_workspace_serves_launch_after_launch(rig: &Rig) {
     let rounds = rig.effort(1, 50);
-    rig.each(&KERNELS[..3], |device, name| {
+    rig.each(&kernels(rig)[..3], |device, name| {
         let (trial, choices) = balanced(device, name, WORK[0], Data::Real)?;
         let (layer, mut opposite) = (trial.layer(Some(choices[0])), trial.case.clone());
         edit_x(&mut opposite, |_, row| row.iter_mut().for_each(|value| *value = -*value))?;

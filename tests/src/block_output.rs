@@ -11,9 +11,9 @@ use lowbit_formats::op::Matrix;
 use lowbit_formats::quantize::Granularity;
 use lowbit_formats::quantize::activations::to_fp8;
 
-use crate::support::{ALIGNED, MISALIGNED, Memory, Rig, Trial, base_seed, cover, edit_x};
+use crate::support::{ALIGNED, MISALIGNED, Memory, Rig, Trial, base_seed, cover, edit_x, is_hopper};
 
-tests!([cpu, emulator, cuda] together: [it_is_the_quantised_bf16_output, an_mlp_needs_no_other_call, misuse_is_refused]);
+tests!(everywhere together: [it_is_the_quantised_bf16_output, an_mlp_needs_no_other_call, misuse_is_refused]);
 
 mod sanitize {
     use super::*;
@@ -90,7 +90,11 @@ fn it_is_the_quantised_bf16_output(rig: &Rig) {
         let choices = layer.choices(&scaled(trial.stage(ALIGNED)?.launch(device.stream().raw()), &scales))?;
         let (inside, after): (Vec<Choice>, _) =
             choices.iter().partition(|choice| choice.to_string().contains(" scales-y"));
-        ensure!(inside.is_empty() == (seed > 2), "{} choices scale y inside the product", inside.len());
+        ensure!(
+            inside.is_empty() == (seed > 2 || !is_hopper(device)),
+            "{} choices scale y inside the product",
+            inside.len()
+        );
         for choice in inside.into_iter().chain(cover(&after).into_iter().take(2)) {
             ensure!(run(&trial, &layer.clone().force(choice), ALIGNED)? == expected, "{choice} differs");
         }

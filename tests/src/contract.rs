@@ -61,7 +61,7 @@ fn spec(op: Op, [m, n, k]: [usize; 3]) -> impl Strategy<Value = Spec> {
 
 fn random_cases_match_the_reference(rig: &Rig) {
     let (cases, most) = rig.effort((25, [140, 200, 640]), (40, [600, 700, 2200]));
-    rig.each(&pairs(&rig.ops(), &[0, 1, 2]), |device, &(op, shard)| {
+    rig.each(&pairs(Op::ALL, &[0, 1, 2]), |device, &(op, shard)| {
         let config = Config {
             cases,
             rng_seed: RngSeed::Fixed(base_seed() * 1000 + shard * 10 + op as u64),
@@ -107,7 +107,7 @@ fn every_token_tile_boundary(rig: &Rig) {
     let tiles = PRODUCTS.iter().map(|product| product.tokens as usize);
     let tokens: BTreeSet<usize> = tiles.flat_map(|tile| [tile - 1, tile, tile + 1]).chain([1, 513]).collect();
     let [n, k] = rig.effort([40, 144], [328, 1168]);
-    rig.each(&pairs(&rig.ops(), &Vec::from_iter(tokens)), |device, &(op, m)| {
+    rig.each(&pairs(Op::ALL, &Vec::from_iter(tokens)), |device, &(op, m)| {
         Trial::of(device, &exact(op, [m, n, k]))?.check(ALIGNED, None).map(drop)
     });
 }
@@ -115,7 +115,7 @@ fn every_token_tile_boundary(rig: &Rig) {
 /// Both sides of each M at which the planner changes its mind, wherever the cost model puts it.
 fn every_change_of_plan(rig: &Rig) {
     let [most, n, k] = rig.effort([270, 72, 272], [1100, 1096, 2064]);
-    rig.each(&rig.ops(), |device, &op| {
+    rig.each(Op::ALL, |device, &op| {
         let spec = |m| Spec::new(op, [m, n, k], Data::Exact, base_seed());
         let layer = Trial::of(device, &spec(1))?.layer;
         let plan = |m| Ok(layer.describe(m)?.split(':').next().map(str::to_owned));
@@ -130,13 +130,13 @@ fn every_row_and_column_boundary(rig: &Rig) {
     let sizes = [1, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257];
     let shapes = sizes.into_iter().zip(sizes.into_iter().rev()).zip([3, 35].into_iter().cycle());
     let shapes: Vec<[usize; 3]> = shapes.map(|((n, k), m)| [m, n, k]).collect();
-    rig.each(&pairs(&rig.ops(), &shapes), |device, &(op, shape)| {
+    rig.each(&pairs(Op::ALL, &shapes), |device, &(op, shape)| {
         Trial::of(device, &exact(op, shape))?.check(ALIGNED, None).map(drop)
     });
 }
 
 fn c_may_be_y_itself(rig: &Rig) {
-    let ops: Vec<Op> = rig.ops().into_iter().filter(|&op| op != Op::Swiglu).collect();
+    let ops: Vec<Op> = Op::ALL.iter().copied().filter(|&op| op != Op::Swiglu).collect();
     rig.each(&pairs(&ops, &[(3, MISALIGNED), (70, ALIGNED)]), |device, &(op, (m, placement))| {
         let mut spec = Spec::new(op, [m, 136, 528], Data::Exact, 5);
         spec.c = true;

@@ -9,7 +9,7 @@ use lowbit_kernels::layout::TILE_ROWS;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use crate::support::{ALIGNED, Memory, Rig, Trial, base_seed, cover, pairs, set_x};
+use crate::support::{ALIGNED, Memory, Rig, Trial, base_seed, cover, is_hopper, pairs, set_x};
 
 tests!([emulator, emulator_sm80, cuda, cuda_sm80] together: [
     every_count_of_strips,
@@ -32,7 +32,7 @@ fn sm_count(device: &Device) -> usize {
 /// Random options. Hopper has no decode product for weights that must be scaled one by one.
 fn varied(device: &Device, op: Op, shape: [usize; 3], data: Data, seed: u64) -> Spec {
     let mut spec = Spec::varied(op, shape, data, seed);
-    if device.supports_fp8() {
+    if is_hopper(device) {
         (spec.zeros, spec.scale_type) = (false, DType::F16);
     }
     spec
@@ -75,7 +75,7 @@ fn every_count_of_spans(rig: &Rig) {
 /// A loading thread has from no tokens to four, by M and the turns.
 fn every_count_of_tokens_is_weighed_and_gathered(rig: &Rig) {
     let runs_all = rig.effort(false, true);
-    let tokens = if rig.target().has_fp8() { &[1, 2, 3, 5, 8][..] } else { &[1, 3, 8, 9, 16] };
+    let tokens = if rig.target().is_hopper() { &[1, 2, 3, 5, 8][..] } else { &[1, 3, 8, 9, 16] };
     let ways = [(true, false, " normalizes"), (false, true, " gathers"), (true, true, " normalizes gathers")];
     rig.each(&pairs(tokens, &ways), |device, &(m, (norm, act_order, words))| {
         let seed = base_seed() + m as u64;

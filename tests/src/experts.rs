@@ -9,7 +9,7 @@ use lowbit_formats::quantize::Granularity;
 
 use crate::support::{ALIGNED, Rig, Trial, edit_x, pairs};
 
-tests!([cpu, emulator, cuda] together: [
+tests!(everywhere together: [
     empty_and_lopsided_experts,
     more_experts_than_tokens,
     nan_in_padding_rows_reaches_no_token,
@@ -18,7 +18,7 @@ tests!([cpu, emulator, cuda] together: [
 
 mod graphs {
     use super::*;
-    tests!([emulator, cuda] together: [one_graph_serves_any_routing]);
+    tests!([emulator, emulator_sm80, cuda, cuda_sm80] together: [one_graph_serves_any_routing]);
 }
 
 const OPS: &[Op] = &[Op::Fp8, Op::Swiglu, Op::Sparse];

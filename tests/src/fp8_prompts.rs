@@ -172,5 +172,5 @@ fn zeros_in_only_the_gate_are_refused_too(rig: &Rig) {
 
 fn other_cards_are_refused(rig: &Rig) {
     let message = refusal(&rig.target().open(), &Spec::new(Op::Int4, [1, 8, 512], Data::Real, 0)).unwrap();
-    assert!(message.starts_with("FP8 x"), "{message}");
+    assert!(message.starts_with("FP8 x for long prompts"), "{message}");
 }

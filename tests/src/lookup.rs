@@ -44,11 +44,11 @@ fn check_whole(device: &Device, op: Op, seed: u64) -> Result<()> {
 
 fn every_form_gives_its_definition(rig: &Rig) {
     let seeds = Vec::from_iter(0..rig.effort(5, 40));
-    rig.each(&pairs(&rig.ops(), &seeds), |device, &(op, seed)| check_whole(device, op, seed));
+    rig.each(&pairs(Op::ALL, &seeds), |device, &(op, seed)| check_whole(device, op, seed));
 }
 
 fn every_format_briefly(rig: &Rig) {
-    rig.each_in_turn(&own_shard(rig.ops()), |device, &op| check_whole(device, op, 0));
+    rig.each_in_turn(&own_shard(Op::ALL.to_vec()), |device, &op| check_whole(device, op, 0));
 }
 
 fn ids_of_each_type_pick_rows(rig: &Rig) {

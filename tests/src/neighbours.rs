@@ -38,7 +38,7 @@ fn trial(device: &Device, op: Op, shape: [usize; 3]) -> Result<Trial<'_>> {
 /// This thread captures as PyTorch does, while another builds, prepares, runs and drops layers.
 fn building_and_dropping_leave_a_global_capture_whole(rig: &Rig) {
     const GLOBAL_MODE: u32 = 0;
-    rig.each_in_turn(&rig.ops(), |device, &op| {
+    rig.each_in_turn(Op::ALL, |device, &op| {
         let captured = trial(device, Op::Int4, [3, 136, 528])?;
         captured.layer.prepare(3)?;
         let (staged, stream) = (captured.stage(ALIGNED)?, device.new_stream()?);
@@ -105,7 +105,7 @@ fn every_operation_runs_in_a_green_context(rig: &Rig) {
     for sm_count in [8, 40] {
         let _opens_the_driver = rig.target().open();
         let (context, stream) = green_context(sm_count).unwrap();
-        rig.each_in_turn(&pairs(&rig.ops(), &shapes), |device, &(op, shape)| {
+        rig.each_in_turn(&pairs(Op::ALL, &shapes), |device, &(op, shape)| {
             let trial = trial(device, op, shape)?;
             let (first, second) = (trial.stage(ALIGNED)?, trial.stage(ALIGNED)?);
             let gpu = device.gpu().expect("this test has a card");

@@ -12,17 +12,16 @@ tests!(everywhere together: [random_tokens, every_finite_value, a_product_quanti
 
 mod e4m3 {
     use super::*;
-    tests!([cpu, emulator, cuda] together: [every_value_converts_at_a_scale_of_one, quotients_round_as_a_division_does]);
+    tests!(everywhere together: [every_value_converts_at_a_scale_of_one, quotients_round_as_a_division_does]);
 }
 
 const POISON: u8 = 0xa5;
 const HALVES: &[DType] = &[DType::F16, DType::Bf16];
 
 /// `None` is int8.
-fn quantizers(rig: &Rig) -> Vec<Option<ActivationScaling>> {
+fn quantizers() -> [Option<ActivationScaling>; 5] {
     use ActivationScaling::{Block, Static, Tensor, Token};
-    let fp8 = [Token, Block, Tensor, Static(0.0037)].into_iter().filter(|_| rig.target().has_fp8());
-    fp8.map(Some).chain([None]).collect()
+    [Some(Token), Some(Block), Some(Tensor), Some(Static(0.0037)), None]
 }
 
 /// Rows that start `skew` elements into a buffer of poison, and are as many apart.
@@ -84,7 +83,7 @@ fn random_tokens(rig: &Rig) {
         ([1, 16376], 8),
     ];
     rig.each(
-        &pairs(&pairs(&quantizers(rig), HALVES), &shapes),
+        &pairs(&pairs(&quantizers(), HALVES), &shapes),
         |device, &((scaling, dtype), ([m, k], skew))| {
             let mut spec = Spec::new(Op::Int8, [m, 1, k], Data::Real, base_seed() + k as u64);
             (spec.x, spec.y) = (dtype, dtype);
@@ -109,7 +108,7 @@ fn every_value(dtype: DType, finite: bool) -> Result<Tensor> {
 }
 
 fn every_finite_value(rig: &Rig) {
-    rig.each(&pairs(&quantizers(rig), HALVES), |device, &(scaling, dtype)| {
+    rig.each(&pairs(&quantizers(), HALVES), |device, &(scaling, dtype)| {
         check(device, &every_value(dtype, true)?, scaling, 0)
     });
 }
@@ -140,9 +139,9 @@ fn quotients_round_as_a_division_does(rig: &Rig) {
 fn a_product_quantises_as_the_quantiser_does(rig: &Rig) {
     use lowbit_formats::{Codes, Fp8Scales, Fp8Weights, SparseWeights, TernaryWeights};
     const K: usize = 272;
-    let ops: Vec<Op> = rig
-        .ops()
-        .into_iter()
+    let ops: Vec<Op> = Op::ALL
+        .iter()
+        .copied()
         .filter(|&op| takes_ready_x(op) && !matches!(op, Op::Swiglu | Op::W4a8))
         .collect();
     rig.each(&pairs(&ops, HALVES), |device, &(op, dtype)| {

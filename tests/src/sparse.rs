@@ -7,7 +7,7 @@ use lowbit_formats::{Fp8Scales, Fp8Weights, SparseWeights};
 
 use crate::support::{ALIGNED, Rig, Trial, set_x};
 
-tests!([cpu, emulator, cuda] together: [all_six_patterns_in_every_position, groups_with_fewer_than_two_values]);
+tests!(everywhere together: [all_six_patterns_in_every_position, groups_with_fewer_than_two_values]);
 
 /// A row tile, and the two steps that a kernel takes together.
 const SHAPE: [usize; 2] = [64, 256];

@@ -96,7 +96,7 @@ fn later_layers_run_the_winners(rig: &Rig) {
     let warnings = in_empty_folder(rig, |device| {
         // A GPU packs hundreds of megabytes for each layer, so it gets fewer, and ones that need few copies.
         let (ops, shape) =
-            rig.effort((rig.ops(), [3, 136, 528]), (vec![Op::Int4, Op::Swiglu], [3, 4096, 4096]));
+            rig.effort((Op::ALL.to_vec(), [3, 136, 528]), (vec![Op::Int4, Op::Swiglu], [3, 4096, 4096]));
         let mut specs: Vec<Spec> = ops.into_iter().map(|op| Spec::new(op, shape, Data::Exact, 21)).collect();
         for mut routed in specs.clone().into_iter().filter(|spec| is_fp8(spec.op)) {
             routed.grouping = Some(Grouping::PrefixSums(3));

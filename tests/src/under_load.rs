@@ -36,7 +36,7 @@ fn memory_in_use(device: &Device) -> Result<[usize; 2]> {
 
 fn eight_threads_make_100_000_launches(rig: &Rig) {
     let shapes = [[1, 520, 4096], [7, 264, 1040], [16, 136, 2064], [33, 200, 777], [130, 72, 528]];
-    let calls = pairs(&rig.ops(), &shapes);
+    let calls = pairs(Op::ALL, &shapes);
     rig.each_in_turn(&[()], |device, ()| {
         let placement = |index: usize| if index % 4 == 3 { MISALIGNED } else { ALIGNED };
         let first_run = |(index, &(op, shape))| {
@@ -122,7 +122,7 @@ fn activations_past_2_to_the_31_elements(rig: &Rig) {
     let mut x = Memory::new(&device, periods * period_bytes).unwrap();
     (0..periods).for_each(|period| x.write(period * period_bytes, tokens.as_bytes()).unwrap());
 
-    rig.each_in_turn(&rig.ops(), |device, &op| {
+    rig.each_in_turn(Op::ALL, |device, &op| {
         let mut spec = spec(op);
         spec.act_order = op == Op::Int8;
         let mut case = Case::generate(&spec)?;
@@ -186,7 +186,7 @@ fn running_out_of_memory_is_survived(rig: &Rig) {
 /// Only y is left when the card starts on most of its work, and what was freed is reused at once.
 fn dropping_with_work_in_flight_is_safe(rig: &Rig) {
     let target = rig.target();
-    rig.each(&rig.ops(), |other, &op| {
+    rig.each(Op::ALL, |other, &op| {
         let [m, n, k] = [1024, 2048, 2048];
         let case = Case::generate(&Spec::new(op, [m, n, k], Data::Exact, 20))?;
         let expected = case.expected_sample(32, 64)?;

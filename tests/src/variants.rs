@@ -2,13 +2,17 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use lowbit::gemm::Choice;
+use lowbit::gpu::Gpu;
 use lowbit::{Accumulation, ActivationScaling, DType, Device, E4m3, Weights};
+use lowbit_emulator::Profile;
 use lowbit_formats::cases::{Case, Data, Op, Spec};
 use lowbit_formats::quantize::Granularity;
 use lowbit_formats::{FP8_BLOCK, Fp8A16Weights, Fp8Scales, Fp8Weights};
 use lowbit_kernels::catalog::{Job, Method, OTHERS, Other, PRODUCTS, Product, Skeleton, formats};
 use lowbit_kernels::layout::{Quantizer, STEP_X_BYTES, TILE_ROWS};
-use lowbit_kernels::params::{Number, TileClass, can_balance, can_share_x, resident_quantizer};
+use lowbit_kernels::params::{
+    MMA_ROW_TILES, Number, TileClass, can_balance, can_share_x, resident_quantizer,
+};
 
 use crate::support::{
     ALIGNED, IntParts, MISALIGNED, Rig, Trial, base_seed, cover, edit_ints, maker_of, own_shard, pairs,
@@ -74,14 +78,16 @@ impl Split {
 
     fn is_due(self, &Product { skeleton, format, x, method, tokens, .. }: &Product) -> bool {
         match (skeleton, self) {
-            (_, Self::Persistent) | (Skeleton::Mma, Self::Turns) | (Skeleton::Hopper, Self::Slices) => true,
+            (_, Self::Persistent)
+            | (Skeleton::Mma, Self::Turns | Self::Balanced)
+            | (Skeleton::Hopper, Self::Slices) => true,
             (Skeleton::Decode(_), Self::Turns) => true,
             (Skeleton::Decode(_), Self::Gathers) => [formats::INT4, formats::INT8].contains(&format),
             (Skeleton::Decode(target), Self::Slices) => target.clusters,
             (Skeleton::Decode(_), Self::Normalizes) => x == Number::Bf16,
             (Skeleton::Decode(_), Self::Sharing | Self::Quantizes | Self::Balanced) => false,
             (Skeleton::Mma | Skeleton::Hopper, Self::Normalizes | Self::Gathers) => false,
-            (Skeleton::Mma, Self::Slices | Self::Sharing | Self::Quantizes | Self::Balanced) => false,
+            (Skeleton::Mma, Self::Slices | Self::Sharing | Self::Quantizes) => false,
             (Skeleton::Hopper, Self::Turns) => !TileClass::of(tokens).is_wide() && method != Method::Swapped,
             (Skeleton::Hopper, Self::Balanced) => can_balance(method, tokens),
             (Skeleton::Hopper, Self::Sharing) => can_share_x(tokens),
@@ -94,6 +100,14 @@ impl Split {
 pub fn setting(choice: &Choice, key: &str) -> u32 {
     let value = |word: &str| word.strip_prefix(key)?.strip_prefix('=')?.parse().ok();
     choice.to_string().split(' ').find_map(value).unwrap_or(1)
+}
+
+/// The row tiles of a block, or 1 in a decode product.
+pub fn block_row_tiles(choice: &Choice) -> u32 {
+    match choice {
+        Choice::Mma(choice) => MMA_ROW_TILES >> choice.k_shift,
+        _ => setting(choice, "tiles"),
+    }
 }
 
 fn is_decode(product: &Product) -> bool {
@@ -165,7 +179,7 @@ pub fn case_for(product: &Product, shape: [usize; 3], data: Data, seed: u64, hal
 fn add_an_awkward_scale(case: &mut Case, awkward: fn(f32) -> f32) -> Result<()> {
     const ROW: usize = 37;
     match &case.weights[0] {
-        Weights::KQuant(_) => Ok(()),
+        Weights::KQuant(_) | Weights::Ternary(_) => Ok(()),
         Weights::Fp8A16(old) => {
             let ([n, k], mut values) = (old.shape(), old.values().to_vec());
             let Fp8Scales::Block(mut scales) = old.scales().clone() else { bail!("there are no blocks") };
@@ -246,16 +260,17 @@ fn check_small(device: &Device, product: &Product, seed: u64, depth: Depth) -> R
 fn check_persistent(device: &Device, product: &Product, seed: u64, depth: Depth) -> Result<Vec<Choice>> {
     let facts = device.gpu().context("the CPU has no kernels")?.facts();
     let step_bytes = product.format.step_bytes() + product.tokens * STEP_X_BYTES;
-    // The sm_80 kernels have a few stages, and a block for each tile.
     let (tiles, steps) = match product.skeleton {
         Skeleton::Hopper => (2 * facts.sm_count + 1, facts.shared_bytes_per_block / step_bytes / 2 + 1),
-        Skeleton::Mma => (8, 11),
+        // Its ring is short, and an SM may have two blocks.
+        Skeleton::Mma => (2 * facts.sm_count + 1, 7),
         // Each block has more strips than its warps can take with K divided. No ring holds these steps.
         Skeleton::Decode(_) => (13 * facts.sm_count / 2, 32),
     };
     let shapes = match product.method.swapped_row_tiles() {
         Some(row_tiles) => vec![(row_tiles, 3), (row_tiles, 1)],
         None if is_decode(product) => vec![(1, 1)],
+        None if product.skeleton == Skeleton::Mma => vec![(MMA_ROW_TILES, 3), (MMA_ROW_TILES, 1)],
         None => vec![(1, 3), (2, 3), (1, 1), (2, 1)],
     };
     let k = steps * product.format.step_k() + 16;
@@ -265,7 +280,7 @@ fn check_persistent(device: &Device, product: &Product, seed: u64, depth: Depth)
             [token_tiles * product.tokens - 3, row_tiles * TILE_ROWS - 8, k].map(|size| size as usize);
         let case = |seed| case_for(product, shape, Data::Exact, seed, false);
         let wanted =
-            |choice: &Choice| Split::Persistent.describes(choice) && setting(choice, "tiles") == block_tiles;
+            |choice: &Choice| Split::Persistent.describes(choice) && block_row_tiles(choice) == block_tiles;
         if let Some((trial, choices)) = offered(device, product, seed, case, wanted)? {
             let picked = if depth == Depth::Full {
                 cover(&choices)
@@ -321,10 +336,24 @@ fn check_readying(device: &Device, product: &Product, seed: u64, depth: Depth) -
     Ok(ran)
 }
 
+/// The device as it is, or forced to a product's target. A card that lacks that gives way to an emulated one.
+fn able_to_run(device: &Device, product: &Product) -> Result<Device> {
+    let gpu = device.gpu().context("the CPU has no kernels")?;
+    if product.target == gpu.target() || product.target == gpu.target().base() && product.x != Number::E4m3 {
+        return Ok(device.clone());
+    }
+    let gpu = if product.target.e4m3 { gpu.clone().force_sm89() } else { gpu.clone().force_sm80(true) };
+    if gpu.target() == product.target {
+        return Ok(Device::over(gpu)?);
+    }
+    Ok(Device::over(Gpu::emulator(Profile::RTX_4090))?)
+}
+
 /// Fails unless the splits that ran are exactly those that this kernel has.
 fn check_kernel(device: &Device, name: &str, depth: Depth) -> Result<()> {
     let index = PRODUCTS.iter().position(|product| product.name == name).context("no such kernel")?;
     let (product, seed) = (&PRODUCTS[index], base_seed() + 4 * index as u64);
+    let device = &able_to_run(device, product)?;
     let mut choices = check_small(device, product, seed, depth)?;
     choices.extend(check_persistent(device, product, seed + 2, depth)?);
     if Split::Quantizes.is_due(product) {
@@ -340,7 +369,7 @@ fn check_kernel(device: &Device, name: &str, depth: Depth) -> Result<()> {
     };
     let due = Vec::from_iter(Split::ALL.into_iter().filter(|split| split.is_due(product)));
     // Some splits need more shared memory than the smallest cards have, so a roomier emulated one runs those.
-    let roomy = Device::emulator()?.force_sm80(product.skeleton.target() == Skeleton::Mma.target());
+    let roomy = able_to_run(&Device::emulator()?, product)?;
     let room = |device: &Device| device.gpu().map(|gpu| gpu.facts().shared_bytes_per_block);
     if splits(&choices) != due && room(device) < room(&roomy) {
         choices.extend(check_small(&roomy, product, seed, depth)?);

@@ -12,8 +12,11 @@ use crate::{files, process};
 /// The source folder, relative to the checkout and to each copy of it.
 pub const SOURCE: &str = "kernels-gpu/src";
 
+/// Only other cards' entries use this folder, so work in it does not recompile Hopper's.
+const NOT_FOR_HOPPER: &str = "kernels-gpu/src/mma/";
+
 /// A family's prefix, and the PTX target that it selects.
-const TARGETS: [(&str, &str); 2] = [("sm80-", "sm_80"), ("sm90-", "sm_90a")];
+const TARGETS: [(&str, &str); 3] = [("sm80-", "sm_80"), ("sm89-", "sm_89"), ("sm90-", "sm_90a")];
 
 /// One build of the kernel crate, selected by the Cargo feature of the same name.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -69,8 +72,17 @@ impl Kernels {
     }
 
     pub fn hash(&self) -> String {
-        let sources = self.sources.iter().flat_map(|(path, text)| [path, text]);
-        files::digest(sources.chain([&self.feature_table()]))
+        self.hash_of(|_| true)
+    }
+
+    /// The hash of the source that a family's entries can reach.
+    pub fn hash_for(&self, family: Family) -> String {
+        self.hash_of(|path| family.target != "sm_90a" || !path.starts_with(NOT_FOR_HOPPER))
+    }
+
+    fn hash_of(&self, counts: impl Fn(&str) -> bool) -> String {
+        let sources = self.sources.iter().filter(|(path, _)| counts(path));
+        files::digest(sources.flat_map(|(path, text)| [path, text]).chain([&self.feature_table()]))
     }
 
     fn feature_table(&self) -> String {
@@ -137,6 +149,17 @@ mod tests {
             recorded.trim(),
             kernels.hash(),
             "kernels-gpu has changed since host/ptx was built; run `cargo xtask build-ptx`"
+        );
+    }
+
+    #[test]
+    fn only_hoppers_families_ignore_the_mma_product() {
+        let hash = |path, text, family| kernels(&[(path, text)], &[]).hash_for(Family::new(family).unwrap());
+        let sees = |path, family| hash(path, "1", family) != hash(path, "2", family);
+        assert!(
+            sees("mma/ring.rs", "sm80-a")
+                && sees("params/mma.rs", "sm90-a")
+                && !sees("mma/ring.rs", "sm90-a")
         );
     }
 

@@ -1,6 +1,7 @@
 //! Builds lowbit's PTX and the toolchain that compiles it. `docs/toolchain.md` explains both.
 
 mod build;
+mod cards;
 mod example;
 mod files;
 mod fingerprint;
@@ -28,12 +29,14 @@ Usage: cargo xtask build-ptx [--check [--minutes N]] [--backend nvvm|nvptx] [FAM
        cargo xtask build-example [--check]
        cargo xtask show-ptx ENTRY
        cargo xtask lint-kernels [FAMILY...]
+       cargo xtask check-cards [FAMILY...]
        cargo xtask fit [ARGUMENT...]
 
 build-ptx compiles kernels-gpu into host/ptx, one archive for each family. Its first run sets up the toolchain.
 build-example compiles the kernel of examples/cust.
 show-ptx prints one kernel's PTX from host/ptx, as the driver gets it.
 lint-kernels runs clippy on kernels-gpu as the GPU sees it.
+check-cards assembles the committed kernels for each card other than Hopper, and looks for spills in their main loops.
 fit refits the planner's cost model to timings, or takes those; `cargo xtask fit --help` says how.
 
   FAMILY           A feature of kernels-gpu such as sm90-fp8, or ternary for each architecture that has it.
@@ -51,6 +54,7 @@ enum Task {
     Example { check: bool },
     Show(String),
     Lint(Vec<String>),
+    Cards(Vec<String>),
     Fit(Vec<OsString>),
 }
 
@@ -72,6 +76,14 @@ fn parse(mut parser: lexopt::Parser) -> Result<Task, lexopt::Error> {
         Value(task) if task == "show-ptx" => {
             let entry = parser.value()?.string()?;
             return parser.next()?.map_or(Ok(Task::Show(entry)), |extra| Err(extra.unexpected()));
+        }
+        Value(task) if task == "check-cards" => {
+            let mut families = Vec::new();
+            while let Some(argument) = parser.next()? {
+                let Value(family) = argument else { return Err(argument.unexpected()) };
+                families.push(family.string()?);
+            }
+            return Ok(Task::Cards(families));
         }
         Value(task) if task == "fit" => return Ok(Task::Fit(parser.raw_args()?.collect())),
         other => return Err(other.unexpected()),
@@ -124,6 +136,7 @@ fn main() -> ExitCode {
         Ok(Task::Example { check }) => example::build(check),
         Ok(Task::Show(entry)) => show(&entry),
         Ok(Task::Lint(families)) => build::lint(&families),
+        Ok(Task::Cards(families)) => cards::check(&families),
         Ok(Task::Fit(arguments)) => fit(&arguments),
         Ok(Task::Help) => {
             println!("{USAGE}");
@@ -166,6 +179,7 @@ mod tests {
             "build-ptx --minutes 5",
             "build-ptx --check --minutes soon",
             "lint-kernels --check",
+            "check-cards --check",
             "build-example a",
             "show-ptx",
             "show-ptx a b",

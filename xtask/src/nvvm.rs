@@ -39,7 +39,7 @@ pub fn compile(
     afresh: bool,
 ) -> Result<String> {
     let kept = toolchain.path("modules").join(format!("{}.ptx", family.name));
-    let key = files::digest([READY.fingerprint(), kernels.hash()]);
+    let key = files::digest([READY.fingerprint(), kernels.hash_for(family)]);
     let first_line = format!("// {key}\n");
     if !afresh
         && let Ok(module) = files::read_text(&kept)
@@ -47,7 +47,11 @@ pub fn compile(
     {
         return Ok(module);
     }
-    let module = first_line + &run_driver(toolchain, "kernels", family.target, lane, family.name)?;
+    // Ada's own instructions are all inline PTX, which NVVM passes through. So it shares Ampere's build of `core`.
+    let compiled_for = if family.target == "sm_89" { "sm_80" } else { family.target };
+    let [from, to] = [compiled_for, family.target].map(|target| format!(".target {target}"));
+    let module = first_line
+        + &run_driver(toolchain, "kernels", compiled_for, lane, family.name)?.replacen(&from, &to, 1);
     files::write(&kept, &module)?;
     Ok(module)
 }

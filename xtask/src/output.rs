@@ -99,6 +99,12 @@ fn compare(found: &[Kernel], built: &[Kernel]) -> impl Iterator<Item = String> {
     wrong.chain(strays.map(|kernel| format!("{} is no entry of this family", kernel.name)))
 }
 
+/// A family's kernels, from its archive in the folder.
+pub fn entries_of(folder: &Path, family: &str) -> Result<Vec<Entry>> {
+    let kernels = read(&folder.join(format!("{family}{SUFFIX}")))?;
+    Ok(kernels.into_iter().map(|Kernel { name, text, .. }| Entry { name, text }).collect())
+}
+
 /// One kernel's PTX, from whichever of the folder's archives has it.
 pub fn text_of(folder: &Path, entry: &str) -> Result<String> {
     for path in archives_in(folder)? {

@@ -7,7 +7,7 @@ use lowbit_formats::cases::{MoeCase, MoeFamily, MoeSpec, Op, Traffic};
 use lowbit_formats::reference::Comparison;
 
 use super::{MISALIGNED, Recipe};
-use crate::options::{block_reference_tokens, runs_on};
+use crate::options::block_reference_tokens;
 
 /// `[M, H, I]`, and `[E, top_k]`.
 pub type Sizes = ([usize; 3], [usize; 2]);
@@ -31,13 +31,7 @@ pub fn formats() -> Vec<Op> {
 
 /// Every family under every traffic, with `sizes` in turn, so that each family and each traffic meets each size. Every
 /// other case has options that the seed picks. Each of `large` has both forms.
-pub fn cases(
-    op: Op,
-    sizes: &[Sizes],
-    large: &[Sizes],
-    seed: u64,
-    device: &Device,
-) -> Vec<(MoeSpec, Placement)> {
+pub fn cases(op: Op, sizes: &[Sizes], large: &[Sizes], seed: u64) -> Vec<(MoeSpec, Placement)> {
     let mut cases = Vec::new();
     let mut add = |(shape, experts): Sizes, family, traffic| {
         let number = cases.len();
@@ -49,8 +43,6 @@ pub fn cases(
         };
         spec.family = family;
         spec.traffic = traffic;
-        // Up and down may have drawn a format that this card lacks.
-        spec.layers = spec.layers.map(|layer| if runs_on(layer.op, device) { layer } else { spec.layers[0] });
         cases.push((spec, if number % 3 == 2 { MISALIGNED } else { Placement::default() }));
     };
     for (row, &family) in MoeFamily::ALL.iter().enumerate() {

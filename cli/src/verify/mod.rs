@@ -12,7 +12,7 @@ use lowbit::{Device, DeviceKind, Error};
 use lowbit_formats::cases::Op;
 use lowbit_formats::reference::Comparison;
 
-use crate::options::{DeviceChoice, op_parser, runs_on};
+use crate::options::{DeviceChoice, op_parser};
 
 /// Puts rows where no fast path can take them.
 const MISALIGNED: Placement = Placement { offset: 1, gap: 3 };
@@ -82,14 +82,10 @@ pub fn run(args: Args) -> Result<()> {
     if only != Some(Kind::Layers) {
         let given = shape.zip(args.experts.zip(args.top_k)).map(|([m, n, k], (e, t))| ([m, k, n], [e, t]));
         tally.check_each(&blocks::formats(), " experts", |op| match given {
-            Some(sizes) => blocks::cases(op, &[sizes], &[], args.seed, &device),
-            None => blocks::cases(
-                op,
-                blocks::SIZES,
-                if large { blocks::LARGE_SIZES } else { &[] },
-                args.seed,
-                &device,
-            ),
+            Some(sizes) => blocks::cases(op, &[sizes], &[], args.seed),
+            None => {
+                blocks::cases(op, blocks::SIZES, if large { blocks::LARGE_SIZES } else { &[] }, args.seed)
+            }
         })?;
     }
     let Tally { total, failed, .. } = tally;
@@ -119,10 +115,6 @@ impl Tally<'_> {
         for &op in self.args.op.as_ref().map_or(all, std::slice::from_ref) {
             let width = 8 + suffix.len();
             let title = format!("{op}{suffix}");
-            if self.args.op.is_none() && !runs_on(op, self.device) {
-                say!("{title:width$} skipped: it needs Hopper")?;
-                continue;
-            }
             let cases = cases_of(op);
             let passed = check_all(self.device, &cases, self.args.m.is_some())?;
             say!("{title:width$} {passed} of {} cases passed", cases.len())?;

@@ -15,7 +15,7 @@ pub use self::survey::LeftOut;
 use self::survey::{Source, Survey};
 use crate::hub::Wanted;
 use crate::model::{self, Model};
-use crate::options::{op_parser, runs_on, scheme_parser};
+use crate::options::{op_parser, scheme_parser};
 
 #[derive(clap::Args)]
 pub struct Workload {
@@ -78,7 +78,7 @@ impl Workload {
     pub fn plan(&self, device: &Device) -> Result<Plan<'_>> {
         let Some(given) = &self.model else {
             let ops = match &self.op[..] {
-                [] => Op::ALL.iter().copied().filter(|&op| runs_on(op, device)).collect(),
+                [] => Op::ALL.to_vec(),
                 chosen => chosen.to_vec(),
             };
             let subjects = ops.into_iter().map(|op| Subject { op, origin: None }).collect();

@@ -12,7 +12,6 @@ use super::blocks::{Block, Form, blocks};
 use super::{Matrices, Origin, Subject};
 use crate::describe::describe;
 use crate::fold::fold;
-use crate::options::runs_on;
 
 pub struct Source {
     pub checkpoint: Checkpoint,
@@ -134,7 +133,6 @@ impl Source {
             ("sparse-fp8", _) => Op::Sparse,
             (format, _) => format.parse().ok().with_context(|| format!("{format} layers cannot be timed"))?,
         };
-        ensure!(runs_on(op, device), "{op} needs Hopper");
         ensure!(
             up[0].has_gpu_kernel() || device.kind() == lowbit::DeviceKind::Cpu,
             "only the CPU runs this form of {op}"

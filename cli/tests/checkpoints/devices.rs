@@ -54,7 +54,7 @@ fn check_variants(device: &Device) {
     };
     for (case, format, model) in every_variant(40) {
         let whole = model.load().unwrap();
-        if format == "plain" || (whole.activations().is_some() && !device.supports_fp8()) {
+        if format == "plain" {
             continue;
         }
         let [n, k] = whole.shape();

@@ -14,7 +14,10 @@ fn it_shows_format_shape_size_and_kernel() {
             "gptq-int4-asym-actorder",
             [LAYER, "256 x 512", "70.14 kB", "4 act-order groups, zero points", "int4 weight-only"],
         ),
-        ("ct-sparse24-fp8", [LAYER, "256 x 512", "82.45 kB", "x per token", "2:4 sparse fp8 (Hopper)"]),
+        (
+            "ct-sparse24-fp8",
+            [LAYER, "256 x 512", "82.45 kB", "x per token", "2:4 sparse fp8 (sm_80 and later)"],
+        ),
     ] {
         assert_line(&finish(lowbit("inspect").arg(testdata().join(case)), 0), &phrases);
     }

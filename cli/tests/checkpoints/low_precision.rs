@@ -88,7 +88,7 @@ fn inspect_says_how_each_runs() {
             "ct-w8a8-static-asym",
             ["w8a8, per channel, static x with a zero point", "w8a8 (sm_80"],
         ),
-        ("low-precision", "ct-w4afp8", ["w4a8, groups of 128, x per token", "w4a8 (Hopper)"]),
+        ("low-precision", "ct-w4afp8", ["w4a8, groups of 128, x per token", "w4a8 (sm_80 and later)"]),
         ("low-precision", "ct-fp8-w8a16", ["fp8-a16, per channel", "fp8 weight-only (sm_80"]),
         ("moe", "gpt-oss-mxfp4", ["mxfp4, bias", "sm_80"]),
         ("gguf", "types", ["Q4_0 as int4, groups of 32", "sm_80"]),

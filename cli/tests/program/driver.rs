@@ -25,7 +25,6 @@ fn a_card_that_computes_nothing_fails_each_check() {
 fn auto_does_not_fall_back_from_a_driver_or_card_that_is_unusable() {
     exits(&mut with_driver("old", "verify"), 1, "install NVIDIA driver R550");
     exits(&mut with_driver("turing", "verify"), 1, "needs 8.0");
-    exits(&mut with_driver("ada", "verify --op sparse"), 1, "needs a Hopper GPU");
 }
 
 #[test]

@@ -21,8 +21,8 @@ fn the_sm_80_kernels_can_be_forced() {
         command
     };
     let text = exits(&mut forced("", "1"), 0, "sm_80 kernels");
-    assert_eq!(text.matches("skipped: it needs Hopper").count(), 4, "{text}");
-    exits(&mut forced("--op fp8", "1"), 1, "unset LOWBIT_FORCE_SM80");
+    assert!(text.contains("fp8") && !text.contains("skipped"), "{text}");
+    exits(forced("--op fp8", "0").env("LOWBIT_FORCE_SM89", "1"), 0, "sm_89 kernels");
     exits(&mut forced("", "yes"), 1, "set it to 1");
 }
 

@@ -28,10 +28,9 @@ fn one_shape_shows_each_family_under_each_traffic_on_the_emulator() {
 }
 
 #[test]
-fn a_card_without_fp8_skips_those_experts_and_runs_the_rest() {
+fn a_card_without_fp8_instructions_runs_every_format_of_experts() {
     let mut command = lowbit("verify --m 2 --n 32 --k 64 --experts 3 --top-k 2");
-    let text = exits(command.env("LOWBIT_FORCE_SM80", "1"), 0, "ok: 275 cases");
-    assert_eq!(text.matches("skipped: it needs Hopper").count(), 3, "{text}");
+    exits(command.env("LOWBIT_FORCE_SM80", "1"), 0, "ok: 350 cases");
 }
 
 #[test]

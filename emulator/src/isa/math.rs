@@ -1,7 +1,10 @@
 //! Arithmetic and conversions. The approximations give the nearest f32, which lies within PTX's bounds.
 
+use std::panic::Location;
+
 use half::{bf16, f16};
 
+use crate::machine::require_of_card;
 use crate::number::{E4M3_VALUES, bf16_bits, canonical, e4m3_bits, f16_bits, flush_subnormal, fma_to_odd};
 
 /// `lop3.b32` with table 0xEA.
@@ -79,22 +82,28 @@ pub fn pack_bf16x2(low: f32, high: f32) -> u32 {
 }
 
 /// `cvt.rn.satfinite.e4m3x2.f32`.
+#[track_caller]
 pub fn pack_e4m3x2(low: f32, high: f32) -> u32 {
+    require_of_card(Location::caller(), |cluster| cluster.require_e4m3());
     e4m3_bits(low) | e4m3_bits(high) << 8
 }
 
 /// `cvt.rn.satfinite.e4m3x2.f16x2`.
+#[track_caller]
 pub fn narrow_f16x2(pair: u32) -> u32 {
     pack_e4m3x2(low_f16(pair), high_f16(pair))
 }
 
 /// `cvt.rn.f16x2.e4m3x2` of a word's low half.
+#[track_caller]
 pub fn widen_low_e4m3x2(bytes: u32) -> u32 {
+    require_of_card(Location::caller(), |cluster| cluster.require_e4m3());
     let [low, high, ..] = bytes.to_le_bytes().map(|code| E4M3_VALUES[usize::from(code)]);
     pack_f16x2(low, high)
 }
 
 /// `cvt.rn.f16x2.e4m3x2` of a word's high half.
+#[track_caller]
 pub fn widen_high_e4m3x2(bytes: u32) -> u32 {
     widen_low_e4m3x2(bytes >> 16)
 }

@@ -55,6 +55,23 @@ pub unsafe fn load_matrices(row_address: u32) -> [u32; 4] {
     })
 }
 
+/// `ldmatrix.x4.trans`.
+#[track_caller]
+pub unsafe fn load_matrices_transposed(row_address: u32) -> [u32; 4] {
+    collective(Location::caller(), "ldmatrix.trans", [row_address], |cluster, inputs, outputs| {
+        cluster.require_whole_warp()?;
+        outputs.fill([0; 4]);
+        for (lane, input) in inputs.iter().enumerate() {
+            let mut row = [0u16; 8];
+            blame(cluster.lane_origin(lane), cluster.load_shared(input[0], bytes_of_mut(&mut row)))?;
+            for (column, element) in row.into_iter().enumerate() {
+                outputs[4 * column + lane % 8 / 2][lane / 8] |= u32::from(element) << (lane % 2 * 16);
+            }
+        }
+        Ok(())
+    })
+}
+
 /// `stmatrix.x4.trans`.
 #[track_caller]
 pub unsafe fn store_matrices_transposed(row_address: u32, [a, b, c, d]: [u32; 4]) {

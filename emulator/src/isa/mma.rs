@@ -12,6 +12,9 @@ fn mma(site: Site, element: Element, d: [u32; 4], a: [u32; 4], b: [u32; 2]) -> [
     let input = [a[0], a[1], a[2], a[3], d[0], d[1], d[2], d[3], b[0], b[1]];
     collective(site, "mma", input, |cluster, inputs, outputs| {
         cluster.require_whole_warp()?;
+        if element == Element::E4m3 {
+            cluster.require_e4m3()?;
+        }
         let (mut a, mut b, mut sums) = ([[0; ROW_WORDS]; 16], [[0; ROW_WORDS]; 8], [[0; 16]; 8]);
         for (lane, input) in inputs.iter().enumerate() {
             for register in 0..4 {
@@ -55,4 +58,10 @@ pub unsafe fn mma_i8(d: &mut [i32; 4], a: [u32; 4], b: [u32; 2]) {
 #[track_caller]
 pub unsafe fn mma_tf32(d: &mut [f32; 4], a: [u32; 4], b: [u32; 2]) {
     *d = cast(mma(Location::caller(), Element::Tf32, cast(*d), a, b));
+}
+
+/// `mma.m16n8k32` on e4m3.
+#[track_caller]
+pub unsafe fn mma_e4m3(d: &mut [f32; 4], a: [u32; 4], b: [u32; 2]) {
+    *d = cast(mma(Location::caller(), Element::E4m3, cast(*d), a, b));
 }

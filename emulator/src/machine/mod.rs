@@ -132,6 +132,12 @@ impl Cluster<'_> {
         Ok(())
     }
 
+    pub fn require_e4m3(&self) -> Checked {
+        let has_it = self.shape.profile.compute_capability >= (8, 9);
+        require!(has_it, InvalidInstruction, "this instruction needs sm_89");
+        Ok(())
+    }
+
     pub fn wait_for_grid(&mut self) -> Checked {
         self.thread().after_grid_wait = true;
         self.blocks[self.rank].waited_for_grid = true;
@@ -227,6 +233,14 @@ pub(crate) fn step<T>(site: Site, work: impl FnOnce(&mut Cluster<'_>) -> Checked
             suspend();
             unreachable!("a thread was resumed after its fault")
         }
+    }
+}
+
+/// Checks that the card has an instruction of pure arithmetic. Outside a launch there is no card to refuse it.
+#[inline]
+pub(crate) fn require_of_card(site: Site, check: impl FnOnce(&Cluster<'_>) -> Checked) {
+    if !CLUSTER.get().is_null() {
+        step(site, |cluster| check(cluster));
     }
 }
 

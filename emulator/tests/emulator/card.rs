@@ -30,7 +30,7 @@ fn memory_is_poisoned_bounded_and_never_reused() {
 fn tensor_maps_follow_the_drivers_rules() {
     let (card, good) = (Card::new(Profile::HOPPER), map_of(4096));
     card.encode_tensor_map(&good).unwrap();
-    assert!(Card::new(Profile::AMPERE).encode_tensor_map(&good).is_err());
+    assert!(Card::new(Profile::RTX_3090).encode_tensor_map(&good).is_err());
     for (spec, rule) in [
         (TensorMapSpec { address: 4104, ..good }, "address must be a multiple of 16"),
         (TensorMapSpec { element_bytes: 3, ..good }, "an element"),
@@ -71,8 +71,8 @@ fn launches_that_the_driver_would_refuse() {
         (Profile::HOPPER, Launch { grid: [9, 1, 1], cluster: [9, 1, 1], ..good }, "1 to 8 blocks"),
         (Profile::HOPPER, Launch { cluster: [0, 1, 1], ..good }, "1 to 8 blocks"),
         (Profile::HOPPER, Launch { parameters: &[0; 4097], ..good }, "parameters"),
-        (Profile::AMPERE, good, "compute capability 9.0"),
-        (Profile::AMPERE, Launch { cluster: [1; 3], ..good }, "shared memory"),
+        (Profile::RTX_3090, good, "compute capability 9.0"),
+        (Profile::RTX_3090, Launch { cluster: [1; 3], ..good }, "shared memory"),
     ] {
         let fault = launch(profile, bad).expect(says);
         assert!(fault.kind == FaultKind::InvalidLaunch && fault.to_string().contains(says), "{fault}");

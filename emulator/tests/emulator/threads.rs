@@ -83,7 +83,7 @@ fn a_panic_or_a_trap() {
 #[test]
 fn hoppers_instructions_on_an_older_card() {
     let entry = kernel!(|p| _ = if p.wrong() { elect_one() } else { shuffle(0, 0) == 0 });
-    Rig { profile: Profile::AMPERE, ..WARP }.always(InvalidInstruction, "needs sm_90", entry);
+    Rig { profile: Profile::RTX_3090, ..WARP }.always(InvalidInstruction, "needs sm_90", entry);
 }
 
 #[test]

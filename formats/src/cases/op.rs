@@ -95,7 +95,7 @@ impl Op {
         }
     }
 
-    /// Whether x becomes e4m3, which of GPUs only Hopper runs.
+    /// Whether x becomes e4m3.
     #[doc(hidden)]
     pub const fn needs_fp8(self) -> bool {
         matches!(self.recipe().family, Family::Fp8 { .. } | Family::W4a8)

@@ -75,7 +75,7 @@ impl Checkpoint {
     }
 
     /// Reads FP8 layers that were made for 16-bit x as [`Weights::Fp8A16`]. Without this they are
-    /// [`Weights::Fp8`], which quantises x: faster for long prompts, but less exact, and only for Hopper or the CPU.
+    /// [`Weights::Fp8`], which quantises x: less exact, but faster for long prompts where the tensor cores take e4m3.
     pub fn with_16_bit_x(mut self) -> Self {
         if let Source::Folder(folder) = &mut self.source {
             folder.keeps_16_bit_x = true;

@@ -37,7 +37,7 @@ impl Fp8A16Weights {
         self.matrix.scales()
     }
 
-    /// The same weights and bias for x that is quantised to e4m3, which Hopper runs.
+    /// The same weights and bias for x that is quantised to e4m3.
     pub fn into_fp8(self) -> Fp8Weights {
         Fp8Weights { bias: self.bias, ..self.matrix }
     }

@@ -100,8 +100,9 @@ impl Plan<'_> {
         pack_tile: impl Fn(&mut Tile, &[Option<Source>]) + Sync,
     ) -> Result<Vec<u8>> {
         let step_bytes = self.format.step_bytes() as usize;
-        let mut codes = buffer::try_zeroed(rows.len() / TILE * steps * step_bytes)?;
-        let tiles = codes.par_chunks_mut(steps * step_bytes).zip(rows.par_chunks(TILE));
+        let (used, pitch) = (steps * step_bytes, self.format.tile_bytes(steps as u32) as usize);
+        let mut codes = buffer::try_zeroed(rows.len() / TILE * pitch)?;
+        let tiles = codes.par_chunks_mut(pitch).map(|tile| &mut tile[..used]).zip(rows.par_chunks(TILE));
         threads::run(|| tiles.for_each(|(bytes, rows)| pack_tile(&mut Tile { bytes, step_bytes }, rows)));
         Ok(codes)
     }

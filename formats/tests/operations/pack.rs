@@ -74,8 +74,8 @@ fn entry(packed: &Packed, row: u32, column: u32) -> (f64, f64, f64) {
 
 fn weight(packed: &Packed, row: u32, column: u32) -> f64 {
     let (format, r, c) = (packed.format, row % 64, column % packed.format.step_k());
-    let step = &packed.codes
-        [((row / 64 * packed.steps + column / format.step_k()) * format.step_bytes()) as usize..];
+    let step = &packed.codes[(row / 64 * format.tile_bytes(packed.steps)
+        + column / format.step_k() * format.step_bytes()) as usize..];
     let code = |c| field(step, format.bit(r, c), format.coding.bits);
     let e4m3 = |c| f64::from(E4m3::from_bits(code(c)).to_f32());
     let two_bytes = || step[format.bit(r, c) as usize / 8..][..2].try_into().unwrap();

@@ -99,8 +99,6 @@ pub trait Tiled:
     const SKELETON: Skeleton;
     /// The committed costs.
     const FITTED: Self;
-    /// Whether its kernels read a routing table.
-    const ROUTES: bool;
 
     /// Whether it has kernels for this format.
     fn takes(format: Format) -> bool {

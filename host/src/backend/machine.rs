@@ -1,7 +1,8 @@
 //! What planning needs to know of a card.
 
-use lowbit_kernels::catalog::{Job, Skeleton};
-use lowbit_kernels::params::COPY_THREADS;
+use lowbit_kernels::catalog::{Job, Product, Skeleton};
+use lowbit_kernels::params::{COPY_THREADS, Number};
+use lowbit_kernels::target::Target;
 
 use crate::error::Result;
 use crate::gpu::{Gpu, LaunchConfig};
@@ -20,6 +21,8 @@ const RESERVED_BYTES: u32 = 1024;
 pub struct Machine {
     /// Whose kernels it runs.
     pub skeleton: Skeleton,
+    /// The best target that it runs.
+    pub target: Target,
     /// The most dynamic shared memory that one block may ask for.
     pub shared_bytes_per_block: u32,
     /// An SM's shared memory.
@@ -54,6 +57,7 @@ impl Machine {
         }
         Ok(Self {
             skeleton,
+            target: gpu.target(),
             shared_bytes_per_block: facts.shared_bytes_per_block,
             shared_bytes_per_sm: facts.shared_bytes_per_sm,
             racecheck: std::env::var_os("LOWBIT_RACECHECK").is_some_and(|value| value == "1"),
@@ -70,6 +74,11 @@ impl Machine {
             }
         }
         self
+    }
+
+    /// Whether a product is built for it. Only those of e4m3 differ between Ampere and later cards.
+    pub fn runs(&self, product: &Product) -> bool {
+        product.target == if product.x == Number::E4m3 { self.target } else { self.target.base() }
     }
 
     /// The most shared memory with which this many blocks fit an SM.

@@ -2,6 +2,7 @@
 //!
 //! The layers above see only a `Processor`, and the `Engine` that it builds from their weights.
 
+mod balance;
 pub mod bitnet;
 mod call;
 mod choice;

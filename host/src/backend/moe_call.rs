@@ -41,8 +41,10 @@ pub enum ExpertPath {
     Narrow,
     /// The same, with the widest tiles that the experts' own product has.
     Wide,
-    /// They are sorted into tiles of any width, for the queued product. A block that it does not take runs as `Wide`.
+    /// They are sorted into tiles of any width, for the queued product. A block that it does not take runs as `Tiled`.
     Queued,
+    /// The same for the `mma` products of layers. A block that they do not take runs as `Wide`.
+    Tiled,
 }
 
 /// How the warps of a block of the experts' own product divide its work.

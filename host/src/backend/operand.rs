@@ -79,7 +79,9 @@ fn number(dtype: DType) -> Result<Number> {
 
 /// Whether the wide copies can read or write a matrix of `m` rows in place.
 pub(super) fn is_aligned(matrix: &Matrix, m: u32) -> bool {
-    matrix.address.is_multiple_of(COPY_ALIGNMENT) && (m == 1 || matrix.pitch.is_multiple_of(COPY_ALIGNMENT))
+    // The `mma` products multiply by the pitch in 32 bits.
+    let is_regular = matrix.pitch.is_multiple_of(COPY_ALIGNMENT) && u32::try_from(matrix.pitch).is_ok();
+    matrix.address.is_multiple_of(COPY_ALIGNMENT) && (m == 1 || is_regular)
 }
 
 /// Whether its rows end at a boundary too. A TMA store would write up to the next one.

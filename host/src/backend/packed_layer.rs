@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use lowbit_formats::op::{Accumulation, Activation, RmsNorm};
 use lowbit_formats::{ActivationScaling, DType, Weights, pack};
-use lowbit_kernels::catalog::{Job, Method, formats};
-use lowbit_kernels::layout::{Accumulator, Input, Quantizer, STEP_X_BYTES, Scaling};
+use lowbit_kernels::catalog::{Job, Method, Skeleton};
+use lowbit_kernels::layout::{Input, Quantizer, STEP_X_BYTES, Scaling};
 use lowbit_kernels::params::{
     self, Matrix, Norm, Number, Output, Problem, Routing, SCALE_BLOCK, SCALE_STEPS, Scales, VECTOR,
 };
@@ -21,7 +21,7 @@ use super::planner::Planner;
 use super::planners::Planners;
 use super::prologue::{self, Prologue, Quantizing};
 use super::scaling::XScaling;
-use super::task::{Request, Shape, Task, token_counts_up_to};
+use super::task::{Request, Task, token_counts_up_to};
 use super::weights::DeviceWeights;
 use crate::error::{Error, Result};
 use crate::gpu::{Gpu, Queue};
@@ -65,9 +65,6 @@ impl<B: Tiled> PackedLayer<B> {
     ) -> Result<Self> {
         let gpu = planners.gpu();
         Self::check_takes(gpu, &up[0])?;
-        if routed && !B::ROUTES {
-            return Err(gpu.no_kernel_for(&format!("a stack of {} experts", up[0].format_name())));
-        }
         Self::over(planners, Arc::new(DeviceWeights::new(gpu, up, gate)?), routed)
     }
 
@@ -140,36 +137,16 @@ impl<B: Tiled> PackedLayer<B> {
         self.weights.int8_x.map_or_else(|| XScaling::of(options.activations), XScaling::of_int8)
     }
 
-    fn method(&self, form: CallForm, options: &Options) -> Method {
-        let Shape { format, record, .. } = self.weights.shape;
-        match (format.scaling, format.accumulator) {
-            (Scaling::Groups, Accumulator::Short) => Method::Summed,
-            (Scaling::Groups, Accumulator::F32 | Accumulator::I32 { .. }) => {
-                let exact_in_x = record.float_bytes == 2 && (form.x == Number::F16 || record.exact_in_bf16);
-                if exact_in_x { Method::Native } else { Method::Precise }
-            }
-            (Scaling::BlockPairs, _) => Method::Native,
-            (Scaling::SubBlocks(_), _) => Method::Precise,
-            (Scaling::ChannelsOrBlocks, _) if form.block_scales || record.float_bytes != 0 => {
-                Method::BlockScaled
-            }
-            (Scaling::Channels | Scaling::ChannelsOrBlocks, Accumulator::Short) => {
-                if options.accumulation == Accumulation::Fast { Method::Fast } else { Method::Promoted }
-            }
-            (Scaling::Channels | Scaling::ChannelsOrBlocks, Accumulator::F32 | Accumulator::I32 { .. }) => {
-                Method::Native
-            }
-        }
-    }
-
     fn request(&self, m: u32, form: CallForm, options: &Options) -> Result<Request> {
+        // Promotion costs `mma` next to nothing, so it has no fast kernels.
+        let fast = options.accumulation == Accumulation::Fast && B::SKELETON == Skeleton::Hopper;
         let request = Request {
             m,
             x: match self.weights.shape.format.x {
                 Input::Half => form.x,
                 Input::Quantized(quantizer) => Number::quantized_by(quantizer),
             },
-            method: self.method(form, options),
+            method: self.weights.shape.method(form.x, form.block_scales, fast),
             needs_quantizing: self.quantizer_for(form.x).is_some(),
             may_quantize: false,
             may_normalize: false,
@@ -317,9 +294,7 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
     }
 
     fn with_fp8_x(&self) -> Result<Box<dyn Engine>> {
-        if !B::takes(formats::W4A8) {
-            return Err(self.gpu().no_kernel_for("FP8 x"));
-        }
+        self.gpu().require_hopper("FP8 x for long prompts")?;
         Ok(Box::new(Self::over(&self.planners, Arc::new(self.weights.for_fp8_x(self.gpu())?), self.routed)?))
     }
 
@@ -350,7 +325,7 @@ impl<B: Tiled<Choice: Into<Choice>>> Engine for PackedLayer<B> {
             options
                 .choice
                 .map(Choice::product)
-                .filter(|product| product.skeleton.target() == B::SKELETON.target())
+                .filter(|product| self.planner.machine().runs(product))
                 .map(|product| product.name),
         );
         for form in self.every_form() {

@@ -35,6 +35,10 @@ impl<B: Tiled> Planner<B> {
         B::workspace_bytes(&self.machine, &self.shape, max_m)
     }
 
+    pub fn machine(&self) -> &Machine {
+        &self.machine
+    }
+
     /// A call on the whole card.
     pub fn task(&self, request: Request) -> Task {
         Task { machine: self.machine, shape: self.shape, request }

@@ -17,6 +17,8 @@ use crate::gpu::{Gpu, Grid, Queue};
 const BLOCKS_PER_SM: u32 = 8;
 /// Those of the kernels that normalise, which keep a row in registers. The catalogue bounds them to this.
 const NORMED_BLOCKS_PER_SM: u32 = 3;
+/// A gather waits on latency, so it divides its rows until each SM has this many blocks.
+const GATHER_BLOCKS_PER_SM: u32 = 4;
 
 /// `to[m, j] = quantize(from[m, columns[j]] * factors[j])`, where each of the three parts may be left out.
 #[derive(Clone, Copy, Debug)]
@@ -102,15 +104,18 @@ impl Prologue {
         );
         let params = self.params();
         if let Some((kernel, stretches)) = self.for_few_rows(queue) {
-            let grid = self.grid(stretches, queue.sm_count);
-            // SAFETY: the caller's promise. The rows are as that kernel needs, and each of their stretches has a block.
+            let grid = Grid { blocks: self.m * stretches, ..self.grid(stretches, queue.sm_count) };
+            // SAFETY: the caller's promise. The rows are as that kernel needs, and each has that many blocks.
+            return unsafe {
+                queue.launch(kernel, spread(queue, grid), &PrologueParams { stretches, ..params })
+            };
+        }
+        if let Some((kernel, grid)) = self.for_staged_gather(queue) {
+            let stretches = grid.blocks / self.m;
+            // SAFETY: the caller's promise. The rows are as that kernel needs, and each has that many blocks.
             return unsafe { queue.launch(kernel, grid, &PrologueParams { stretches, ..params }) };
         }
-        if let Some((kernel, grid)) = self.for_many_gathered_rows(queue) {
-            // SAFETY: the caller's promise. The rows are as that kernel needs, and each has a block.
-            return unsafe { queue.launch(kernel, grid, &params) };
-        }
-        let grid = self.grid(params.stretches, queue.sm_count);
+        let grid = spread(queue, self.grid(params.stretches, queue.sm_count));
         let normed = self.norm.is_some();
         let rows = kernel(queue.gpu, self.quantizing.map(|quantizing| quantizing.quantizer), normed)?;
         let scale = self.quantizing.map(|quantizing| scale_kernels(queue.gpu, quantizing.scaling, normed));
@@ -132,7 +137,7 @@ impl Prologue {
         }
     }
 
-    /// The kernel for a few plain rows, and the stretches of each, if it takes these and every block gets an SM.
+    /// The kernel for plain rows that are few, or long and not many, and the blocks of each.
     fn for_few_rows(&self, queue: &Queue) -> Option<(&'static str, u32)> {
         let Self { m, from, to, columns, factors, norm, quantizing } = *self;
         let quantizing = quantizing.filter(|quantizing| {
@@ -142,15 +147,15 @@ impl Prologue {
             ((from.address | from.pitch) % 16) | ((to.address | to.pitch | u64::from(to.columns)) % 8);
         let is_plain = columns | factors | misalignment == 0 && norm.is_none() && from.columns == to.columns;
         let stretches = to.columns.div_ceil(QUANTIZE_COLUMNS);
-        let are_few = to.columns <= FEW_ROWS_COLUMNS && m <= queue.sm_count / stretches;
+        let are_few = to.columns <= FEW_ROWS_COLUMNS && m <= stretches.min(2) * queue.sm_count;
         // A ternary product is so short that on one stretch this kernel's larger blocks cost it more than they save.
         let gains = stretches > 1 || quantizing.quantizer != Quantizer::Int8;
         let kernel = Job::FewRows(quantizing.quantizer).kernel(queue.gpu.target());
-        kernel.filter(|_| is_plain && are_few && gains).zip(Some(stretches))
+        kernel.filter(|_| is_plain && are_few && gains).zip(Some(stretches.min(queue.sm_count / m).max(1)))
     }
 
-    /// The kernel that gathers through shared memory, if it takes these rows and every SM gets one.
-    fn for_many_gathered_rows(&self, queue: &Queue) -> Option<(&'static str, Grid)> {
+    /// The kernel that gathers through shared memory, if it takes these rows. Where they are few, each has several blocks.
+    fn for_staged_gather(&self, queue: &Queue) -> Option<(&'static str, Grid)> {
         let Self { m, from, to, columns, factors, norm, quantizing } = *self;
         let only_gathers = columns != 0 && factors == 0 && norm.is_none() && quantizing.is_none();
         let has_vectors = from.number.size_shift() == 1
@@ -158,10 +163,12 @@ impl Prologue {
             && is_aligned(&to, m)
             && to.pitch >= 2 * u64::from(to.columns.next_multiple_of(VECTOR));
         let shared_bytes = 2 * (from.columns + VECTOR);
-        let gains = m >= queue.sm_count && 3 * shared_bytes <= queue.gpu.facts().shared_bytes_per_block;
+        let gains = 3 * shared_bytes <= queue.gpu.facts().shared_bytes_per_block;
         let kernel =
             Job::StagedGather.kernel(queue.gpu.target()).filter(|_| only_gathers && has_vectors && gains);
-        kernel.zip(Some(Grid { blocks: m, threads: STAGED_THREADS, cluster: 1, shared_bytes }))
+        let stretches = (GATHER_BLOCKS_PER_SM * queue.sm_count / m)
+            .clamp(1, to.columns.div_ceil(VECTOR * STAGED_THREADS));
+        kernel.zip(Some(Grid { blocks: m * stretches, threads: STAGED_THREADS, cluster: 1, shared_bytes }))
     }
 
     fn grid(&self, stretches: u32, sm_count: u32) -> Grid {
@@ -215,6 +222,18 @@ pub unsafe fn quantize(gpu: &Gpu, call: &QuantizeCall) -> Result<()> {
 }
 
 /// No format has both factors and a quantiser, so no layer's test reaches all three together.
+/// Blocks that start early crowd onto the first SMs to fall idle. Asking for shared memory holds each SM to its share of them.
+fn spread(queue: &Queue, grid: Grid) -> Grid {
+    let each = grid.blocks.div_ceil(queue.sm_count);
+    // A few cannot crowd, and their shared memory would only keep the product from starting beside them.
+    let could_crowd = 2 * grid.blocks >= queue.sm_count && (1..BLOCKS_PER_SM).contains(&each);
+    if !could_crowd || !queue.gpu.target().dependent_launch {
+        return grid;
+    }
+    let least = queue.gpu.facts().shared_bytes_per_sm / (each + 1);
+    Grid { shared_bytes: grid.shared_bytes.max(least), ..grid }
+}
+
 #[cfg(all(test, feature = "emulator"))]
 mod tests {
     use lowbit_formats::quantize::activations::{to_fp8, to_int8};

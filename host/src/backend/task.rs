@@ -48,6 +48,31 @@ impl Shape {
         let &Packed { format, record, experts, gated, row_tiles, steps, .. } = packed;
         Self { format, record, experts, gated, row_tiles, steps }
     }
+
+    /// The arithmetic that x of this type needs, with block scales or without. FP8's sums may be `fast`.
+    pub(super) fn method(&self, x: Number, block_scales: bool, fast: bool) -> Method {
+        let Shape { format, record, .. } = *self;
+        match (format.scaling, format.accumulator) {
+            (Scaling::Groups, Accumulator::Short) => Method::Summed,
+            (Scaling::Groups, Accumulator::F32 | Accumulator::I32 { .. }) => {
+                let exact_in_x = record.float_bytes == 2 && (x == Number::F16 || record.exact_in_bf16);
+                if exact_in_x { Method::Native } else { Method::Precise }
+            }
+            (Scaling::BlockPairs, _) => Method::Native,
+            (Scaling::SubBlocks(_), _) => Method::Precise,
+            (Scaling::ChannelsOrBlocks, _) if block_scales || record.float_bytes != 0 => Method::BlockScaled,
+            (Scaling::Channels | Scaling::ChannelsOrBlocks, Accumulator::Short) => {
+                if fast {
+                    Method::Fast
+                } else {
+                    Method::Promoted
+                }
+            }
+            (Scaling::Channels | Scaling::ChannelsOrBlocks, Accumulator::F32 | Accumulator::I32 { .. }) => {
+                Method::Native
+            }
+        }
+    }
 }
 
 /// What varies from one call of a layer to the next.
@@ -78,6 +103,23 @@ pub struct Request {
 }
 
 impl Request {
+    /// One whose x is ready, with no options.
+    pub fn plain(m: u32, x: Number, method: Method) -> Self {
+        Self {
+            m,
+            x,
+            method,
+            needs_quantizing: false,
+            may_quantize: false,
+            may_normalize: false,
+            may_gather: false,
+            may_scale_y: false,
+            byte_output: false,
+            routed: false,
+            batch_invariant: false,
+        }
+    }
+
     /// The request that this one takes its choice from.
     pub fn rounded(self) -> Self {
         Self { m: round_tokens(self.m), ..self }
@@ -126,7 +168,7 @@ impl Task {
     /// apart, since their tiles come in coarser steps.
     pub fn products(&self) -> impl Iterator<Item = &'static Product> + use<> {
         let (task, tokens) = (*self, self.expert_tokens());
-        let products = PRODUCTS.iter().filter(move |product| task.accepts(product));
+        let products = self.every_product();
         let kind = |product: &Product| usize::from(product.method.swapped_row_tiles().is_some());
         let mut widest = [u32::MAX; 2];
         for product in products.clone().filter(|product| product.tokens >= tokens) {
@@ -138,8 +180,15 @@ impl Task {
         })
     }
 
+    /// The kernels that give a right result, at any width.
+    pub fn every_product(&self) -> impl Iterator<Item = &'static Product> + Clone + use<> {
+        let task = *self;
+        PRODUCTS.iter().filter(move |product| task.accepts(product))
+    }
+
     fn accepts(&self, product: &Product) -> bool {
         product.skeleton == self.machine.skeleton
+            && self.machine.runs(product)
             && product.x == self.request.x
             && self.is_served_by(product)
             && product.format == self.shape.format
@@ -191,16 +240,18 @@ impl Task {
                 wanted == Method::Promoted
                     || wanted == Method::Fast && TileClass::of(product.tokens).is_narrow()
             }
+            Method::Precise if matches!(product.format.accumulator, Accumulator::I32 { .. }) => true,
             Method::Split => wanted == Method::Precise && record.float_bytes == 2 && !record.has_addends,
             Method::Native | Method::Precise | Method::Fast | Method::BlockScaled => product.method == wanted,
         }
     }
 
-    /// Whether no sum overflows when this many warpgroups, or warps, divide K.
-    pub fn sums_fit(&self, slots: u32) -> bool {
+    /// Whether no sum of a kernel overflows when this many warpgroups, or warps, divide K.
+    pub fn sums_fit(&self, product: &Product, slots: u32) -> bool {
         // Turns can differ by a burst, which is at most two steps.
         let slot_steps = self.shape.steps.div_ceil(slots) + 4;
         match self.shape.format.accumulator {
+            Accumulator::I32 { .. } if product.method == Method::Precise => true,
             Accumulator::I32 { most_k } => slot_steps * self.shape.format.step_k() <= most_k,
             Accumulator::F32 | Accumulator::Short => true,
         }

@@ -148,7 +148,8 @@ impl DeviceWeights {
             0 => (self.ones.address(), 0, UNIT_RECORD),
             _ => (records, record.groups(steps * format.step_k()), record),
         };
-        Packed { codes, records, channels, row_tiles, steps, groups, record: record.into() }
+        let tile_bytes = format.tile_bytes(steps);
+        Packed { codes, records, channels, row_tiles, steps, tile_bytes, groups, record: record.into() }
     }
 }
 

@@ -19,6 +19,10 @@ const RANK_US: f64 = 1e6;
 /// With a byte for each code, a card's own loop that scales sums is bound by memory too, and x takes less of its ring.
 const MOST_TOKENS_FOR_BYTES: u32 = 4;
 
+/// Every block of a decode product reads all of x. Past this many elements, for one `mma`'s tokens, that takes longer than a
+/// balanced `mma` product's handover.
+const MOST_DECODE_ELEMENTS: u32 = 108 << 10;
+
 /// Offers the choices of both. The decode products come first wherever they lead.
 #[derive(Clone, Copy, Debug)]
 pub struct WithDecode<B>(Decode, B);
@@ -30,12 +34,20 @@ pub enum Either<D, M> {
     Main(M),
 }
 
-/// It depends only on the weights' form and M, so that a model's layers all run on one side. A decode product that
+/// On Hopper it depends only on the weights' form and M, so that a model's layers all run on one side. A decode product that
 /// starts beside one of the other side's finds some SMs full, and puts two blocks on others.
 fn leads(task: &Task) -> bool {
-    let keeps_up =
-        task.shape.format.coding.bits >= 8 && task.products().any(|product| product.method == Method::Summed);
-    !keeps_up || task.request.m <= MOST_TOKENS_FOR_BYTES
+    let Task { machine, shape, request } = task;
+    if machine.skeleton == Skeleton::Hopper {
+        let keeps_up =
+            shape.format.coding.bits >= 8 && task.products().any(|product| product.method == Method::Summed);
+        return !keeps_up || request.m <= MOST_TOKENS_FOR_BYTES;
+    }
+    let elements = u64::from(request.m) * u64::from(shape.steps * shape.format.step_k());
+    // The launch that it saves is worth as much again.
+    let saves_a_prologue = request.may_normalize || request.may_gather;
+    let most = (MOST_DECODE_ELEMENTS << u32::from(saves_a_prologue)) / request.m.div_ceil(8).max(1);
+    elements <= most.into() || task.products().all(|product| product.tokens > 16)
 }
 
 impl<B: Tiled> Backend for WithDecode<B> {
@@ -77,7 +89,6 @@ impl<B: Tiled> Backend for WithDecode<B> {
 impl<B: Tiled> Tiled for WithDecode<B> {
     const SKELETON: Skeleton = B::SKELETON;
     const FITTED: Self = Self(Decode::FITTED, B::FITTED);
-    const ROUTES: bool = B::ROUTES;
 
     fn can_quantize(task: &Task) -> bool {
         B::can_quantize(task)

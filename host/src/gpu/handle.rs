@@ -11,14 +11,17 @@ use crate::error::{Error, Result};
 #[derive(Clone)]
 pub struct Gpu {
     pub(super) card: Arc<dyn Card>,
-    force_sm80: bool,
+    /// The target that it keeps to, if it has a better one.
+    forced: Option<Target>,
+    /// In place of the card's own, where plans are held to less shared memory.
+    held: Option<Arc<CardFacts>>,
 }
 
 impl Gpu {
     /// Opens the CUDA device with this ordinal.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         #[cfg(cuda)]
-        return Ok(Self { card: super::cuda::CudaCard::shared(ordinal)?, force_sm80: false });
+        return Ok(Self { card: super::cuda::CudaCard::shared(ordinal)?, forced: None, held: None });
         #[cfg(not(cuda))]
         Err(Error::NoGpu(format!(
             "this build cannot open GPU {ordinal}; enable lowbit's `cuda` feature, on x86-64 or AArch64 Linux"
@@ -28,26 +31,41 @@ impl Gpu {
     /// A new emulated card.
     #[cfg(feature = "emulator")]
     pub fn emulator(profile: lowbit_emulator::Profile) -> Self {
-        Self { card: Arc::new(super::emulated::EmulatedCard::new(profile)), force_sm80: false }
+        Self { card: Arc::new(super::emulated::EmulatedCard::new(profile)), forced: None, held: None }
     }
 
     /// Makes a Hopper card act as an older one, or stops that.
     pub fn force_sm80(self, force_sm80: bool) -> Self {
-        Self { force_sm80, ..self }
+        Self { forced: force_sm80.then_some(Target::SM_80), ..self }
+    }
+
+    /// Makes a Hopper card act as an Ada one. [`Self::force_sm80`] undoes it.
+    pub fn force_sm89(self) -> Self {
+        let has_e4m3 = Target::of_card(self.facts().compute_capability).is_some_and(|target| target.e4m3);
+        Self { forced: has_e4m3.then_some(Target::SM_89), ..self }
+    }
+
+    /// Makes plans count on no more than this much of each SM's shared memory, as on a smaller card.
+    pub fn hold_shared_memory(self, bytes: u32) -> Self {
+        let mut facts = self.card.facts().clone();
+        let lost = facts.shared_bytes_per_sm.saturating_sub(bytes);
+        facts.shared_bytes_per_sm -= lost;
+        facts.shared_bytes_per_block = facts.shared_bytes_per_block.saturating_sub(lost);
+        Self { held: Some(Arc::new(facts)), ..self }
     }
 
     /// What the card says of itself.
     pub fn facts(&self) -> &CardFacts {
-        self.card.facts()
+        self.held.as_deref().unwrap_or_else(|| self.card.facts())
     }
 
     /// The instruction set whose kernels it runs, which says what they can do.
     pub fn target(&self) -> Target {
-        match Target::of_card(self.facts().compute_capability) {
-            Some(target) if !self.force_sm80 => target,
-            // No card older than this is ever opened.
-            _ => Target::SM_80,
-        }
+        let capability = self.facts().compute_capability;
+        // A B200 has no `mma` for e4m3. Its assembler would widen x in every warp, and Ampere's kernels do that once.
+        let own = Target::of_card(capability).filter(|_| capability.0 != 10);
+        // No card older than Ampere is ever opened.
+        self.forced.or(own).unwrap_or(Target::SM_80)
     }
 
     /// Whether its target is `sm_90a`.
@@ -63,16 +81,15 @@ impl Gpu {
     /// The error for an operation that only Hopper has kernels for.
     pub(crate) fn no_kernel_for(&self, operation: &str) -> Error {
         let CardFacts { name, compute_capability: (major, minor), .. } = self.facts();
-        Error::Unsupported(if (*major, *minor) == (9, 0) {
-            format!(
-                "{operation} has no sm_80 kernel, and this device is forced to sm_80; \
-                 turn off `force_sm80` and unset LOWBIT_FORCE_SM80"
-            )
-        } else {
-            format!(
-                "{operation} needs a Hopper GPU (compute capability 9.0), and {name} is {major}.{minor}; \
-                 use int4, int8 or ternary weights on this card, or the CPU device"
-            )
+        let target = self.target().name;
+        Error::Unsupported(match (*major, *minor) {
+            (9, 0) => format!(
+                "{operation} has no {target} kernel, and this device is forced to {target}; \
+                 turn off `force_sm80`, and unset LOWBIT_FORCE_SM80 and LOWBIT_FORCE_SM89"
+            ),
+            _ => format!(
+                "{operation} needs a Hopper GPU (compute capability 9.0), and {name} is {major}.{minor}"
+            ),
         })
     }
 
@@ -111,6 +128,40 @@ impl Gpu {
 
 impl std::fmt::Debug for Gpu {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Gpu").field("facts", self.facts()).field("force_sm80", &self.force_sm80).finish()
+        f.debug_struct("Gpu").field("facts", self.facts()).field("target", &self.target().name).finish()
+    }
+}
+
+#[cfg(all(test, feature = "emulator"))]
+mod tests {
+    use lowbit_emulator::Profile;
+
+    use super::*;
+
+    #[test]
+    fn only_hopper_gets_its_own_kernels() {
+        let cards = [
+            ((8, 0), "sm_80"),
+            ((8, 6), "sm_80"),
+            ((8, 9), "sm_89"),
+            ((9, 0), "sm_90a"),
+            ((10, 0), "sm_80"),
+            ((12, 0), "sm_89"),
+        ];
+        for (compute_capability, target) in cards {
+            let mut profile = Profile::RTX_3090;
+            profile.compute_capability = compute_capability;
+            assert_eq!(Gpu::emulator(profile).target().name, target, "{compute_capability:?}");
+        }
+    }
+
+    #[test]
+    fn held_shared_memory_is_that_of_a_small_card() {
+        let sizes = |gpu: Gpu| (gpu.facts().shared_bytes_per_sm, gpu.facts().shared_bytes_per_block);
+        let held = |profile| sizes(Gpu::emulator(profile).hold_shared_memory(100 << 10));
+        assert_eq!(
+            [held(Profile::HOPPER), held(Profile::RTX_3090)],
+            [sizes(Gpu::emulator(Profile::RTX_3090)); 2]
+        );
     }
 }

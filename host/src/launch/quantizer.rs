@@ -66,9 +66,6 @@ pub(crate) unsafe fn quantize_on(gpu: Option<&Gpu>, launch: &Quantize) -> Result
         ensure!(scaling == ActivationScaling::Token, "int8 is scaled by token, and not as {scaling:?}");
         (Quantizer::Int8, None)
     };
-    if let Some(gpu) = gpu.filter(|gpu| !gpu.target().can_quantize(quantizer)) {
-        return Err(gpu.no_kernel_for("FP8"));
-    }
     if m == 0 {
         return Ok(());
     }

@@ -72,7 +72,7 @@ impl Linear {
     /// Packs the weights and copies them to the device.
     ///
     /// # Errors
-    /// Weights whose x becomes e4m3 need Hopper or the CPU, and [a few](Weights::has_gpu_kernel), such as f32, need the CPU.
+    /// [A few forms](Weights::has_gpu_kernel), such as f32, need the CPU.
     pub fn new(device: &Device, weights: &Weights) -> Result<Self> {
         Self::from_parts(device, from_ref(weights), None, false)
     }

@@ -53,7 +53,7 @@ impl Moe {
     /// Packs the experts and copies them to the device. For a GPU it reads one at a time, and keeps none on the host.
     ///
     /// # Errors
-    /// FP8 and sparse experts need Hopper or the CPU, and experts that are not quantised need the CPU.
+    /// Experts in [a few forms](lowbit_formats::Weights::has_gpu_kernel), such as f32, need the CPU.
     pub fn new(device: &Device, weights: &MoeWeights) -> Result<Self> {
         Ok(Self {
             gpu: device.gpu().cloned(),

@@ -139,10 +139,7 @@ fn a_gpu_refuses_what_it_has_no_kernel_for() {
     let (hopper, ampere) = (Device::emulator().unwrap(), Device::emulated_ampere().unwrap());
     let plain = lowbit::PlainWeights::new([1, 1], vec![1.0]).unwrap().into();
     refused(Linear::new(&hopper, &plain), "not quantised");
-    refused(Linear::new(&hopper.force_sm80(true), &fp8(ROWS)), "LOWBIT_FORCE_SM80");
-    refused(Linear::new(&ampere, &sparse(ROWS)), "sparse-fp8 needs a Hopper GPU");
-    refused(
-        ampere.zeros::<f16>([1, 4]).unwrap().quantize_fp8(ActivationScaling::Token),
-        "needs a Hopper GPU",
-    );
+    Linear::new(&hopper.force_sm80(true), &fp8(ROWS)).unwrap();
+    Linear::new(&ampere, &sparse(ROWS)).unwrap();
+    ampere.zeros::<f16>([1, 4]).unwrap().quantize_fp8(ActivationScaling::Token).unwrap();
 }

@@ -249,7 +249,7 @@ fn sparse_nan() -> Case {
 
 pub fn cases() -> Vec<Case> {
     let mut cases = vec![mma(Kind::S8, Data::Whole)];
-    for kind in [Kind::F16, Kind::Bf16, Kind::Tf32] {
+    for kind in [Kind::F16, Kind::Bf16, Kind::E4m3, Kind::Tf32] {
         cases.extend([mma(kind, Data::Whole), mma(kind, Data::Real)]);
     }
     for kind in [Kind::F16, Kind::Bf16, Kind::S8, Kind::E4m3, Kind::Sparse, Kind::E4m3Fragment] {

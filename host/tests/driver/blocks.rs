@@ -54,7 +54,7 @@ fn after_prepare_a_launch_only_launches() {
         }
     };
     with_driver("none", || check(Op::ALL));
-    with_driver("ada", || check(&Vec::from_iter(Op::ALL.iter().copied().filter(|op| !op.needs_fp8()))));
+    with_driver("ada", || check(Op::ALL));
 }
 
 #[test]

@@ -150,9 +150,10 @@ fn dependent_launch_is_on_unless_switched_off_or_before_hopper() {
     with_driver("ada", || {
         let device = Device::best().unwrap();
         assert!(!is_dependent(&device, None));
-        let message = layer_for(&device, &case(Op::Fp8, 1)).unwrap_err().to_string();
+        let message =
+            layer_for(&device, &case(Op::Int4, 1)).unwrap().fp8_prompts(64).unwrap_err().to_string();
         assert!(
-            message.contains("fp8 needs a Hopper GPU (compute capability 9.0), and Mock GPU is 8.9"),
+            message.contains("needs a Hopper GPU (compute capability 9.0), and Mock GPU is 8.9"),
             "{message}"
         );
     });

@@ -78,11 +78,15 @@ macro_rules! product {
             crate::tile::gemm::gemm::<$inner, { $tokens / 2 }, { BUDGET.loader_registers }, { BUDGET.multiplier_registers }>(params)
         });
     };
-    (Mma $tokens:tt $family:literal $name:ident $format:ident $x:ident $method:ident $expand:ty) => {
-        const _: () = assert!(32 * crate::params::MMA_WARPS == 256);
+    (Mma $($line:tt)*) => { product!(@mma Sm80 $($line)*); };
+    (Sm89Mma $($line:tt)*) => { product!(@mma Sm89 $($line)*); };
+    (@mma $card:ident 16 $($line:tt)*) => { product!(@bounded 2 $card 16 $($line)*); };
+    (@mma $($line:tt)*) => { product!(@bounded 1 $($line)*); };
+    (@bounded $blocks:tt $card:ident $tokens:tt $family:literal $name:ident $format:ident $x:ident $method:ident $expand:ty) => {
+        const _: () = assert!(crate::params::MMA_THREADS == 256 && crate::params::mma_resident_blocks($tokens) == $blocks);
         product!(@check $expand as crate::tile::expand::Expand, $format $x $method);
-        entry!($family, $name(params: crate::params::MmaParams) [(maxntid(256)) (minctasm(1))] =
-            crate::mma::gemm::<$expand, { $tokens / 2 }>(params));
+        entry!($family, $name(params: crate::params::MmaParams) [(maxntid(256)) (minctasm($blocks))] =
+            crate::mma::Kernel::<$card, $expand, { $tokens / 2 }>::gemm(params));
     };
     (Sm90Decode $($line:tt)*) => { product!(@decode Sm90a 2 $($line)*); };
     (Sm80Decode $($line:tt)*) => { product!(@decode Sm80 1 $($line)*); };
@@ -109,7 +113,6 @@ macro_rules! expert_product {
     ($card:ident 32 $($line:tt)*) => { expert_product!(@entry 1 $card 32 $($line)*); };
     (@entry $blocks:tt $card:ident $tokens:tt $family:literal $name:ident $format:ident $x:ident $method:ident $inner:ty) => {
         const _: () = assert!(32 * (crate::params::EXPERT_WARPS + crate::params::EXPERT_LOADERS) == 320);
-        const _: () = assert!(<$card as Card>::TARGET.can_convert_for(formats::$format));
         product!(@check $inner as crate::moe::product::SpanProduct, $format $x $method);
         entry!($family, $name(params: crate::params::ExpertParams) [(maxntid(320)) (minctasm($blocks))] =
             crate::moe::product::product::<$card, $inner, $tokens>(params));
@@ -153,8 +156,20 @@ macro_rules! skeleton {
     (Sm80Decode) => {
         Skeleton::Decode(Target::SM_80)
     };
+    (Sm89Mma) => {
+        Skeleton::Mma
+    };
     ($name:ident) => {
         Skeleton::$name
+    };
+}
+
+macro_rules! target {
+    (Sm89Mma) => {
+        Target::SM_89
+    };
+    ($name:ident) => {
+        skeleton!($name).target()
     };
 }
 
@@ -177,13 +192,7 @@ macro_rules! catalog {
                 $($path:ident)::+ $(::<$generic:ty>)?($params:ty $(, $argument:expr)?);
         )* }
     ) => {
-        $(
-            const _: () = assert!(
-                skeleton!($skeleton).target().can_convert_for(formats::$format),
-                "the target lacks an instruction that this format's x or y needs"
-            );
-            $(product!($skeleton $tokens $family $name $format $x $method $type $(, $run)?);)*
-        )*
+        $($(product!($skeleton $tokens $family $name $format $x $method $type $(, $run)?);)*)*
         $($(expert_product!(
             $expert_card $expert_tokens $expert_family $expert $expert_format $expert_x $expert_method $inner
         );)*)*
@@ -198,6 +207,7 @@ macro_rules! catalog {
         pub const PRODUCTS: &[Product] = &[$($(Product {
             name: stringify!($name),
             skeleton: skeleton!($skeleton),
+            target: target!($skeleton),
             format: formats::$format,
             x: Number::$x,
             method: Method::$method,

@@ -18,7 +18,7 @@ use crate::{
     bitnet::BitnetParams,
     conformance::{copies, products, threads, ProbeParams},
     fp4::Fp4,
-    fp8::{BlockScaled, Dense, Fast, Promoted},
+    fp8::{convert::InHalves, stored::Stored, BlockScaled, Dense, Fast, Promoted},
     fp8_a16::{Rounded, Scaled, Widened},
     k_quant::{KCodes, KWeights, Q6Summed},
     moe::product::{DenseBytes, Expanding, Joint, SparseBytes, Widening},
@@ -34,7 +34,8 @@ use crate::{
     read_limit::ReadParams,
     sparse::Sparse,
     swapped::Swapped,
-    ternary::Ternary,
+    target::Sm89,
+    ternary::{LongTernary, Ternary},
     tile::expand::Expanded,
     tile::number::{Bf16, F16},
     weight_only::{Centered, Native, Precise, Split, Summed, SummedShort},
@@ -52,7 +53,7 @@ pub enum Skeleton {
 }
 
 impl Skeleton {
-    /// What its kernels are built for.
+    /// The least that its kernels are built for.
     pub const fn target(self) -> Target {
         match self {
             Skeleton::Hopper => Target::SM_90A,
@@ -69,6 +70,8 @@ pub struct Product {
     pub name: &'static str,
     /// The kernel around its inner loop.
     pub skeleton: Skeleton,
+    /// What it is built for.
+    pub target: Target,
     /// The weights that it takes.
     pub format: Format,
     /// The x that it takes.
@@ -160,7 +163,7 @@ pub struct Other {
 impl Job {
     /// The entry point that does it on a target, if there is one.
     pub fn kernel(self, target: Target) -> Option<&'static str> {
-        OTHERS.iter().find(|other| other.job == self && other.target == target).map(|other| other.name)
+        OTHERS.iter().find(|other| other.job == self && other.target == target.base()).map(|other| other.name)
     }
 }
 
@@ -496,93 +499,183 @@ catalog! {
         bf16_192: Native 192 = Expanded<Plain<Bf16, Bf16>>;
         bf16_256: Native 256 = Expanded<Plain<Bf16, Bf16>>;
     }
-    "sm80-int4" Mma INT4 F16 {
+    "sm80-int4-f16" Mma INT4 F16 {
+        int4_f16_summed_16_sm80: Summed 16 = Centered<F16, 4>;
         int4_f16_native_16_sm80: Native 16 = Native<F16, 4>;
+        int4_f16_native_32_sm80: Native 32 = Native<F16, 4>;
+        int4_f16_native_48_sm80: Native 48 = Native<F16, 4>;
         int4_f16_native_64_sm80: Native 64 = Native<F16, 4>;
+        int4_f16_native_80_sm80: Native 80 = Native<F16, 4>;
+        int4_f16_native_96_sm80: Native 96 = Native<F16, 4>;
+        int4_f16_native_112_sm80: Native 112 = Native<F16, 4>;
+        int4_f16_native_128_sm80: Native 128 = Native<F16, 4>;
         int4_f16_precise_16_sm80: Precise 16 = Precise<F16, 4>;
         int4_f16_precise_64_sm80: Precise 64 = Precise<F16, 4>;
+        int4_f16_precise_128_sm80: Precise 128 = Precise<F16, 4>;
     }
-    "sm80-int4" Mma INT4 Bf16 {
+    "sm80-int4-bf16" Mma INT4 Bf16 {
+        int4_bf16_summed_16_sm80: Summed 16 = Centered<Bf16, 4>;
         int4_bf16_native_16_sm80: Native 16 = Native<Bf16, 4>;
+        int4_bf16_native_32_sm80: Native 32 = Native<Bf16, 4>;
+        int4_bf16_native_48_sm80: Native 48 = Native<Bf16, 4>;
         int4_bf16_native_64_sm80: Native 64 = Native<Bf16, 4>;
+        int4_bf16_native_80_sm80: Native 80 = Native<Bf16, 4>;
+        int4_bf16_native_96_sm80: Native 96 = Native<Bf16, 4>;
+        int4_bf16_native_112_sm80: Native 112 = Native<Bf16, 4>;
+        int4_bf16_native_128_sm80: Native 128 = Native<Bf16, 4>;
+        int4_bf16_split_16_sm80: Split 16 = Split<4>;
+        int4_bf16_split_32_sm80: Split 32 = Split<4>;
+        int4_bf16_split_64_sm80: Split 64 = Split<4>;
+        int4_bf16_split_96_sm80: Split 96 = Split<4>;
+        int4_bf16_split_128_sm80: Split 128 = Split<4>;
         int4_bf16_precise_16_sm80: Precise 16 = Precise<Bf16, 4>;
         int4_bf16_precise_64_sm80: Precise 64 = Precise<Bf16, 4>;
+        int4_bf16_precise_128_sm80: Precise 128 = Precise<Bf16, 4>;
     }
     "sm80-int8" Mma INT8 F16 {
         int8_f16_native_16_sm80: Native 16 = Native<F16, 8>;
+        int8_f16_native_32_sm80: Native 32 = Native<F16, 8>;
         int8_f16_native_64_sm80: Native 64 = Native<F16, 8>;
+        int8_f16_native_128_sm80: Native 128 = Native<F16, 8>;
         int8_f16_precise_16_sm80: Precise 16 = Precise<F16, 8>;
         int8_f16_precise_64_sm80: Precise 64 = Precise<F16, 8>;
+        int8_f16_precise_128_sm80: Precise 128 = Precise<F16, 8>;
     }
     "sm80-int8" Mma INT8 Bf16 {
         int8_bf16_native_16_sm80: Native 16 = Native<Bf16, 8>;
+        int8_bf16_native_32_sm80: Native 32 = Native<Bf16, 8>;
         int8_bf16_native_64_sm80: Native 64 = Native<Bf16, 8>;
+        int8_bf16_native_128_sm80: Native 128 = Native<Bf16, 8>;
         int8_bf16_precise_16_sm80: Precise 16 = Precise<Bf16, 8>;
         int8_bf16_precise_64_sm80: Precise 64 = Precise<Bf16, 8>;
+        int8_bf16_precise_128_sm80: Precise 128 = Precise<Bf16, 8>;
     }
     "sm80-fp4" Mma MXFP4 F16 {
         mxfp4_f16_16_sm80: Native 16 = Fp4<F16, 32>;
+        mxfp4_f16_32_sm80: Native 32 = Fp4<F16, 32>;
         mxfp4_f16_64_sm80: Native 64 = Fp4<F16, 32>;
+        mxfp4_f16_128_sm80: Native 128 = Fp4<F16, 32>;
     }
     "sm80-fp4" Mma MXFP4 Bf16 {
         mxfp4_bf16_16_sm80: Native 16 = Fp4<Bf16, 32>;
+        mxfp4_bf16_32_sm80: Native 32 = Fp4<Bf16, 32>;
         mxfp4_bf16_64_sm80: Native 64 = Fp4<Bf16, 32>;
+        mxfp4_bf16_128_sm80: Native 128 = Fp4<Bf16, 32>;
     }
     "sm80-fp4" Mma NVFP4 F16 {
         nvfp4_f16_16_sm80: Native 16 = Fp4<F16, 16>;
+        nvfp4_f16_32_sm80: Native 32 = Fp4<F16, 16>;
         nvfp4_f16_64_sm80: Native 64 = Fp4<F16, 16>;
+        nvfp4_f16_128_sm80: Native 128 = Fp4<F16, 16>;
     }
     "sm80-fp4" Mma NVFP4 Bf16 {
         nvfp4_bf16_16_sm80: Native 16 = Fp4<Bf16, 16>;
+        nvfp4_bf16_32_sm80: Native 32 = Fp4<Bf16, 16>;
         nvfp4_bf16_64_sm80: Native 64 = Fp4<Bf16, 16>;
+        nvfp4_bf16_128_sm80: Native 128 = Fp4<Bf16, 16>;
     }
     "sm80-k-quants" Mma Q4_K F16 {
-        q4k_f16_64_sm80: Precise 64 = KWeights<F16, 4>;
+        q4k_f16_32_sm80: Precise 32 = KWeights<F16, 4>;
+        q4k_f16_128_sm80: Precise 128 = KWeights<F16, 4>;
     }
     "sm80-k-quants" Mma Q4_K Bf16 {
-        q4k_bf16_64_sm80: Precise 64 = KWeights<Bf16, 4>;
+        q4k_bf16_32_sm80: Precise 32 = KWeights<Bf16, 4>;
+        q4k_bf16_128_sm80: Precise 128 = KWeights<Bf16, 4>;
     }
     "sm80-k-quants" Mma Q5_K F16 {
-        q5k_f16_64_sm80: Precise 64 = KWeights<F16, 5>;
+        q5k_f16_32_sm80: Precise 32 = KWeights<F16, 5>;
+        q5k_f16_128_sm80: Precise 128 = KWeights<F16, 5>;
     }
     "sm80-k-quants" Mma Q5_K Bf16 {
-        q5k_bf16_64_sm80: Precise 64 = KWeights<Bf16, 5>;
+        q5k_bf16_32_sm80: Precise 32 = KWeights<Bf16, 5>;
+        q5k_bf16_128_sm80: Precise 128 = KWeights<Bf16, 5>;
     }
     "sm80-k-quants" Mma Q6_K F16 {
-        q6k_f16_64_sm80: Precise 64 = KWeights<F16, 6>;
+        q6k_f16_32_sm80: Precise 32 = KWeights<F16, 6>;
+        q6k_f16_128_sm80: Precise 128 = KWeights<F16, 6>;
     }
     "sm80-k-quants" Mma Q6_K Bf16 {
-        q6k_bf16_64_sm80: Precise 64 = KWeights<Bf16, 6>;
+        q6k_bf16_32_sm80: Precise 32 = KWeights<Bf16, 6>;
+        q6k_bf16_128_sm80: Precise 128 = KWeights<Bf16, 6>;
     }
     "sm80-ternary" Mma TERNARY Int8 {
         ternary_16_sm80: Native 16 = Ternary;
         ternary_64_sm80: Native 64 = Ternary;
+        ternary_128_sm80: Native 128 = Ternary;
+        ternary_long_16_sm80: Precise 16 = LongTernary;
     }
     "sm80-bytes-plain" Mma FP8_A16 F16 {
+        fp8_f16_summed_16_sm80: Summed 16 = Widened<F16>;
+        fp8_f16_summed_32_sm80: Summed 32 = Widened<F16>;
+        fp8_f16_summed_64_sm80: Summed 64 = Widened<F16>;
         fp8_f16_native_64_sm80: Native 64 = Scaled<F16>;
+        fp8_f16_native_128_sm80: Native 128 = Scaled<F16>;
         fp8_f16_precise_64_sm80: Precise 64 = Rounded<F16>;
+        fp8_f16_precise_128_sm80: Precise 128 = Rounded<F16>;
     }
     "sm80-bytes-plain" Mma FP8_A16 Bf16 {
+        fp8_bf16_summed_16_sm80: Summed 16 = Widened<Bf16>;
+        fp8_bf16_summed_32_sm80: Summed 32 = Widened<Bf16>;
+        fp8_bf16_summed_64_sm80: Summed 64 = Widened<Bf16>;
         fp8_bf16_native_64_sm80: Native 64 = Scaled<Bf16>;
+        fp8_bf16_native_128_sm80: Native 128 = Scaled<Bf16>;
         fp8_bf16_precise_64_sm80: Precise 64 = Rounded<Bf16>;
+        fp8_bf16_precise_128_sm80: Precise 128 = Rounded<Bf16>;
     }
     "sm80-bytes-plain" Mma W8A8 Int8 {
         w8a8_16_sm80: Native 16 = W8A8;
         w8a8_64_sm80: Native 64 = W8A8;
+        w8a8_128_sm80: Native 128 = W8A8;
     }
     "sm80-bytes-plain" Mma PLAIN_F16 F16 {
         f16_16_sm80: Native 16 = Plain<F16, F16>;
         f16_64_sm80: Native 64 = Plain<F16, F16>;
+        f16_128_sm80: Native 128 = Plain<F16, F16>;
     }
     "sm80-bytes-plain" Mma PLAIN_F16 Bf16 {
         f16_as_bf16_16_sm80: Native 16 = Plain<F16, Bf16>;
+        f16_as_bf16_64_sm80: Native 64 = Plain<F16, Bf16>;
     }
     "sm80-bytes-plain" Mma PLAIN_BF16 F16 {
         bf16_as_f16_16_sm80: Native 16 = Plain<Bf16, F16>;
+        bf16_as_f16_64_sm80: Native 64 = Plain<Bf16, F16>;
     }
     "sm80-bytes-plain" Mma PLAIN_BF16 Bf16 {
         bf16_16_sm80: Native 16 = Plain<Bf16, Bf16>;
         bf16_64_sm80: Native 64 = Plain<Bf16, Bf16>;
+        bf16_128_sm80: Native 128 = Plain<Bf16, Bf16>;
+    }
+    "sm80-fp8" Mma FP8 E4m3 {
+        fp8_promoted_16_sm80: Promoted 16 = Stored<false, false>;
+        fp8_promoted_32_sm80: Promoted 32 = Stored<false, false>;
+        fp8_promoted_64_sm80: Promoted 64 = Stored<false, false>;
+        fp8_block_16_sm80: BlockScaled 16 = Stored<false, true>;
+        fp8_block_32_sm80: BlockScaled 32 = Stored<false, true>;
+        fp8_block_64_sm80: BlockScaled 64 = Stored<false, true>;
+    }
+    "sm80-fp8" Mma SPARSE_FP8 E4m3 {
+        sparse_32_sm80: Promoted 32 = Stored<true, false>;
+        sparse_64_sm80: Promoted 64 = Stored<true, false>;
+    }
+    "sm80-fp8" Mma W4A8 E4m3 {
+        w4a8_16_sm80: Summed 16 = W4A8;
+        w4a8_64_sm80: Summed 64 = W4A8;
+    }
+    "sm89-fp8" Sm89Mma FP8 E4m3 {
+        fp8_promoted_16_sm89: Promoted 16 = Stored<false, false>;
+        fp8_promoted_32_sm89: Promoted 32 = Stored<false, false>;
+        fp8_promoted_64_sm89: Promoted 64 = Stored<false, false>;
+        fp8_block_16_sm89: BlockScaled 16 = Stored<false, true>;
+        fp8_block_32_sm89: BlockScaled 32 = Stored<false, true>;
+        fp8_block_64_sm89: BlockScaled 64 = Stored<false, true>;
+    }
+    "sm89-fp8" Sm89Mma SPARSE_FP8 E4m3 {
+        sparse_32_sm89: Promoted 32 = Stored<true, false>;
+        sparse_64_sm89: Promoted 64 = Stored<true, false>;
+    }
+    "sm89-fp8" Sm89Mma W4A8 E4m3 {
+        w4a8_16_sm89: Summed 16 = W4A8;
+        w4a8_64_sm89: Summed 64 = W4A8;
     }
     // Above eight tokens, and for the precise method, `wgmma` is faster, even with a prologue.
     "sm90-decode" Sm90Decode INT4 F16 {
@@ -765,11 +858,11 @@ catalog! {
     }
     "sm90-experts" Sm90a FP8 E4m3 {
         fp8_experts_8: BlockScaled 8 by 128 = Joint<Dense>;
-        fp8_experts_32: BlockScaled 32 by 128 = Widening<DenseBytes>;
+        fp8_experts_32: BlockScaled 32 by 128 = Widening<Sm90a, DenseBytes>;
     }
     "sm90-experts" Sm90a SPARSE_FP8 E4m3 {
         sparse_experts_8: BlockScaled 8 by 128 = Joint<Sparse>;
-        sparse_experts_32: BlockScaled 32 by 128 = Widening<SparseBytes>;
+        sparse_experts_32: BlockScaled 32 by 128 = Widening<Sm90a, SparseBytes>;
     }
     "sm90-bytes-plain-experts" Sm90a FP8_A16 F16 {
         fp8_f16_experts_8: Summed 8 by 64 = Expanding<Widened<F16>, 64>;
@@ -892,6 +985,15 @@ catalog! {
     }
     "sm80-k-quants" Sm80 Q6_K Bf16 {
         q6k_bf16_experts_32_sm80: Precise 32 by 64 = Expanding<KWeights<Bf16, 6>, 64>;
+    }
+    "sm80-fp8" Sm80 FP8 E4m3 {
+        fp8_experts_32_sm80: BlockScaled 32 by 128 = Widening<Sm80, DenseBytes>;
+    }
+    "sm80-fp8" Sm80 SPARSE_FP8 E4m3 {
+        sparse_experts_32_sm80: BlockScaled 32 by 128 = Widening<Sm80, SparseBytes>;
+    }
+    "sm80-fp8" Sm80 W4A8 E4m3 {
+        w4a8_experts_32_sm80: Summed 32 by 128 = Expanding<InHalves<W4A8>, 128>;
     }
   }
   whole_products {
@@ -1031,6 +1133,14 @@ catalog! {
     "sm80-bytes-plain" Sm80 prologue_affine_sm80: Prologue(Some(AffineInt8)) = prologue::<Sm80>(PrologueParams, Some(AffineInt8));
     "sm80-bytes-plain" Sm80 normed_affine_sm80 [(minctasm(3))]: NormedPrologue(Some(AffineInt8)) = normed_rows::prologue::<Sm80>(NormedParams, Some(AffineInt8));
     "sm80-bytes-plain" Sm80 moe_ready_affine_sm80 [(minctasm(4))]: ReadyAffine = ready::<Sm80>(ReadyParams, Some(AffineInt8));
+    "sm80-prologue" Sm80 prologue_e4m3_sm80: Prologue(Some(E4m3)) = prologue::<Sm80>(PrologueParams, Some(E4m3));
+    "sm80-prologue" Sm80 few_rows_int8_sm80: FewRows(Int8) = few_rows::prologue::<Sm80>(PrologueParams, Int8);
+    "sm80-prologue" Sm80 few_rows_e4m3_sm80: FewRows(E4m3) = few_rows::prologue::<Sm80>(PrologueParams, E4m3);
+    "sm80-prologue" Sm80 gather_rows_sm80: StagedGather = staged_gather::prologue::<Sm80>(PrologueParams);
+    "sm80-prologue" Sm80 tensor_scale_sm80: TensorScale = rows::tensor_scale::<Sm80>(PrologueParams);
+    "sm80-prologue" Sm80 normed_e4m3_sm80 [(minctasm(3))]: NormedPrologue(Some(E4m3)) = normed_rows::prologue::<Sm80>(NormedParams, Some(E4m3));
+    "sm80-prologue" Sm80 normed_tensor_scale_sm80 [(minctasm(3))]: NormedTensorScale = normed_rows::tensor_scale::<Sm80>(NormedParams);
+    "sm80-prologue" Sm80 few_rows_affine_sm80: FewRows(AffineInt8) = few_rows::prologue::<Sm80>(PrologueParams, AffineInt8);
     "sm90-prologue" Sm90a lookup: Lookup = crate::lookup::rows::<Sm90a>(LookupParams);
     "sm80-prologue" Sm80 lookup_sm80: Lookup = crate::lookup::rows::<Sm80>(LookupParams);
     "sm90-prologue" Sm90a read_limit: ReadLimit = crate::read_limit::read::<Sm90a>(ReadParams);

@@ -9,7 +9,7 @@ fn floats([a, b, c, d]: [u32; 4]) -> [f32; 4] {
     [f32::from_bits(a), f32::from_bits(b), f32::from_bits(c), f32::from_bits(d)]
 }
 
-/// One warp's product on f16, bf16, s8 or tf32, for variants 0, 1, 2 and any other. A lane's input is its A, sums and B.
+/// One warp's product on f16, bf16, s8, e4m3 or tf32, for variants 0, 1, 2, 3 and any other. A lane's input is its A, sums and B.
 #[inline(always)]
 pub unsafe fn mma(params: &ProbeParams) {
     let lane = u64::from(thread_index());
@@ -20,6 +20,7 @@ pub unsafe fn mma(params: &ProbeParams) {
         0 => mma_f16(&mut real, a, b),
         1 => mma_bf16(&mut real, a, b),
         2 => mma_i8(&mut whole, a, b),
+        3 => mma_e4m3(&mut real, a, b),
         _ => mma_tf32(&mut real, a, b),
     }
     unroll!(for i in 4 => {

@@ -158,4 +158,5 @@ pub unsafe fn matrices(params: &ProbeParams) {
     store_matrices_transposed(base + 512 + 16 * (3 * lane % 32), fragments);
     sync_warp();
     store_global_u32x4(params.output + 512 + offset, load_shared_u32x4(base + 512 + 16 * lane));
+    store_global_u32x4(params.output + 1024 + offset, load_matrices_transposed(base + 16 * (5 * lane % 32)));
 }

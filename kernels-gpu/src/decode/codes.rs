@@ -34,8 +34,9 @@ pub fn piece(params: &DecodeParams, share: Share, strip: u32, turn: u32) -> Shar
 #[inline(always)]
 fn source(params: &DecodeParams, share: Share, strip: u32, turn: u32) -> u64 {
     let strip = share.block_strip + strip;
-    let span = (strip / TILE_STRIPS) as u64 * params.split.spans as u64 + (share.block_span + turn) as u64;
-    params.problem.packed.codes + span * SPAN_BYTES as u64 + (strip % TILE_STRIPS * PIECE_BYTES) as u64
+    let (packed, within) =
+        (&params.problem.packed, (share.block_span + turn) * SPAN_BYTES + strip % TILE_STRIPS * PIECE_BYTES);
+    packed.codes + (strip / TILE_STRIPS) as u64 * packed.tile_bytes as u64 + within as u64
 }
 
 /// A loading thread's copies of codes.

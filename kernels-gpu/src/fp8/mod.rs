@@ -3,6 +3,9 @@
 //! Their accumulator keeps fewer bits than f32. [`Fast`] leaves the whole sum in it; [`Promoted`] and
 //! [`BlockScaled`] move it to f32 after each step.
 
+pub mod convert;
+pub mod stored;
+
 use core::marker::PhantomData;
 
 use crate::arch;

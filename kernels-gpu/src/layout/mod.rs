@@ -4,7 +4,7 @@
 //!
 //! | Array | Order | Holds |
 //! |---|---|---|
-//! | codes | `[expert][row tile][step][Format::step_bytes]` | The weights, in the order that the tensor cores take them |
+//! | codes | `[expert][row tile][step][Format::step_bytes]` | The weights, in the order that the tensor cores take them. Row tiles are [`Format::tile_bytes`] apart |
 //! | records | `[expert][row tile][group][Record::bytes]` | What varies along K: group scales and zeros, or block scales |
 //! | channels | `[expert][packed row]` of [`Channel`] | What the epilogue applies |
 //!

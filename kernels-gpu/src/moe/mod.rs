@@ -10,14 +10,14 @@
 
 pub mod choose;
 pub mod combine;
-mod gating;
+pub mod gating;
 pub mod logits;
 pub mod product;
 pub mod queued;
 pub mod ready;
 mod ring;
 pub mod sort;
-mod tiles;
+pub mod tiles;
 mod visits;
 
 use crate::arch;

@@ -32,11 +32,10 @@ pub unsafe fn ready<C: Card>(all: &ReadyParams, only: Option<Quantizer>) {
         arch::keep_rolled();
         if let Some(job) = Job::new(params, index) {
             match params.to.number {
-                _ if only.is_some() => job.write(only),
-                Number::F16 | Number::Bf16 => job.write(None),
-                Number::Int8 => job.write(Some(Quantizer::Int8)),
-                Number::E4m3 if C::TARGET.rounds_to_e4m3 => job.write(Some(Quantizer::E4m3)),
-                Number::E4m3 => {}
+                _ if only.is_some() => job.write::<C>(only),
+                Number::F16 | Number::Bf16 => job.write::<C>(None),
+                Number::Int8 => job.write::<C>(Some(Quantizer::Int8)),
+                Number::E4m3 => job.write::<C>(Some(Quantizer::E4m3)),
             }
         }
         index += arch::block_count();
@@ -56,7 +55,7 @@ impl<'a> Job<'a> {
     }
 
     #[cfg_attr(target_os = "cuda", inline(always))]
-    unsafe fn write(&self, quantizer: Option<Quantizer>) {
+    unsafe fn write<C: Card>(&self, quantizer: Option<Quantizer>) {
         let ReadyParams { to, norm, scaling, .. } = self.params;
         let has_norm = norm.factors != 0;
         let needs_largest = quantizer.is_some() && *scaling == ScaleSource::Token;
@@ -70,7 +69,7 @@ impl<'a> Job<'a> {
             |column, _, values| {
                 let values = norm::times(values, root);
                 match quantizer {
-                    Some(quantizer) => self.write_codes(quantizer, column, values, row_scale),
+                    Some(quantizer) => self.write_codes::<C>(quantizer, column, values, row_scale),
                     None => {
                         let mut pairs: [u32; 4] = zeros();
                         unroll!(for i in 4 => { pairs[i] = pack(to.number, values[2 * i], values[2 * i + 1]) });
@@ -108,7 +107,13 @@ impl<'a> Job<'a> {
     }
 
     #[cfg_attr(target_os = "cuda", inline(always))]
-    unsafe fn write_codes(&self, quantizer: Quantizer, column: u32, mut values: Floats, row_scale: f32) {
+    unsafe fn write_codes<C: Card>(
+        &self,
+        quantizer: Quantizer,
+        column: u32,
+        mut values: Floats,
+        row_scale: f32,
+    ) {
         let ReadyParams { to, scales, scaling, .. } = self.params;
         let by_block = *scaling == ScaleSource::Block;
         let mut scale = row_scale;
@@ -124,7 +129,7 @@ impl<'a> Job<'a> {
             values[i] = if quantizer.scales_divide() { values[i] * scale } else { divisor.quotient(values[i]) };
         });
         let mut pairs: [u32; 4] = zeros();
-        unroll!(for i in 4 => { pairs[i] = quantize::Rounding::symmetric(quantizer).pair(values[2 * i], values[2 * i + 1]) });
+        unroll!(for i in 4 => { pairs[i] = quantize::Rounding::symmetric(C::TARGET, quantizer).pair(values[2 * i], values[2 * i + 1]) });
         let codes = quantize::join_pairs(pairs);
         let stores_scale = if by_block { column % SCALE_BLOCK == 0 } else { column == 0 };
         if column < to.columns {

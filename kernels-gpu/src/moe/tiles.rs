@@ -25,7 +25,7 @@ impl Sorted {
     }
 
     #[inline(always)]
-    pub(super) unsafe fn tiles_of(&self, slots: Slots) -> Range<u32> {
+    pub(crate) unsafe fn tiles_of(&self, slots: Slots) -> Range<u32> {
         let first_tile = |slot: u32| arch::load_global_u32(self.first_tiles + 4 * slot as u64);
         let start = if slots.first != 0 { first_tile(slots.first) } else { 0 };
         start..first_tile(slots.first + slots.count)
@@ -33,14 +33,14 @@ impl Sorted {
 
     /// A tile past the end reads as anything. So its load need not wait for the end to be known.
     #[inline(always)]
-    pub(super) unsafe fn tile(&self, index: u32) -> Tile {
+    pub(crate) unsafe fn tile(&self, index: u32) -> Tile {
         let address = self.tiles + 16 * index.min(self.tile_room - 1) as u64;
         let [slot, first_row, rows, place] = arch::load_global_u32x4(address);
         Tile { slot, first_row, rows, place }
     }
 
     #[inline(always)]
-    pub(super) unsafe fn token(&self, row: u32) -> u32 {
+    pub(crate) unsafe fn token(&self, row: u32) -> u32 {
         arch::load_global_u32(self.tokens + 4 * row as u64)
     }
 }

@@ -1,6 +1,6 @@
-//! The parameters of the Hopper products.
+//! The parameters of the Hopper products. The `mma` products take the same, but for the tensor maps.
 
-use super::{Problem, Scales};
+use super::{Problem, Scales, MOST_GIVERS};
 
 /// Which rows of x belong to which expert.
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,6 +27,7 @@ pub struct WholeDivisor {
 
 impl WholeDivisor {
     /// Zero stands for none, and nothing may be divided by it.
+    #[inline(always)]
     pub fn new(value: u32) -> Self {
         WholeDivisor { value, reciprocal: u32::MAX.checked_div(value).unwrap_or(0) }
     }
@@ -104,6 +105,18 @@ pub struct Split {
 }
 
 impl Split {
+    /// Deals `tiles` out to its clusters, in stints of at least `least_pairs`. All but the last whole wave is taken whole, so
+    /// where there is one, no tile has more than two pieces, and the first is done long before the second.
+    #[inline(always)]
+    pub fn deal(&mut self, tiles: u32, least_pairs: u32) {
+        let (clusters, tile_pairs) = (self.clusters.max(1), self.tile_pairs.value);
+        self.whole_tiles = (tiles / clusters).saturating_sub(1) * clusters;
+        self.balanced_pairs = (tiles - self.whole_tiles) * tile_pairs;
+        let least_pairs = least_pairs.min(tile_pairs).max((tile_pairs + MOST_GIVERS - 1) / MOST_GIVERS);
+        self.stint_pairs =
+            WholeDivisor::new(((self.balanced_pairs + clusters - 1) / clusters).max(least_pairs));
+    }
+
     /// The warpgroups, across the cluster, that share a row tile.
     #[inline(always)]
     pub const fn slots(&self) -> u32 {

@@ -48,6 +48,8 @@ pub struct Packed {
     pub row_tiles: u32,
     /// The steps of one row tile.
     pub steps: u32,
+    /// The bytes from one row tile's codes to the next one's.
+    pub tile_bytes: u32,
     /// The records of one row tile.
     pub groups: u32,
     /// Their form.

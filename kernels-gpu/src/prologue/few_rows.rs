@@ -1,4 +1,4 @@
-//! Quantises a few plain rows by token. A product waits for this, and its early loads of weights make every other load
+//! Quantises plain rows by token, if they are few or long. A product waits for this, and its early loads of weights make every other load
 //! slow. So a block asks for its whole row at once, and several blocks share out the arithmetic.
 
 use super::quantize::{self, largest_magnitude, widen_magnitude, Rounding};
@@ -15,7 +15,8 @@ const SWEEP: u32 = VECTOR * QUANTIZE_THREADS;
 const ROW_SWEEPS: usize = (FEW_ROWS_COLUMNS / SWEEP) as usize;
 const OWN_SWEEPS: usize = (QUANTIZE_COLUMNS / SWEEP) as usize;
 
-/// The grid has a block for each stretch of each row. There are no tables, and every vector is whole and aligned.
+/// The grid has `stretches` blocks for each row, which take its stretches in turn. There are no tables, and every vector is whole
+/// and aligned.
 #[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn prologue<C: Card>(params: &PrologueParams, quantizer: Quantizer) {
     let (from, to) = (params.from, params.to);
@@ -33,7 +34,8 @@ pub unsafe fn prologue<C: Card>(params: &PrologueParams, quantizer: Quantizer) {
     // SAFETY: zero bits are a value of an array of `u32`.
     let (mut own, mut all): ([[u32; 4]; OWN_SWEEPS], [[u32; 4]; ROW_SWEEPS]) = core::mem::zeroed();
     wait_for_previous_kernel::<C>();
-    unroll!(for sweep in OWN_SWEEPS => { own[sweep] = load(column(stretch * QUANTIZE_COLUMNS, sweep)) });
+    let mut start = stretch * QUANTIZE_COLUMNS;
+    unroll!(for sweep in OWN_SWEEPS => { own[sweep] = load(column(start, sweep)) });
     unroll!(for sweep in ROW_SWEEPS => { all[sweep] = load(column(0, sweep)) });
 
     let mut largest = 0;
@@ -43,10 +45,16 @@ pub unsafe fn prologue<C: Card>(params: &PrologueParams, quantizer: Quantizer) {
     if stretch == 0 && arch::thread_index() == 0 {
         arch::store_global_u32(params.scales.at(row, 0), scale.to_bits());
     }
-    unroll!(for sweep in OWN_SWEEPS => {
-        let column = column(stretch * QUANTIZE_COLUMNS, sweep);
-        if column < to.columns {
-            arch::store_global_u32x2(to.at(row, column), quantize::codes(Rounding::symmetric(quantizer), from.number, own[sweep], scale));
-        }
-    });
+    while start < to.columns {
+        arch::keep_rolled();
+        let next = start + params.stretches * QUANTIZE_COLUMNS;
+        unroll!(for sweep in OWN_SWEEPS => {
+            let vector = core::mem::replace(&mut own[sweep], load(column(next, sweep)));
+            let codes = quantize::codes(Rounding::symmetric(C::TARGET, quantizer), from.number, vector, scale);
+            if column(start, sweep) < to.columns {
+                arch::store_global_u32x2(to.at(row, column(start, sweep)), codes);
+            }
+        });
+        start = next;
+    }
 }

@@ -33,7 +33,7 @@ pub unsafe fn prologue<C: Card>(params: &NormedParams, quantizer: Option<Quantiz
                 quantizer.is_some(),
                 #[inline(always)]
                 |row, totals| match quantizer {
-                    Some(quantizer) => write_codes(row, totals, quantizer),
+                    Some(quantizer) => write_codes::<C>(row, totals, quantizer),
                     None => write_halves(row, totals),
                 },
             )
@@ -89,12 +89,12 @@ unsafe fn write_halves(row: &Row, totals: Totals) {
 }
 
 #[cfg_attr(target_os = "cuda", inline(always))]
-unsafe fn write_codes(row: &Row, totals: Totals, quantizer: Quantizer) {
+unsafe fn write_codes<C: Card>(row: &Row, totals: Totals, quantizer: Quantizer) {
     let params = &row.params.rows;
     let inverse_rms = norm::inverse_rms(&row.params.norm, totals.squares);
     // Only e4m3 has block scales. A pass for each kind keeps the commoner one short and in one piece.
     if matches!(quantizer, Quantizer::E4m3) && params.source == ScaleSource::Block {
-        write_scaled(
+        write_scaled::<C>(
             row,
             inverse_rms,
             quantizer,
@@ -106,13 +106,13 @@ unsafe fn write_codes(row: &Row, totals: Totals, quantizer: Quantizer) {
     } else {
         let scale =
             row_scale(params, row.index, true, quantizer, || f32::from_bits(totals.largest) * inverse_rms);
-        write_scaled(row, inverse_rms, quantizer, |_, _| scale);
+        write_scaled::<C>(row, inverse_rms, quantizer, |_, _| scale);
     }
 }
 
 /// `scale` gives the scale of the normalised vector at a column.
 #[cfg_attr(target_os = "cuda", inline(always))]
-unsafe fn write_scaled(
+unsafe fn write_scaled<C: Card>(
     row: &Row,
     inverse_rms: f32,
     quantizer: Quantizer,
@@ -123,7 +123,8 @@ unsafe fn write_scaled(
         #[inline(always)]
         |column, x, factors| {
             let values = norm::times(norm::weighted(x, factors), inverse_rms);
-            let rounding = quantize::Rounding { quantizer, zero_point: row.params.rows.zero_point };
+            let rounding =
+                quantize::Rounding { quantizer, zero_point: row.params.rows.zero_point, target: C::TARGET };
             let codes = norm::codes(rounding, values, scale(column, &values));
             let codes = if quantize::interleaves(&row.params.rows, quantizer) {
                 quantize::interleaved(codes)

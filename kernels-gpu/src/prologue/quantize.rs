@@ -1,8 +1,10 @@
 //! The arithmetic of quantising x, which the prologue and the products that do it themselves share.
 
 use crate::arch;
+use crate::fp8::convert;
 use crate::layout::Quantizer;
 use crate::params::{Number, PrologueParams};
+use crate::target::Target;
 use crate::tile::number::unpack;
 use crate::tile::{unroll, zeros};
 
@@ -32,12 +34,14 @@ pub fn sum_factor(quantizer: Quantizer, scale: f32) -> f32 {
 pub struct Rounding {
     pub quantizer: Quantizer,
     pub zero_point: f32,
+    /// Whose instructions it may use.
+    pub target: Target,
 }
 
 impl Rounding {
     #[inline(always)]
-    pub fn symmetric(quantizer: Quantizer) -> Self {
-        Self { quantizer, zero_point: 0.0 }
+    pub fn symmetric(target: Target, quantizer: Quantizer) -> Self {
+        Self { quantizer, zero_point: 0.0, target }
     }
 
     /// The codes of two values that are scaled already, in the low 16 bits.
@@ -49,7 +53,7 @@ impl Rounding {
         match self.quantizer {
             Quantizer::Int8 => bytes(low, high),
             Quantizer::AffineInt8 => bytes(low + self.zero_point, high + self.zero_point),
-            Quantizer::E4m3 => arch::pack_e4m3x2(low, high),
+            Quantizer::E4m3 => convert::pack(self.target, low, high),
         }
     }
 }

@@ -55,7 +55,8 @@ unsafe fn ready_rows<C: Card>(params: &PrologueParams, stretch: &Stretch, quanti
                     let (is_within, interleaves) =
                         (column < params.to.columns, quantize::interleaves(params, quantizer));
                     if is_within || interleaves {
-                        let rounding = Rounding { quantizer, zero_point: params.zero_point };
+                        let rounding =
+                            Rounding { quantizer, zero_point: params.zero_point, target: C::TARGET };
                         let codes = quantize::codes(rounding, params.from.number, vector, scale);
                         let codes = if interleaves { quantize::interleaved(codes) } else { codes };
                         if is_within {

@@ -6,6 +6,7 @@ use crate::arch;
 use crate::layout::{Channel, Quantizer, TILE_ROWS};
 use crate::params::{Activation, GemmParams, Number, SCALE_BLOCK};
 use crate::prologue::quantize::{self, join_pairs, largest_magnitude, widen_magnitude, Rounding};
+use crate::target::Target;
 use crate::tile::epilogue::{activate, Factors, GATE};
 use crate::tile::fragment::{each_cell, Cell, Seat};
 use crate::tile::number::{unpack, Bf16, Half, F16};
@@ -240,7 +241,7 @@ impl<'a, const R: usize, const P: usize, const ACROSS: usize> Epilogue<'a, R, P,
             let scale = quantize::scale(Quantizer::E4m3, widen_magnitude(Number::Bf16, largest));
             if (8 * token as i32) < self.tokens {
                 unroll!(for group in 4 => {
-                    let codes = quantize::codes(Rounding::symmetric(Quantizer::E4m3), Number::Bf16, groups[group][token], scale);
+                    let codes = quantize::codes(Rounding::symmetric(Target::SM_90A, Quantizer::E4m3), Number::Bf16, groups[group][token], scale);
                     arch::store_global_u32x2(self.run(group as u32, token as u32, 2).0, codes);
                 });
                 if self.lane % 4 == 0 {

@@ -16,6 +16,7 @@ use crate::catalog::formats::FP8;
 use crate::layout::{STEP_X_BYTES, TILE_ROWS};
 use crate::method::Method;
 use crate::params::{GemmParams, HopperParams};
+use crate::target::Sm90a;
 use crate::tile::fragment::{each_cell, Seat};
 use crate::tile::gemm::take_roles;
 use crate::tile::inner_loop::Kind;
@@ -85,7 +86,7 @@ impl<const R: usize, const P: usize, const ACROSS: usize> Swapped<R, P, ACROSS> 
 
     #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn tiles<const T: u32>(params: &GemmParams, index: u32, seat: Seat) {
-        let mut schedule = Schedule::new(params, Self::kind(T));
+        let mut schedule = Schedule::new::<Sm90a>(params, Self::kind(T));
         let mut ring = Ring::new(params);
         let mut scales = ScaleRing::new();
         while let Some(tile) = schedule.next_tile() {
@@ -102,7 +103,14 @@ impl<const R: usize, const P: usize, const ACROSS: usize> Swapped<R, P, ACROSS> 
 
             let (index, seat) = (arch::pin(index), seat.pinned());
             cross(&mut sums);
-            if handover::settle(params, Self::kind(T), &tile, &mut sums, 4 * index + seat.warp, seat.lane) {
+            if handover::settle::<_, R, { handover::TAKEN_AT_ONCE }>(
+                params,
+                Self::kind(T),
+                &tile,
+                &mut sums,
+                4 * index + seat.warp,
+                seat.lane,
+            ) {
                 let exchange = Exchange::<R>::new(params, schedule::slice_index(params), index, seat);
                 let owned = exchange.reduce(&mut sums, u32::MAX);
                 cross(&mut sums);

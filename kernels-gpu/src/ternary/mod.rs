@@ -42,3 +42,33 @@ impl Expand for Ternary {
         sum >> 6
     }
 }
+
+/// The same with the sign extended, for sums over any K. It takes twice the instructions.
+pub struct LongTernary;
+
+impl Expand for LongTernary {
+    type Sum = i32;
+    type Group = ();
+    const FORMAT: Format = TERNARY;
+    const METHOD: Method = Method::Precise;
+    const X: Number = Number::Int8;
+
+    #[inline(always)]
+    unsafe fn group(_: Shared, _: &RecordForm, _: Seat) {}
+
+    #[inline(always)]
+    fn register(_: &(), words: &Words, index: usize) -> u32 {
+        let codes = (words[index / 4] >> (2 * (index % 4))) & 0x0303_0303;
+        codes + (codes & 0x0202_0202) * 0x7e
+    }
+
+    #[inline(always)]
+    unsafe fn wgmma<const R: usize>(sums: &mut [i32; R], a: [u32; 4], b: u64, add: bool) {
+        Ternary::wgmma(sums, a, b, add);
+    }
+
+    #[inline(always)]
+    unsafe fn mma(sums: &mut [i32; 4], a: [u32; 4], b: [u32; 2]) {
+        Ternary::mma(sums, a, b);
+    }
+}

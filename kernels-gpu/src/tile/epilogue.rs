@@ -7,8 +7,11 @@ use super::fragment::{each_cell, Cell, Seat};
 use super::number::{unpack, Bf16, Half, Sum, F16};
 use super::{rejoin, unroll, zeros};
 use crate::arch;
+use crate::fp8::convert;
 use crate::layout::{Channel, Format, Outputs, GATE_RUN, TILE_ROWS};
-use crate::params::{Activation, Number, Output, Problem, CHUNK_TOKENS};
+use crate::moe::gating::join;
+use crate::params::{Activation, Gating, Number, Output, Problem, CHUNK_TOKENS};
+use crate::target::Target;
 
 /// A thread's outputs in y's type, for each eight tokens and each of its rows: two tokens side by side.
 /// A gated layer has only the first row.
@@ -54,6 +57,10 @@ pub struct Epilogue<'a, const R: usize> {
     source: TokenScales,
     /// The elements of c, if they were read ahead. A tile of up to 16 tokens has eight.
     early_c: Option<[u32; 8]>,
+    /// Whose instructions it may use, in a format whose y may be e4m3.
+    pub target: Target,
+    /// In a kernel that takes a block's experts. With a limit, it joins up and gate, and the output has no activation.
+    pub gating: Option<&'a Gating>,
 }
 
 impl<'a, const R: usize> Epilogue<'a, R> {
@@ -106,6 +113,8 @@ impl<'a, const R: usize> Epilogue<'a, R> {
             token_scales,
             source: TokenScales::None,
             early_c: None,
+            target: Target::SM_90A,
+            gating: None,
         }
     }
 
@@ -122,11 +131,17 @@ impl<'a, const R: usize> Epilogue<'a, R> {
     /// Reads the token scales, if there are any. The previous kernel may have written them.
     #[inline(always)]
     pub unsafe fn load_token_scales(&mut self, lane: u32) {
+        self.gather_token_scales(lane, |token| token);
+    }
+
+    /// The same, where `x_row` gives the row of x for a row of y.
+    #[inline(always)]
+    pub unsafe fn gather_token_scales(&mut self, lane: u32, x_row: impl Fn(u32) -> u32) {
         self.source = TokenScales::Loaded;
         if self.output.token_scales.address != 0 {
             unroll!(for chunk in R / 16 => {
                 let token = self.place.token + (chunk as u32 * CHUNK_TOKENS + lane).min(self.place.tokens - 1);
-                self.token_scales[chunk] = f32::from_bits(arch::load_global_u32(self.output.token_scales.at(token, 0)));
+                self.token_scales[chunk] = f32::from_bits(arch::load_global_u32(self.output.token_scales.at(x_row(token), 0)));
             });
         }
     }
@@ -205,7 +220,12 @@ impl<'a, const R: usize> Epilogue<'a, R> {
         let mut pairs: Pairs = core::mem::zeroed();
         factors.activate_gates(output, &mut values);
         if output.gated != 0 {
-            each_cell!(for up in R, row 0 => { values[up.index()] *= values[Cell { row: GATE, ..up }.index()] });
+            match self.gating {
+                Some(gating) if gating.limit != 0.0 => join(gating, &mut values),
+                _ => {
+                    each_cell!(for up in R, row 0 => { values[up.index()] *= values[Cell { row: GATE, ..up }.index()] })
+                }
+            }
             self.pack::<1>(&values, &mut pairs, seat);
         } else {
             if output.activation != Activation::Identity {
@@ -282,7 +302,7 @@ impl<'a, const R: usize> Epilogue<'a, R> {
     #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn pack<const ROWS: usize>(&self, values: &[f32; R], pairs: &mut Pairs, seat: Seat) {
         macro_rules! with {
-            ($pack:path) => {
+            ($pack:expr) => {
                 unroll!(for eight in R / 4 => {
                     unroll!(for row in ROWS => {
                         let first = Cell { eight, row, token: 0 }.index();
@@ -296,7 +316,8 @@ impl<'a, const R: usize> Epilogue<'a, R> {
         } else if self.output.y.number == Number::Bf16 {
             with!(Bf16::pack);
         } else if self.writes_e4m3() {
-            with!(arch::pack_e4m3x2);
+            let pack = |low, high| convert::pack(self.target, low, high);
+            with!(pack);
         } else {
             with!(F16::pack);
         }

@@ -9,6 +9,7 @@ use super::warpgroup::Warpgroup;
 use super::{load, resident, store, take_turn, zeros};
 use crate::arch;
 use crate::params::{burst_steps, defers_stores, Budget, GemmParams, HopperParams};
+use crate::target::Sm90a;
 
 /// The stages of a wide tile that the first warpgroup multiplies before it looks ahead, which are enough to
 /// store a backlog. Each other warpgroup takes a few more, so that they do not all pause together.
@@ -79,7 +80,7 @@ unsafe fn multiply<L: InnerLoop, const R: usize>(
     index: u32,
     seat: Seat,
 ) {
-    let schedule = Schedule::new(params, Kind::of::<L, R>());
+    let schedule = Schedule::new::<Sm90a>(params, Kind::of::<L, R>());
     let resident_scale = resident::quantize::<L, R>(params, 4 * index + seat.warp, seat.lane);
     let us = Warpgroup::<L, R>::new(params, y_map, index, seat);
     if Warpgroup::<L, R>::IS_NARROW {

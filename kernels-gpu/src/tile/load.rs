@@ -11,6 +11,7 @@ use super::{rejoin, rolled, token_scale_place, unroll};
 use crate::arch;
 use crate::layout::STEP_X_BYTES;
 use crate::params::{can_share_x, scale_warps, Budget, GemmParams, HopperParams, SCALE_BLOCK, SCALE_STEPS};
+use crate::target::Sm90a;
 
 /// Fills the ring with codes and records.
 #[cfg_attr(target_os = "cuda", inline(always))]
@@ -21,12 +22,12 @@ pub unsafe fn weights(kind: Kind, params: &GemmParams) {
     let record = &packed.record;
     let has_records = method.reads_records(format);
     let step_bytes = format.step_bytes();
-    let tile_bytes = packed.steps * step_bytes;
+    let tile_bytes = packed.tile_bytes;
     let tile_record_bytes = packed.groups * record.bytes;
     let group_of = |column: u32| column >> record.group_shift;
     let streaming = split.streaming != 0;
     let mut ring = Ring::new(params);
-    let mut schedule = Schedule::new(params, kind);
+    let mut schedule = Schedule::new::<Sm90a>(params, kind);
     let mut next = schedule.next_tile();
     Ring::wait_for_set_up(params, Budget::of(method, tokens));
     while let Some(tile) = next {
@@ -105,7 +106,7 @@ pub unsafe fn activations(kind: Kind, params: &GemmParams, all: &HopperParams, r
     let mut scales = ScaleRing::new();
     let ranks = (1 << split.cluster()) - 1;
     let mut ring = Ring::new(params);
-    let mut schedule = Schedule::new(params, kind);
+    let mut schedule = Schedule::new::<Sm90a>(params, kind);
     let mut next = schedule.next_tile();
     Ring::wait_for_set_up(params, Budget::of(method, tokens));
     while let Some(tile) = next {

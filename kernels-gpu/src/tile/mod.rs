@@ -48,8 +48,9 @@ pub fn unrolled<const TOTAL: usize, const PART: usize, F: FnMut(usize)>(mut body
         each!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31);
     }
     #[cfg(not(target_os = "cuda"))]
-    for index in 0..(TOTAL + PART - 1) / PART {
-        body(index);
+    {
+        assert!(TOTAL <= 32 * PART, "on the GPU, this loop would stop short");
+        (0..(TOTAL + PART - 1) / PART).for_each(&mut body);
     }
 }
 

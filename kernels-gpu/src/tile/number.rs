@@ -15,6 +15,18 @@ pub trait Sum: Word {
     fn to_word(self) -> u32;
     fn plus_word(self, word: u32) -> Self;
     fn to_f32(self) -> f32;
+    /// Only sums that are f32 are ever scaled.
+    fn from_f32(value: f32) -> Self;
+
+    /// A unit of one leaves any sum as it is.
+    #[inline(always)]
+    fn times(self, unit: f32) -> Self {
+        if unit == 1.0 {
+            self
+        } else {
+            Self::from_f32(self.to_f32() * unit)
+        }
+    }
 
     /// Waits for the warpgroup's committed products.
     unsafe fn wait<const R: usize>(sums: &mut [Self; R]);
@@ -37,6 +49,11 @@ impl Sum for f32 {
     }
 
     #[inline(always)]
+    fn from_f32(value: f32) -> f32 {
+        value
+    }
+
+    #[inline(always)]
     unsafe fn wait<const R: usize>(sums: &mut [f32; R]) {
         arch::wgmma_wait_f32(sums);
     }
@@ -56,6 +73,11 @@ impl Sum for i32 {
     #[inline(always)]
     fn to_f32(self) -> f32 {
         self as f32
+    }
+
+    #[inline(always)]
+    fn from_f32(value: f32) -> i32 {
+        value as i32
     }
 
     #[inline(always)]

@@ -12,6 +12,7 @@ use crate::layout::{Quantizer, STEP_X_BYTES};
 use crate::params::{resident_quantizer, GemmParams, Matrix, RESIDENT_TOKENS, VECTOR};
 use crate::prologue::norm::{self, Floats, Totals};
 use crate::prologue::quantize::{self, largest_magnitude, widen_magnitude, Rounding};
+use crate::target::Target;
 
 /// Whether the block quantises x into shared memory itself.
 #[inline(always)]
@@ -165,7 +166,7 @@ unsafe fn fill(params: &GemmParams, team: &Team, quantizer: Quantizer) -> f32 {
             #[inline(always)]
             |column| {
                 quantize::codes(
-                    Rounding::symmetric(quantizer),
+                    Rounding::symmetric(Target::SM_90A, quantizer),
                     x.number,
                     arch::load_global_u32x4(x.at(token, column)),
                     scale,
@@ -213,7 +214,11 @@ unsafe fn fill_normed(params: &GemmParams, team: &Team, quantizer: Quantizer) ->
                 let vector = arch::load_global_u32x4(x.at(token, column));
                 let values =
                     norm::weighted(norm::widened(x.number, vector), &norm::factors(&problem.norm, column));
-                norm::codes(Rounding::symmetric(quantizer), norm::times(values, inverse_rms), scale)
+                norm::codes(
+                    Rounding::symmetric(Target::SM_90A, quantizer),
+                    norm::times(values, inverse_rms),
+                    scale,
+                )
             },
         );
         token += team.count;

@@ -5,7 +5,9 @@ use core::ops::Range;
 use super::inner_loop::Kind;
 use super::{divide, rejoin, rolled};
 use crate::arch;
-use crate::params::{can_balance, GemmParams, Routing, TileClass};
+use crate::params::{can_balance, GemmParams, Routing, Split, TileClass};
+use crate::prologue::wait_for_previous_kernel;
+use crate::target::Card;
 
 /// A block's rows by one token tile.
 #[derive(Clone, Copy)]
@@ -94,8 +96,7 @@ pub fn is_balanced(params: &GemmParams, kind: Kind) -> bool {
 /// `ticket` is the cluster's number, plus the count of clusters for each piece that it has taken. Pieces that start a tile
 /// come first, so nobody waits long for their sums, and all the clusters go through K together and share x in L2.
 #[inline(always)]
-fn piece(params: &GemmParams, ticket: u32) -> Option<(u32, Part)> {
-    let split = &params.split;
+pub fn piece(split: &Split, ticket: u32) -> Option<(u32, Part)> {
     let (tile_pairs, stint_pairs) = (split.tile_pairs.value, split.stint_pairs.value);
     let has_taken = |count: u32| (ticket >= count * split.clusters) as u32;
     let taken = has_taken(1) + has_taken(2) + has_taken(3);
@@ -155,10 +156,10 @@ unsafe fn expert_rows(routing: &Routing, m: u32, expert: u32, previous_end: u32)
 
 impl<'a> Schedule<'a> {
     #[inline(always)]
-    pub fn new(params: &'a GemmParams, kind: Kind) -> Self {
+    pub fn new<C: Card>(params: &'a GemmParams, kind: Kind) -> Self {
         let next = position(params).0;
         if params.routing.table != 0 {
-            arch::wait_for_previous_kernel();
+            wait_for_previous_kernel::<C>();
             return Schedule { params, kind, next, experts: 0, rows: 0..0, token_tiles: 0 };
         }
         let m = params.problem.m;
@@ -186,6 +187,19 @@ impl<'a> Schedule<'a> {
         self.experts += last_reached(lane) + 1;
     }
 
+    /// All that changes in it.
+    #[inline(always)]
+    pub fn words(&mut self) -> [&mut u32; 5] {
+        [&mut self.next, &mut self.experts, &mut self.rows.start, &mut self.rows.end, &mut self.token_tiles]
+    }
+
+    /// The number of the cluster's next tile, for a caller that has a list of its own.
+    #[inline(always)]
+    pub fn take_ticket(&mut self) -> u32 {
+        self.next += self.params.split.clusters;
+        self.next - self.params.split.clusters
+    }
+
     /// The next tile, or else one with no rows and no steps, which takes a register less than an `Option`.
     #[inline(always)]
     pub unsafe fn next_or_none(&mut self) -> Tile {
@@ -204,7 +218,7 @@ impl<'a> Schedule<'a> {
         let steps = slice(self.params);
         let mut part = Part { first_step: steps.start, steps: steps.end - steps.start, givers: 0 };
         if is_balanced(self.params, self.kind) && index >= split.whole_tiles {
-            (index, part) = piece(self.params, index - split.whole_tiles)?;
+            (index, part) = piece(split, index - split.whole_tiles)?;
             index += split.whole_tiles;
         } else if TileClass::of(self.kind.tokens).is_wide() && index >= split.whole_tiles {
             (index, member) = divide(index - split.whole_tiles, split.row_tiles);

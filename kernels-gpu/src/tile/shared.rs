@@ -50,6 +50,7 @@ impl Shared {
         load_u32x2() -> [u32; 2] = load_shared_u32x2;
         load_u32x4() -> [u32; 4] = load_shared_u32x4;
         load_matrices() -> [u32; 4] = load_matrices;
+        load_matrices_transposed() -> [u32; 4] = load_matrices_transposed;
         store_u8(value: u32) = store_shared_u8;
         store_u32(value: u32) = store_shared_u32;
         store_u32x2(words: [u32; 2]) = store_shared_u32x2;

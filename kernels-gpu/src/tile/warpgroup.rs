@@ -156,7 +156,14 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
         if promotes {
             cross(sums);
         }
-        if !handover::settle(self.params, Kind::of::<L, R>(), tile, sums, 4 * index + seat.warp, seat.lane) {
+        if !handover::settle::<_, R, { handover::TAKEN_AT_ONCE }>(
+            self.params,
+            Kind::of::<L, R>(),
+            tile,
+            sums,
+            4 * index + seat.warp,
+            seat.lane,
+        ) {
             return (0, seat);
         }
         let exchange = Exchange::<R>::new(self.params, schedule::slice_index(self.params), index, seat);

@@ -29,17 +29,15 @@ fn refused<T>(result: lowbit::Result<T>, words: &str) -> Result<()> {
     Ok(())
 }
 
-/// A call with as many operands as this device allows.
-fn full_spec(rig: &Rig) -> Spec {
-    let has_fp8 = rig.target().has_fp8();
-    let mut spec = Spec::new(if has_fp8 { Op::Fp8 } else { Op::Ternary }, [6, 128, 256], Data::Exact, 3);
-    spec.x = if has_fp8 { DType::E4m3 } else { DType::I8 };
-    (spec.c, spec.grouping) = (true, has_fp8.then_some(Grouping::PrefixSums(2)));
+/// A call with every operand.
+fn full_spec() -> Spec {
+    let mut spec = Spec::new(Op::Fp8, [6, 128, 256], Data::Exact, 3);
+    (spec.x, spec.c, spec.grouping) = (DType::E4m3, true, Some(Grouping::PrefixSums(2)));
     spec
 }
 
 fn no_output_may_overlap_another_operand(rig: &Rig) {
-    rig.each(&[full_spec(rig)], |device, spec| {
+    rig.each(&[full_spec()], |device, spec| {
         let trial = Trial::of(device, spec)?;
         let staged = trial.stage(ALIGNED)?;
         let (sound, untouched) = (staged.launch(device.stream().raw()), staged.output()?);
@@ -92,7 +90,7 @@ fn x_and_y_may_be_columns_of_one_buffer(rig: &Rig) {
 fn quantised_x_needs_its_scales(rig: &Rig) {
     let mut ternary = Spec::new(Op::Ternary, [6, 128, 256], Data::Exact, 3);
     ternary.x = DType::I8;
-    rig.each(&[full_spec(rig), ternary], |device, spec| {
+    rig.each(&[full_spec(), ternary], |device, spec| {
         let trial = Trial::of(device, spec)?;
         let staged = trial.stage(ALIGNED)?;
         let mut launch = staged.launch(device.stream().raw());
@@ -124,7 +122,7 @@ fn a_quantisers_outputs_may_not_overlap(rig: &Rig) {
 fn a_choice_made_for_another_launch_is_refused(rig: &Rig) {
     let ours = (Op::Ternary, [3, 64, 256], MISALIGNED);
     let mut others = vec![(Op::Int4, ours.1, ours.2), (ours.0, [60, 64, 256], ours.2)];
-    if rig.target().has_fp8() {
+    if rig.target().is_hopper() {
         others.extend([
             (ours.0, [3, 256, 256], ours.2),
             (ours.0, [3, 64, 2048], ours.2),

@@ -20,7 +20,7 @@ tests!([emulator, emulator_sm80, cuda, cuda_sm80] together: [
 
 mod routing {
     use super::*;
-    tests!([emulator, cuda] together: [counts_come_from_the_kernel_before]);
+    tests!([emulator, emulator_sm80, cuda, cuda_sm80] together: [counts_come_from_the_kernel_before]);
 }
 
 /// Captures the launches and replays them, so that they run back to back however slow the host is.
@@ -37,7 +37,7 @@ unsafe fn run_closely(device: &Device, work: impl FnOnce(RawStream) -> lowbit::R
 /// Each layer reads the last one's y, overwrites its x, and shares its workspace.
 fn a_chain_of_layers_reuses_its_buffers(rig: &Rig) {
     let (width, laps, rounds) = rig.effort((144, 1, 1), (1040, 3, 5));
-    let (ops, tokens) = (rig.ops(), rig.effort(&[3, 37][..], &[1, 8, 37, 300]));
+    let (ops, tokens) = (Op::ALL.to_vec(), rig.effort(&[3, 37][..], &[1, 8, 37, 300]));
     rig.each(tokens, |device, &m| {
         let trial = |(&op, seed): (&Op, u64)| {
             let mut spec = Spec::new(op, [m, width, width], Data::Real, seed);
@@ -99,7 +99,7 @@ fn bf16_tensor(shape: [usize; 2], bytes: &[u8]) -> Result<Tensor> {
 /// A quantiser writes over the codes and scales that the layer before it reads, and the layer after reads them.
 fn x_and_its_scales_come_from_the_kernel_before(rig: &Rig) {
     use ActivationScaling::{Block, Tensor, Token};
-    let mut forms = pairs(&rig.ops(), &[Token, Block, Tensor]);
+    let mut forms = pairs(Op::ALL, &[Token, Block, Tensor]);
     forms.retain(|&(op, scaling)| op == Op::Fp8 || takes_ready_x(op) && scaling == Token);
     let ([n, k], calls) = rig.effort(([72, 272], 2), ([1096, 2064], 16));
     rig.each(&pairs(&forms, &[3, 37]), |device, &((op, scaling), m)| {
@@ -197,7 +197,7 @@ fn check_repeatedly(device: &Device, spec: &Spec, repeats: usize) -> Result<()> 
 /// Dequantised weights and 2:4 metadata are in registers, which the next step must not overwrite too early.
 fn long_sums_leave_their_registers_to_the_tensor_cores(rig: &Rig) {
     let (shapes, repeats) = rig.effort((&[[3, 24, 4112]][..], 0), (&[[8, 264, 8208], [250, 264, 8208]], 2));
-    rig.each(&pairs(&rig.ops(), shapes), |device, &(op, shape)| {
+    rig.each(&pairs(Op::ALL, shapes), |device, &(op, shape)| {
         check_repeatedly(device, &Spec::new(op, shape, Data::Exact, 10), repeats)
     });
 }
@@ -206,7 +206,7 @@ fn long_sums_leave_their_registers_to_the_tensor_cores(rig: &Rig) {
 fn shared_stores_reach_the_tensor_cores_and_copies(rig: &Rig) {
     let (shapes, repeats) =
         rig.effort(([[8, 72, 528], [100, 136, 64]], 0), ([[8, 2056, 2048], [500, 1032, 64]], 2));
-    rig.each(&pairs(&rig.ops(), &shapes), |device, &(op, shape)| {
+    rig.each(&pairs(Op::ALL, &shapes), |device, &(op, shape)| {
         check_repeatedly(device, &Spec::new(op, shape, Data::Exact, 11), repeats)
     });
 }

@@ -18,7 +18,7 @@ tests!(everywhere together: [
 fn k_or_n_is_no_multiple_of_128(rig: &Rig) {
     let small = [[2, 192, 576], [20, 576, 192], [1, 40, 7392], [3, 7392, 48]];
     let shapes = rig.effort(small, [[2, 192, 576], [150, 576, 192], [5, 576, 7392], [70, 7392, 576]]);
-    rig.each(&pairs(&rig.ops(), &shapes), |device, &(op, shape)| {
+    rig.each(&pairs(Op::ALL, &shapes), |device, &(op, shape)| {
         let mut spec = Spec::new(op, shape, Data::Exact, 1);
         if op == Op::Fp8 {
             (spec.weight_scales, spec.x_scaling) = (Granularity::Block, ActivationScaling::Block);
@@ -28,7 +28,7 @@ fn k_or_n_is_no_multiple_of_128(rig: &Rig) {
 }
 
 fn more_groups_than_the_group_size(rig: &Rig) {
-    let ops: Vec<Op> = rig.ops().into_iter().filter(|&op| is_weight_only(op) || op == Op::Fp8).collect();
+    let ops: Vec<Op> = Op::ALL.iter().copied().filter(|&op| is_weight_only(op) || op == Op::Fp8).collect();
     let forms = [(128, 16384 + 272, false), (32, 1024 + 80, true), (64, 4096 + 80, true)];
     let m = rig.effort(2, 70);
     rig.each(&pairs(&ops, &forms), |device, &(op, (group_size, k, act_order))| {
@@ -42,7 +42,7 @@ fn more_groups_than_the_group_size(rig: &Rig) {
 /// The last rows of x, c and y lie past 2^31 elements, and so past 2^32 bytes. Only the rows are touched.
 fn row_times_stride_passes_2_to_the_31(rig: &Rig) {
     let [n, k] = [72, 272];
-    rig.each_in_turn(&pairs(&rig.ops(), &[(5, 0), (40, 0), (9, 1)]), |device, &(op, (m, skew))| {
+    rig.each_in_turn(&pairs(Op::ALL, &[(5, 0), (40, 0), (9, 1)]), |device, &(op, (m, skew))| {
         let mut spec = Spec::new(op, [m, n, k], Data::Exact, 3);
         spec.c = !spec.gated;
         let trial = Trial::of(device, &spec)?;
@@ -74,7 +74,7 @@ fn row_times_stride_passes_2_to_the_31(rig: &Rig) {
 
 fn no_tokens_write_nothing(rig: &Rig) {
     let groupings = [None, Some(Grouping::PrefixSums(3)), Some(Grouping::Counts(3))];
-    let mut items = pairs(&rig.ops(), &groupings);
+    let mut items = pairs(Op::ALL, &groupings);
     items.retain(|&(op, grouping)| is_fp8(op) || grouping.is_none());
     rig.each(&items, |device, &(op, grouping)| {
         let mut spec = Spec::new(op, [4, 72, 144], Data::Exact, 4);

@@ -32,7 +32,7 @@ fn calls(rig: &Rig) -> Vec<(Spec, Placement)> {
         }
         (spec, MISALIGNED)
     };
-    pairs(&rig.ops(), &[3, 21]).into_iter().map(call).collect()
+    pairs(Op::ALL, &[3, 21]).into_iter().map(call).collect()
 }
 
 fn a_dirty_workspace_changes_nothing(rig: &Rig) {

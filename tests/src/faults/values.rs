@@ -20,9 +20,9 @@ tests!(everywhere together: [
 ]);
 
 /// Each operation in each form whose scales take another path, with a narrow tile and a wide one.
-fn forms(rig: &Rig, data: Data) -> Vec<Spec> {
+fn forms(data: Data) -> Vec<Spec> {
     let mut forms = Vec::new();
-    for (op, m) in pairs(&rig.ops(), &[5, 37]) {
+    for (op, m) in pairs(Op::ALL, &[5, 37]) {
         let mut spec = Spec::new(op, [m, 72, 400], data, m as u64);
         forms.push(spec);
         match op {
@@ -116,7 +116,7 @@ fn rescale(case: &mut Case, factor: impl Fn(usize) -> f32) -> Result<()> {
 }
 
 fn all_zero_rows_and_blocks(rig: &Rig) {
-    rig.each(&forms(rig, Data::Exact), |device, spec| {
+    rig.each(&forms(Data::Exact), |device, spec| {
         let mut case = Case::generate(spec)?;
         rescale(&mut case, |row| if row % 9 == 4 { 0.0 } else { 1.0 })?;
         edit_x(&mut case, |token, row| match token % 4 {
@@ -132,7 +132,7 @@ fn all_zero_rows_and_blocks(rig: &Rig) {
 fn scales_near_1e_minus_23(rig: &Rig) {
     // A power of two, so that the sums stay exact.
     let tiny = 2f32.powi(-72);
-    rig.each(&forms(rig, Data::Exact), |device, spec| {
+    rig.each(&forms(Data::Exact), |device, spec| {
         let mut case = Case::generate(spec)?;
         rescale(&mut case, |row| if row % 2 == 0 { tiny } else { 1.0 })?;
         Trial::new(device, case.clone())?.check(ALIGNED, None)?;
@@ -175,7 +175,7 @@ fn the_least_and_greatest_zero_points(rig: &Rig) {
 
 /// With M equal to N, a kernel that swaps its operands and forgets their scales stays in bounds, but is wrong.
 fn every_scale_and_bias_differs(rig: &Rig) {
-    rig.each(&forms(rig, Data::Real), |device, spec| {
+    rig.each(&forms(Data::Real), |device, spec| {
         let mut spec = *spec;
         let side = if spec.shape[0] < 8 { 8 } else { 72 };
         spec.shape[..2].fill(side);
@@ -185,7 +185,7 @@ fn every_scale_and_bias_differs(rig: &Rig) {
 }
 
 fn nan_in_one_token_leaves_the_others(rig: &Rig) {
-    let mut forms = forms(rig, Data::Exact);
+    let mut forms = forms(Data::Exact);
     forms.retain(|spec| spec.x != DType::I8);
     rig.each(&forms, |device, spec| {
         let mut case = Case::generate(spec)?;

@@ -55,15 +55,12 @@ impl<'a> Batch<'a> {
 
 fn any_tokens_keep_their_bits(rig: &Rig) {
     let (cases, m) = rig.effort((2, 30), (20, 400));
-    let has_fp8 = rig.target().has_fp8();
-    rig.each(&rig.ops(), |device, &op| {
-        let specs = (size(300), size(200), 2..=6usize, any::<u64>().no_shrink())
-            .prop_map(|(hidden, width, experts, seed)| {
+    rig.each(Op::ALL, |device, &op| {
+        let specs = (size(300), size(200), 2..=6usize, any::<u64>().no_shrink()).prop_map(
+            |(hidden, width, experts, seed)| {
                 MoeSpec::varied(op, [m, hidden.max(9), width], [experts, experts / 2], seed)
-            })
-            .prop_filter("this card has no FP8", |spec| {
-                has_fp8 || !spec.layers.iter().any(|layer| layer.op.needs_fp8())
-            });
+            },
+        );
         for_all(cases, op as u64, (specs, [picks(m), picks(m)], placement()), |(spec, parts, placement)| {
             let batch = Batch::new(device, &spec, true)?;
             parts.iter().try_for_each(|picks| batch.check(picks, placement))
@@ -80,7 +77,7 @@ fn revealing(op: Op) -> MoeSpec {
 }
 
 fn every_width_gives_the_same_bits(rig: &Rig) {
-    rig.each(&rig.ops(), |device, &op| {
+    rig.each(Op::ALL, |device, &op| {
         let batch = Batch::new(device, &revealing(op), true)?;
         [1, 13, 50].into_iter().try_for_each(|m| batch.check(&Vec::from_iter((40..40 + m).rev()), ALIGNED))
     });

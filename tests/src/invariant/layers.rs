@@ -21,7 +21,7 @@ mod on_gpus {
 
 mod with_fp8 {
     use super::*;
-    tests!([cpu, emulator, cuda] together: [a_scale_for_all_of_x_is_refused]);
+    tests!(everywhere together: [a_scale_for_all_of_x_is_refused]);
 }
 
 /// A case, and its y in one batch.
@@ -114,7 +114,7 @@ fn spec(op: Op, m: usize) -> impl Strategy<Value = Spec> {
 
 fn any_tokens_keep_their_bits(rig: &Rig) {
     let (cases, m, ways) = rig.effort((3, 70, 1), (30, 700, usize::MAX));
-    rig.each(&rig.ops(), |device, &op| {
+    rig.each(Op::ALL, |device, &op| {
         for_all(
             cases,
             op as u64,
@@ -160,7 +160,7 @@ fn forms(op: Op, shape: [usize; 3]) -> Vec<Spec> {
 fn every_width_gives_the_same_bits(rig: &Rig) {
     // K whole, and then halved. The choices for many tokens include every narrower kernel.
     let shapes = [[200, 128, 256], [rig.effort(40, 200), 8, 4096]];
-    let all = shapes.iter().flat_map(|&shape| rig.ops().into_iter().flat_map(move |op| forms(op, shape)));
+    let all = shapes.iter().flat_map(|&shape| Op::ALL.iter().copied().flat_map(move |op| forms(op, shape)));
     rig.each(&Vec::from_iter(all), |device, spec| {
         let (batch, m) = (Batch::new(device, spec, true)?.showing_low_bits()?, spec.shape[0]);
         batch.check(&Vec::from_iter((3..m).rev()), ALIGNED, usize::MAX)?;

@@ -52,7 +52,7 @@ fn c_may_be_y_itself(rig: &Rig) {
 /// A sort puts an expert's rows in another order each time.
 fn the_same_call_gives_the_same_bits(rig: &Rig) {
     let (shape, repeats) = rig.effort(([40, 72, 24], 1), ([700, 520, 136], 20));
-    rig.each(&pairs(&rig.ops(), &PATHS[1..]), |device, &(op, path)| {
+    rig.each(&pairs(Op::ALL, &PATHS[1..]), |device, &(op, path)| {
         let mut spec = MoeSpec::new(op, shape, [3, 2], base_seed());
         spec.family = MoeFamily::DeepSeekV3;
         let trial = Trial::of(device, &spec)?;

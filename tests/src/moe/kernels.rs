@@ -52,7 +52,7 @@ fn every_product_in_every_division(rig: &Rig) {
 
 /// A token's bits do not depend on how many share its tile.
 fn every_count_of_tokens_in_a_tile(rig: &Rig) {
-    rig.each(&rig.ops(), |device, &op| {
+    rig.each(Op::ALL, |device, &op| {
         let mut spec = routed(op, [70, 136, 40], [2, 1]);
         spec.traffic = Traffic::Same;
         let mut case = Trial::of(device, &spec)?.case;
@@ -73,7 +73,6 @@ fn every_way_to_ready_a_row(rig: &Rig) {
     use ActivationScaling::{Block, CappedToken, Static, Token};
     let mut forms = vec![(Op::Int4, Token, false), (Op::Int4, Token, true), (Op::Ternary, Token, false)];
     forms.extend([Token, Block, Static(0.0625), CappedToken(1.75)].map(|scaling| (Op::Fp8, scaling, false)));
-    forms.retain(|&(op, ..)| rig.target().has_fp8() || !op.needs_fp8());
     rig.each(&pairs(&forms, &[false, true]), |device, &((op, scaling, own_tables), norm)| {
         // The rows are longer than a block takes at a time, and end within a vector.
         let mut spec = routed(op, [3, 2101, 24], [4, 2]);
@@ -115,7 +114,7 @@ fn every_kernel_briefly(rig: &Rig) {
         Product(&'static str),
         Block(Op, usize),
     }
-    let blocks = pairs(&rig.ops(), &[3, 70]).into_iter().map(|(op, m)| Part::Block(op, m));
+    let blocks = pairs(Op::ALL, &[3, 70]).into_iter().map(|(op, m)| Part::Block(op, m));
     let parts = own_shard(product_names(rig).into_iter().map(Part::Product).chain(blocks));
     rig.each_in_turn(&parts, |device, part| match *part {
         Part::Product(name) => {

@@ -21,7 +21,7 @@ tests!(everywhere together: [
 
 mod fp8 {
     use super::*;
-    tests!([cpu, emulator, cuda] together: [experts_may_differ_in_static_scale]);
+    tests!(everywhere together: [experts_may_differ_in_static_scale]);
 }
 
 mod on_a_card {
@@ -77,7 +77,7 @@ fn experts_may_differ_in_static_scale(rig: &Rig) {
 }
 
 fn gate_and_up_may_differ_in_format(rig: &Rig) {
-    rig.each(&pairs(&rig.ops(), &[MoeFamily::Mixtral, MoeFamily::GptOss]), |device, &(op, family)| {
+    rig.each(&pairs(Op::ALL, &[MoeFamily::Mixtral, MoeFamily::GptOss]), |device, &(op, family)| {
         let mut spec = routed(op, [11, 136, 75], [2, 2]);
         spec.family = family;
         spec.layers[1].op = if op == Op::Int4 { Op::Int8 } else { Op::Int4 };
@@ -127,7 +127,7 @@ fn an_expert_that_cannot_be_read_fails_the_load(rig: &Rig) {
 }
 
 fn loading_takes_little_more_than_the_packed_weights(rig: &Rig) {
-    rig.each(&rig.ops(), |device: &Device, &op| {
+    rig.each(Op::ALL, |device: &Device, &op| {
         let case = MoeCase::generate(&routed(op, [1, 512, 256], [8, 2]))?;
         let reads = AtomicUsize::new(0);
         let count = |_| {
@@ -156,6 +156,4 @@ fn experts_with_no_kernel_are_refused(rig: &Rig) {
     let plain = || PlainWeights::new([8, 8], vec![1f32; 64]).unwrap().into();
     let block = MoeWeights::new(vec![Expert::new(plain(), plain(), plain()).unwrap()]).unwrap();
     assert!(Moe::new(&device, &block).unwrap_err().to_string().contains("not quantised"));
-    let fp8 = Moe::new(&device, &MoeCase::generate(&routed(Op::Fp8, [1, 16, 16], [2, 1])).unwrap().block);
-    assert_eq!(fp8.is_err_and(|error| error.to_string().contains("fp8")), !rig.target().has_fp8());
 }

@@ -7,5 +7,6 @@ mod loading;
 mod queued;
 mod random;
 mod routing;
+mod tiled;
 mod trial;
 mod whole;

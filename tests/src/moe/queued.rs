@@ -72,7 +72,7 @@ fn every_product_briefly(rig: &Rig) {
 
 fn many_tokens_take_it(rig: &Rig) {
     let shape = rig.effort([75, 200, 72], [900, 1100, 520]);
-    rig.each(&pairs(&rig.ops(), &[MoeFamily::Qwen2, MoeFamily::DeepSeekV3]), |device, &(op, family)| {
+    rig.each(&pairs(Op::ALL, &[MoeFamily::Qwen2, MoeFamily::DeepSeekV3]), |device, &(op, family)| {
         let mut spec = routed(op, shape, [4, 2]);
         (spec.family, spec.traffic, spec.norm) = (family, Traffic::Skewed, family == MoeFamily::Qwen2);
         spec.shared_width *= 1 + usize::from(family == MoeFamily::Qwen2);
@@ -85,7 +85,7 @@ fn many_tokens_take_it(rig: &Rig) {
 
 /// Its bias must count once.
 fn a_long_down_is_cut_into_slices(rig: &Rig) {
-    rig.each(&rig.ops(), |device, &op| {
+    rig.each(Op::ALL, |device, &op| {
         let mut spec = routed(op, [5, 40, 4360], [2, 2]);
         spec.layers.iter_mut().for_each(|layer| layer.bias = true);
         let trial = Trial::of(device, &spec)?;

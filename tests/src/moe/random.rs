@@ -11,7 +11,7 @@ use crate::support::{Rig, base_seed};
 
 tests!(everywhere together: [random_blocks_match_the_reference]);
 
-fn spec(op: Op, has_fp8: bool, [m, hidden, width, experts]: [usize; 4]) -> impl Strategy<Value = MoeSpec> {
+fn spec(op: Op, [m, hidden, width, experts]: [usize; 4]) -> impl Strategy<Value = MoeSpec> {
     // A router over fewer columns than these may leave every token undecided.
     let shape = [
         prop_oneof![1..=4usize, 1..=m].boxed(),
@@ -19,17 +19,13 @@ fn spec(op: Op, has_fp8: bool, [m, hidden, width, experts]: [usize; 4]) -> impl 
         size(width).boxed(),
     ];
     let counts = (1..=experts).prop_flat_map(|experts| [Just(experts).boxed(), (1..=experts.min(4)).boxed()]);
-    let specs = (shape, counts, any::<u64>().no_shrink())
-        .prop_map(move |(shape, counts, seed)| MoeSpec::varied(op, shape, counts, seed));
-    specs.prop_filter("this card has no FP8", move |spec| {
-        has_fp8 || !spec.layers.iter().any(|layer| layer.op.needs_fp8())
-    })
+    (shape, counts, any::<u64>().no_shrink())
+        .prop_map(move |(shape, counts, seed)| MoeSpec::varied(op, shape, counts, seed))
 }
 
 fn random_blocks_match_the_reference(rig: &Rig) {
     let (cases, most) = rig.effort((14, [40, 400, 200, 8]), (60, [300, 1100, 700, 24]));
-    let has_fp8 = rig.target().has_fp8();
-    rig.each(&rig.ops(), |device, &op| {
+    rig.each(Op::ALL, |device, &op| {
         let rng_seed = RngSeed::Fixed(base_seed() + op as u64);
         let config =
             Config { cases, rng_seed, failure_persistence: None, max_shrink_iters: 100, ..Config::default() };
@@ -40,7 +36,7 @@ fn random_blocks_match_the_reference(rig: &Rig) {
             let forced = Option::map(way, |(path, division)| trial.forced(path, division));
             trial.check(forced.as_ref().unwrap_or(&trial.block), placement)
         };
-        let result = TestRunner::new(config).run(&(spec(op, has_fp8, most), way, placement()), |drawn| {
+        let result = TestRunner::new(config).run(&(spec(op, most), way, placement()), |drawn| {
             check(drawn).map_err(|error| TestCaseError::fail(format!("{error:#}")))
         });
         result.map_err(|error| anyhow::anyhow!("{error}"))

@@ -112,7 +112,7 @@ fn the_router_keeps_every_bit_of_its_weights_and_of_x(rig: &Rig) {
 }
 
 fn a_token_that_is_not_finite_affects_no_other(rig: &Rig) {
-    rig.each(&pairs(&rig.ops(), &[f32::NAN, f32::INFINITY]), |device, &(op, fault)| {
+    rig.each(&pairs(Op::ALL, &[f32::NAN, f32::INFINITY]), |device, &(op, fault)| {
         let mut spec = MoeSpec::new(op, [6, 72, 24], [4, 2], base_seed());
         (spec.family, spec.norm) = (MoeFamily::Qwen2, fault.is_nan());
         let mut case = MoeCase::generate(&spec)?;

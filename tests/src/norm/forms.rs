@@ -14,7 +14,7 @@ tests!(everywhere together: [random_cases_match_the_reference]);
 
 mod fp8 {
     use super::*;
-    tests!([cpu, emulator, cuda] together: [every_scaling_may_be_set_on_the_layer]);
+    tests!(everywhere together: [every_scaling_may_be_set_on_the_layer]);
 }
 
 mod inside {
@@ -24,7 +24,7 @@ mod inside {
 
 fn random_cases_match_the_reference(rig: &Rig) {
     let seeds = Vec::from_iter((0..rig.effort(16, 60)).map(|index| 1000 * base_seed() + index));
-    rig.each(&pairs(&rig.ops(), &seeds), |device, &(op, seed)| {
+    rig.each(&pairs(Op::ALL, &seeds), |device, &(op, seed)| {
         let rng = &mut SmallRng::seed_from_u64(seed + 100 * op as u64);
         let m = *[rng.random_range(1..=8), rng.random_range(9..=70)].choose(rng).expect("there are two");
         let ks = [rng.random_range(1..=9), rng.random_range(1..=700), 8 * rng.random_range(1..=300)];

@@ -26,7 +26,7 @@ fn refused<T>(result: Result<T, Error>, words: &str) -> Result<()> {
 }
 
 fn the_last_norm_applies_and_only_to_its_own_layer(rig: &Rig) {
-    rig.each(&rig.ops(), |device, &op| {
+    rig.each(Op::ALL, |device, &op| {
         let mut spec = spec(op);
         (spec.alpha, spec.act_scale) = (true, true);
         let plain = Trial::of(device, &spec)?;
@@ -66,7 +66,7 @@ fn bad_weights_and_epsilons_are_refused(rig: &Rig) {
 }
 
 fn quantised_x_is_refused(rig: &Rig) {
-    let ops = Vec::from_iter(rig.ops().into_iter().filter(|&op| takes_ready_x(op)));
+    let ops = Vec::from_iter(Op::ALL.iter().copied().filter(|&op| takes_ready_x(op)));
     rig.each(&ops, |device, &op| {
         let mut spec = spec(op);
         spec.x = if op == Op::Ternary { DType::I8 } else { DType::E4m3 };

@@ -19,7 +19,7 @@ tests!(everywhere together: [
 
 mod experts {
     use super::*;
-    tests!([cpu, emulator, cuda] together: [padding_does_no_harm]);
+    tests!(everywhere together: [padding_does_no_harm]);
 }
 
 const HALVES: [DType; 2] = [DType::F16, DType::Bf16];
@@ -68,7 +68,7 @@ fn hidden_states(spec: &Spec, outliers: usize) -> Result<Case> {
 }
 
 fn outliers_and_large_weights_do_not_overflow(rig: &Rig) {
-    rig.each(&pairs(&rig.ops(), &pairs(&HALVES, &TOKENS)), |device, &(op, (x, m))| {
+    rig.each(&pairs(Op::ALL, &pairs(&HALVES, &TOKENS)), |device, &(op, (x, m))| {
         let mut spec = spec(op, [m, 24, 2304], x);
         (spec.act_scale, spec.act_order) = (true, m == TOKENS[0]);
         // Each outlier becomes sqrt(K) times its weight, which is at least 72,000.
@@ -80,7 +80,7 @@ fn outliers_and_large_weights_do_not_overflow(rig: &Rig) {
 
 /// With the outliers' weights zero, y comes from values a millionth of their size, which f16 must not flush.
 fn small_values_count_beside_outliers(rig: &Rig) {
-    rig.each(&pairs(&rig.ops(), &pairs(&HALVES, &TOKENS)), |device, &(op, (x, m))| {
+    rig.each(&pairs(Op::ALL, &pairs(&HALVES, &TOKENS)), |device, &(op, (x, m))| {
         let mut case = Case::generate(&spec(op, [m, 24, 520], x))?;
         edit_x(&mut case, |_, row| {
             row.iter_mut().for_each(|value| *value *= 1e-2);
@@ -94,7 +94,7 @@ fn small_values_count_beside_outliers(rig: &Rig) {
 
 /// transformers rounds the normalised value to bf16, and then its product with the weight.
 fn the_error_is_no_worse_than_a_separate_norms(rig: &Rig) {
-    let ops = Vec::from_iter(rig.ops().into_iter().filter(|&op| op != Op::Swiglu));
+    let ops = Vec::from_iter(Op::ALL.iter().copied().filter(|&op| op != Op::Swiglu));
     // A decode product applies the norm in its own way. Its few tokens have more outliers, so that chance counts as little.
     let many = pairs(&ops, &[([96, 24, 520], 0), ([96, 24, 520], 6)]);
     let few = pairs(&[Op::Int4, Op::Int8], &[([4, 576, 520], 0), ([4, 576, 520], 144)]);
@@ -130,7 +130,7 @@ fn the_error_is_no_worse_than_a_separate_norms(rig: &Rig) {
 }
 
 fn a_row_of_zeros_gives_the_bias(rig: &Rig) {
-    let ops = Vec::from_iter(rig.ops().into_iter().filter(|&op| op != Op::Swiglu));
+    let ops = Vec::from_iter(Op::ALL.iter().copied().filter(|&op| op != Op::Swiglu));
     rig.each(&pairs(&ops, &pairs(&[0.0, EPSILON], &TOKENS)), |device, &(op, (epsilon, m))| {
         let mut spec = spec(op, [m, 24, 136], DType::Bf16);
         spec.bias = true;
@@ -147,7 +147,7 @@ fn a_row_of_zeros_gives_the_bias(rig: &Rig) {
 
 fn nan_stays_in_its_token(rig: &Rig) {
     let spoilers = [f32::NAN, f32::INFINITY];
-    rig.each(&pairs(&rig.ops(), &pairs(&spoilers, &TOKENS)), |device, &(op, (spoiler, m))| {
+    rig.each(&pairs(Op::ALL, &pairs(&spoilers, &TOKENS)), |device, &(op, (spoiler, m))| {
         let clean = Case::generate(&spec(op, [m, 24, 136], DType::F16))?;
         let mut spoilt = clean.clone();
         edit_x(&mut spoilt, |token, row| row[135] = if token == 1 { spoiler } else { row[135] })?;

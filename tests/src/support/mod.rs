@@ -14,7 +14,7 @@ use lowbit_formats::cases::{Case, Data, Op, Spec};
 use lowbit_kernels::layout::Format;
 pub use memory::Memory;
 pub use read_back::read_back;
-pub use rig::{Rig, Target};
+pub use rig::{Rig, Target, is_hopper};
 pub use trial::{Trial, cover};
 
 pub const MISALIGNED: lowbit::harness::Placement = lowbit::harness::Placement { offset: 1, gap: 3 };

@@ -45,7 +45,6 @@ impl Tiled for Decode {
     /// That of the card on which the costs are fitted. A task gets the kernels of its own machine.
     const SKELETON: Skeleton = Skeleton::Decode(Target::SM_90A);
     const FITTED: Self = FITTED;
-    const ROUTES: bool = false;
 
     fn can_quantize(_: &Task) -> bool {
         false

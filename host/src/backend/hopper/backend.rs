@@ -3,12 +3,12 @@
 use lowbit_kernels::catalog::{Product, Skeleton};
 use lowbit_kernels::params::{RESIDENT_TOKENS, resident_quantizer};
 
-use super::balance;
 use super::choice::Choice;
 use super::cost::Hopper;
 use super::fitted::FITTED;
 use super::launch::launch;
 use super::plan::Plan;
+use super::stints;
 use crate::backend::interface::{Backend, PackedOperands, Tiled};
 use crate::backend::machine::Machine;
 use crate::backend::task::{Shape, Task};
@@ -45,7 +45,6 @@ impl Backend for Hopper {
 impl Tiled for Hopper {
     const SKELETON: Skeleton = Skeleton::Hopper;
     const FITTED: Self = FITTED;
-    const ROUTES: bool = true;
 
     fn can_quantize(Task { shape, request, .. }: &Task) -> bool {
         request.m <= RESIDENT_TOKENS
@@ -71,7 +70,7 @@ impl Tiled for Hopper {
     }
 
     fn workspace_bytes(machine: &Machine, shape: &Shape, max_m: u32) -> u64 {
-        balance::workspace_bytes(machine, shape, max_m)
+        stints::workspace_bytes(machine, shape, max_m)
     }
 
     fn grid(plan: &Plan) -> Grid {

@@ -6,7 +6,7 @@ use lowbit_kernels::catalog::{Method, Product};
 use lowbit_kernels::layout::TILE_ROWS;
 use lowbit_kernels::params::{Budget, TileClass, burst_steps, can_balance, can_share_x, resident_quantizer};
 
-use super::balance;
+use super::stints;
 use crate::backend::machine::MOST_CLUSTER_BLOCKS;
 use crate::backend::task::Task;
 
@@ -96,7 +96,7 @@ impl Choice {
             visit(choice);
             if self.k_shift == 0
                 && can_balance(self.product.method, tokens)
-                && balance::is_possible(task, choice.sums_bytes(), 1 << share_shift)
+                && stints::are_possible(task, choice.sums_bytes(), 1 << share_shift)
             {
                 visit(Self { balanced: true, ..choice });
             }

@@ -7,8 +7,8 @@ use lowbit_kernels::catalog::Method;
 use lowbit_kernels::layout::{Input, Order, STEP_X_BYTES, Scaling, TILE_ROWS};
 use lowbit_kernels::params::{TileClass, defers_stores};
 
-use super::balance;
 use super::plan::Plan;
+use crate::backend::balance;
 use crate::backend::coefficients::{Coefficients, coefficients, soft_max, when};
 use crate::backend::task::{Request, Task};
 
@@ -78,12 +78,16 @@ coefficients! {
         expanding_turnaround_cycles,
         /// From asking for a stage to its arrival.
         load_cycles,
+        /// What one SM can take in, even by multicast.
+        sm_bytes_per_cycle,
         /// How sharply the slowest of those sets a step's time.
         step_power,
         /// What a tile takes after its last step.
         epilogue_cycles,
         /// More of that for each token, unless the stores go behind the next tile.
         store_cycles,
+        /// The same where they do, for the arithmetic that is left.
+        deferred_cycles,
         /// The share that clusters of more than two slices add to an SM's time.
         many_slices_share,
         /// The share that those add to a block of more than two row tiles, whose inboxes leave a short ring.
@@ -174,7 +178,7 @@ impl Waves {
 impl Costs {
     fn predict(&self, task: &Task, plan: &Plan) -> f64 {
         let (waves, split) = (Waves::of(task, plan), &plan.split);
-        let total = soft_max(self.power, &[self.sm_us(plan, &waves), self.l2_us(task, plan, &waves)])
+        let total = soft_max(self.power, &[self.sm_us(task, plan, &waves), self.l2_us(task, plan, &waves)])
             + self.reduction_us(plan, &waves)
             + self.handover_us(plan)
             + self.start_us(plan, &waves)
@@ -191,14 +195,17 @@ impl Costs {
         total * (1.0 + when(has_short_ring, self.short_ring_share))
     }
 
-    fn sm_us(&self, plan: &Plan, waves: &Waves) -> f64 {
+    fn sm_us(&self, task: &Task, plan: &Plan, waves: &Waves) -> f64 {
         let split = &plan.split;
         let steps = f64::from(plan.slice_steps.next_multiple_of(split.stage_steps));
         let ring_wraps =
             waves.rounds * f64::from(plan.slice_steps) > f64::from(split.stages * split.stage_steps);
         let round_cycles = |row_tiles: u32| {
             let sm_row_tiles = waves.together as f64 * f64::from(row_tiles);
-            steps * self.step_cycles(plan, sm_row_tiles, ring_wraps)
+            let x_bytes = f64::from(plan.choice.product.tokens.min(task.expert_tokens()) * STEP_X_BYTES);
+            let sm_bytes =
+                sm_row_tiles * f64::from(task.shape.format.step_bytes()) + waves.together as f64 * x_bytes;
+            steps * self.step_cycles(plan, [sm_row_tiles, sm_bytes], ring_wraps)
         };
         let is_cut = !plan.choice.balanced && u64::from(split.whole_tiles) < waves.tiles;
         let last_row_tiles = if is_cut { 1 } else { split.row_tiles };
@@ -208,8 +215,8 @@ impl Costs {
         cycles / CYCLES_PER_US * (1.0 + when(split.k_blocks > 2, self.many_slices_share))
     }
 
-    /// The time that each step of K takes a block, when its SM has `row_tiles` in all.
-    fn step_cycles(&self, plan: &Plan, row_tiles: f64, ring_wraps: bool) -> f64 {
+    /// The time that each step of K takes a block, when its SM has `row_tiles` in all, and takes in `bytes` for them.
+    fn step_cycles(&self, plan: &Plan, [row_tiles, bytes]: [f64; 2], ring_wraps: bool) -> f64 {
         let (product, split) = (plan.choice.product, &plan.split);
         let tokens = f64::from(product.tokens);
         let unhidden_turnaround = when(!plan.choice.class().is_wide(), self.turnaround_cycles);
@@ -241,13 +248,23 @@ impl Costs {
         let one_warpgroup = (turnaround + tensor + arithmetic) * share;
         let steps_in_flight = f64::from((split.stages - 1).max(1) * split.stage_steps);
         let loading = when(ring_wraps, self.load_cycles / steps_in_flight);
-        soft_max(self.step_power, &[row_tiles * tensor, row_tiles * arithmetic, one_warpgroup, loading])
+        soft_max(
+            self.step_power,
+            &[
+                row_tiles * tensor,
+                row_tiles * arithmetic,
+                one_warpgroup,
+                loading,
+                bytes / self.sm_bytes_per_cycle,
+            ],
+        )
     }
 
     fn epilogue_cycles(&self, plan: &Plan) -> f64 {
         let product = plan.choice.product;
         let defers = defers_stores(product.format, product.method, product.tokens);
-        self.epilogue_cycles + when(!defers, self.store_cycles * f64::from(plan.choice.warpgroup_columns()))
+        let column_cycles = if defers { self.deferred_cycles } else { self.store_cycles };
+        self.epilogue_cycles + column_cycles * f64::from(plan.choice.warpgroup_columns())
     }
 
     fn l2_us(&self, task: &Task, plan: &Plan, waves: &Waves) -> f64 {

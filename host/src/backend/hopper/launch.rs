@@ -5,8 +5,8 @@ use lowbit_kernels::params::{
     CHUNK_TOKENS, GemmParams, HopperParams, Matrix, SCALE_BLOCK, SCALE_STEPS, Scales, Split, SwappedOutput,
 };
 
-use super::balance;
 use super::plan::Plan;
+use crate::backend::balance;
 use crate::backend::interface::PackedOperands;
 use crate::backend::operand::{COPY_ALIGNMENT, takes_vectors};
 use crate::error::Result;

@@ -3,9 +3,9 @@
 use lowbit_kernels::layout::{Order, STEP_X_BYTES};
 use lowbit_kernels::params::{SharedLayout, Split};
 
-use super::balance;
 use super::choice::{Choice, SWIZZLE_ROWS};
 use super::shared::lay_out;
+use super::stints;
 use crate::backend::task::{Task, checked_blocks};
 use crate::gpu::Grid;
 
@@ -37,14 +37,14 @@ impl Plan {
         let threads = choice.budget().threads(split.warpgroups);
         if room == 0
             || !choice.budget().fits_an_sm(choice.occupancy * threads)
-            || !task.sums_fit(split.slots())
+            || !task.sums_fit(choice.product, split.slots())
         {
             return None;
         }
 
         let tiles = task.most_token_tiles(tokens) * u64::from(split.row_sets);
         if choice.balanced {
-            balance::deal(task, checked_blocks(tiles)?, &mut split);
+            stints::deal(task, checked_blocks(tiles)?, &mut split);
         } else {
             let clusters = if split.slots() > 1 {
                 tiles
@@ -150,6 +150,7 @@ mod tests {
         let task = Task {
             machine: Machine {
                 skeleton: Skeleton::Hopper,
+                target: Skeleton::Hopper.target(),
                 shared_bytes_per_block: 227 << 10,
                 shared_bytes_per_sm: 228 << 10,
                 racecheck: false,
@@ -163,19 +164,7 @@ mod tests {
                 row_tiles,
                 steps: 8,
             },
-            request: Request {
-                m,
-                x: Number::E4m3,
-                method: Method::Promoted,
-                needs_quantizing: false,
-                may_quantize: false,
-                may_normalize: false,
-                may_gather: false,
-                may_scale_y: false,
-                byte_output: false,
-                routed: false,
-                batch_invariant: false,
-            },
+            request: Request::plain(m, Number::E4m3, Method::Promoted),
         };
         let mut plans = Vec::new();
         Choice::for_each(&task, |choice| {

@@ -1,13 +1,15 @@
 //! The `mma` products as a back end.
 
 use lowbit_kernels::catalog::{Product, Skeleton};
-use lowbit_kernels::params::MmaParams;
+use lowbit_kernels::params::SortedExperts;
 
+use super::choice::Choice;
 use super::cost::Mma;
 use super::fitted::FITTED;
-use super::plan::{Choice, Plan};
+use super::plan::{Plan, workspace_bytes};
 use crate::backend::interface::{Backend, PackedOperands, Tiled};
-use crate::backend::task::Task;
+use crate::backend::machine::Machine;
+use crate::backend::task::{Shape, Task};
 use crate::error::Result;
 use crate::gpu::Grid;
 
@@ -22,7 +24,7 @@ impl Backend for Mma {
     }
 
     fn plan(&self, task: &Task, choice: Choice) -> Option<Plan> {
-        Plan::new(task, choice).filter(|_| !task.request.routed)
+        Plan::new(task, choice)
     }
 
     fn cost(&self, task: &Task, plan: &Plan) -> f64 {
@@ -32,19 +34,16 @@ impl Backend for Mma {
     unsafe fn launch(
         &self,
         plan: &Plan,
-        PackedOperands { queue, problem, .. }: PackedOperands,
+        PackedOperands { queue, problem, routing, workspace, .. }: PackedOperands,
     ) -> Result<()> {
-        let Plan { choice, grid, token_tiles, record_bytes } = *plan;
-        let params = MmaParams { problem, k_shift: choice.k_shift, token_tiles, record_bytes };
         // SAFETY: the caller's promise.
-        unsafe { queue.launch(choice.product.name, grid, &params) }
+        unsafe { plan.launch(queue, (problem, routing), SortedExperts::default(), workspace) }
     }
 }
 
 impl Tiled for Mma {
     const SKELETON: Skeleton = Skeleton::Mma;
     const FITTED: Self = FITTED;
-    const ROUTES: bool = false;
 
     fn can_quantize(_: &Task) -> bool {
         false
@@ -60,6 +59,10 @@ impl Tiled for Mma {
 
     fn readies_x(_: Choice) -> bool {
         false
+    }
+
+    fn workspace_bytes(machine: &Machine, shape: &Shape, max_m: u32) -> u64 {
+        workspace_bytes(machine, shape, max_m)
     }
 
     fn grid(plan: &Plan) -> Grid {

@@ -1,9 +1,15 @@
 //! The back end for cards without wgmma: `mma`, fed by `cp.async`.
 
 mod backend;
+mod choice;
 mod cost;
+mod experts;
 mod fitted;
+mod launch;
 mod plan;
 
+pub use choice::Choice;
 pub use cost::Mma;
-pub use plan::{Choice, Plan};
+pub(super) use experts::SortedTiles;
+pub use plan::Plan;
+pub(super) use plan::workspace_bytes;

@@ -1,82 +1,117 @@
-//! The ways to run an `mma` product. Each block takes one tile.
-
-use std::fmt;
+//! Works an `mma` choice out in full: the division of the work, shared memory and the grid.
 
 use lowbit_kernels::catalog::Product;
-use lowbit_kernels::layout::TILE_ROWS;
-use lowbit_kernels::params::{MMA_WARP_ROWS, MMA_WARPS, mma_record_bytes, mma_shared_bytes};
+use lowbit_kernels::layout::STEP_X_BYTES;
+use lowbit_kernels::params::{
+    MMA_LEAST_STINT_PAIRS, MMA_ROW_TILES, MMA_STAGES, MMA_THREADS, SharedLayout, Split, mma_resident_blocks,
+    mma_x_bytes,
+};
 
-use crate::backend::task::{Task, checked_blocks};
+use super::choice::Choice;
+use crate::backend::balance;
+use crate::backend::machine::Machine;
+use crate::backend::task::{Shape, Task, checked_blocks};
 use crate::gpu::Grid;
 
-/// A kernel, and how a block's warps divide its tile.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Choice {
-    /// The kernel.
-    pub product: &'static Product,
-    /// The base-2 logarithm of the warps that share rows and take turns along K.
-    pub k_shift: u32,
-}
+/// The narrowest tile.
+const LEAST_TOKENS: u32 = 16;
+/// A band of x takes about this much of L2. The smallest cards have little more.
+const BAND_BYTES: u64 = 4 << 20;
 
 /// A launch, less its addresses.
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
     pub(super) choice: Choice,
+    pub(super) split: Split,
+    pub(super) shared: SharedLayout,
     pub(super) grid: Grid,
-    pub(super) token_tiles: u32,
-    pub(super) record_bytes: u32,
+    /// The tiles of tokens that there are likely to be.
+    pub(super) token_tiles: u64,
 }
 
-impl Choice {
-    pub(super) fn for_each(task: &Task, mut visit: impl FnMut(Self)) {
-        // Every M has the narrowest tile among its choices, so whether that has room for two turns does not depend on M.
-        let has_room =
-            |parts: &u32| task.products().any(|product| Self { product, k_shift: parts.ilog2() }.fits(task));
-        let turns = task.fixed_parts().map(|parts| Some(parts).filter(has_room).unwrap_or(1));
-        for product in task.products() {
-            let choices = (0..=MMA_WARPS.ilog2()).map(|k_shift| Self { product, k_shift });
-            choices.filter(|choice| turns.is_none_or(|turns| choice.turns() == turns)).for_each(&mut visit);
-        }
-    }
-
-    fn shared_bytes(self, Task { shape, .. }: &Task) -> u32 {
-        mma_shared_bytes(shape.format, &shape.record, self.product.tokens, self.k_shift)
-    }
-
-    fn fits(self, task: &Task) -> bool {
-        self.shared_bytes(task) <= task.machine.shared_bytes_per_block
-    }
-
-    pub(super) fn turns(self) -> u32 {
-        1 << self.k_shift
-    }
-}
-
-impl fmt::Display for Choice {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} turns={}", self.product.name, self.turns())
-    }
+/// The workspace that is enough for any balanced launch of up to `max_m` tokens.
+pub fn workspace_bytes(machine: &Machine, shape: &Shape, max_m: u32) -> u64 {
+    let room = |tokens: u32| {
+        let blocks = balance::most_blocks(mma_resident_blocks(tokens) * machine.sm_count(), shape);
+        balance::room(blocks, balance::most_sums_bytes(tokens))
+    };
+    let widest = max_m.max(LEAST_TOKENS).next_power_of_two();
+    room(widest).max(room(LEAST_TOKENS))
 }
 
 impl Plan {
     pub(super) fn new(task: &Task, choice: Choice) -> Option<Self> {
-        let (shape, tokens) = (&task.shape, choice.product.tokens);
-        if !choice.fits(task) || !task.sums_fit(choice.turns()) {
+        let tokens = choice.product.tokens;
+        Self::with_tiles(task, choice, task.likely_token_tiles(tokens), task.most_token_tiles(tokens))
+    }
+
+    /// For this many likely tiles of tokens, and at most that many.
+    pub(super) fn with_tiles(task: &Task, choice: Choice, likely: u64, most: u64) -> Option<Self> {
+        let (Task { machine, shape, request }, tokens) = (task, choice.product.tokens);
+        let (mut split, shared) = (divide(task, choice), stage(task, choice));
+        split.stages =
+            (machine.shared_bytes_for_each_of(choice.occupancy) / shared.stage_bytes).min(MMA_STAGES);
+        if split.stages < 2 || !task.sums_fit(choice.product, choice.turns()) {
             return None;
         }
-        let row_sets = (shape.row_tiles * TILE_ROWS).div_ceil(MMA_WARPS / choice.turns() * MMA_WARP_ROWS);
-        let token_tiles = task.request.m.div_ceil(tokens);
-        let blocks = checked_blocks(u64::from(token_tiles) * u64::from(row_sets))?;
-        Some(Self {
-            choice,
-            grid: Grid {
-                blocks,
-                threads: 32 * MMA_WARPS,
-                cluster: 1,
-                shared_bytes: choice.shared_bytes(task),
-            },
-            token_tiles,
-            record_bytes: mma_record_bytes(shape.format, &shape.record),
-        })
+        let tiles = checked_blocks(most * u64::from(split.row_sets))?;
+        let resident = choice.occupancy * machine.sm_count();
+        if choice.balanced {
+            let blocks = balance::most_blocks(resident, shape);
+            let room = balance::room(blocks, choice.sums_bytes());
+            if room == 0 || room > workspace_bytes(machine, shape, request.m) {
+                return None;
+            }
+            let likely = checked_blocks(likely * u64::from(split.row_sets))?;
+            balance::deal(&mut split, shape, [likely, blocks, MMA_LEAST_STINT_PAIRS]);
+            // Experts' tiles are dealt again on the device, once their count is known.
+            if request.routed {
+                split.clusters = blocks;
+            }
+        } else {
+            split.clusters = tiles.min(resident);
+        }
+        // Turns add up their sums in the ring's room.
+        let ring_bytes = (split.stages * shared.stage_bytes).max(choice.k_shift * 2 * MMA_THREADS * tokens);
+        // Asking for more keeps a second block off the SM, while others are idle.
+        let least_bytes = machine.shared_bytes_for_each_of(choice.occupancy + 1) + 1;
+        let grid = Grid {
+            blocks: split.clusters,
+            threads: MMA_THREADS,
+            cluster: 1,
+            shared_bytes: ring_bytes.max(least_bytes),
+        };
+        Some(Self { choice, split, shared, grid, token_tiles: likely })
     }
+}
+
+/// The part of the split that depends on neither the grid nor shared memory.
+fn divide(Task { shape, .. }: &Task, choice: Choice) -> Split {
+    let row_tiles = choice.row_tiles();
+    let tile_x_bytes = u64::from(choice.product.tokens * STEP_X_BYTES) * u64::from(shape.steps);
+    Split {
+        row_tiles,
+        k_shift: choice.k_shift,
+        warpgroups: row_tiles,
+        k_blocks: 1,
+        row_sets: shape.row_tiles.div_ceil(row_tiles),
+        cluster_reciprocal: 1 << 31,
+        whole_tiles: u32::MAX,
+        slice_pairs: shape.steps / 2,
+        band: (BAND_BYTES / tile_x_bytes).clamp(4, 16) as u32,
+        ..Split::default()
+    }
+}
+
+fn stage(task: &Task, choice: Choice) -> SharedLayout {
+    let Product { format, method, tokens, target, .. } = *choice.product;
+    let (record, columns) = (task.record(), choice.burst_steps() * format.step_k());
+    let record_room = if method.reads_records(format) { record.groups(columns) * record.bytes() } else { 0 };
+    let codes = mma_x_bytes(target, format, tokens) << choice.k_shift;
+    let records = codes + MMA_ROW_TILES * choice.burst_steps() * format.step_bytes();
+    let token_scales = records + MMA_ROW_TILES * record_room;
+    let end = token_scales + if method.has_block_scales() { (4 * tokens) << choice.k_shift } else { 0 };
+    // Swizzled rows then fall on the banks as they should.
+    let stage_bytes = end.next_multiple_of(STEP_X_BYTES);
+    SharedLayout { stage_bytes, codes, records, record_room, token_scales, ..SharedLayout::default() }
 }

@@ -5,12 +5,13 @@ use lowbit_kernels::params::{Gating, Number, SLICE_CHANNELS, Visits};
 
 use super::division::{ProductPlan, ProductTask, no_kernel_fits};
 use super::experts::{DeviceExperts, Group};
-use super::path::{Offers, QueuedLimits, Traffic};
+use super::path::{Offers, QueuedLimits, TiledLimits, Traffic, load};
 use super::queue_plan::{
     MOST_DOWN_SLICES, MOST_SLICED_ROWS, QueuePlan, most_tokens_alike, row_sets, wanted_slices,
 };
 use super::router::DeviceRouter;
 use super::stack::Stack;
+use super::tiled_plan;
 use super::whole_plan::WholePlan;
 use super::workspace::Workspace;
 use crate::backend::choice::Choice;
@@ -27,7 +28,7 @@ const MOST_VISITS: u32 = 1 << 16;
 
 pub struct DeviceBlock {
     pub gpu: Gpu,
-    machine: Machine,
+    pub machine: Machine,
     pub experts: DeviceExperts,
     pub router: DeviceRouter,
     pub hidden: u32,
@@ -77,7 +78,7 @@ impl DeviceBlock {
     }
 
     pub fn workspace(&self, start: u64, visits: &Visits) -> Workspace {
-        Workspace::at(start, &self.experts, &self.router, self.hidden, visits)
+        Workspace::at(start, (&self.machine, &self.experts), &self.router, self.hidden, visits)
     }
 
     /// For a call whose x has this type, on a stream with these SMs.
@@ -90,16 +91,18 @@ impl DeviceBlock {
         let queued = widest.min().flatten().filter(|_| groups.iter().all(Group::is_fused));
         let queued = queued.map(|tokens| QueuedLimits { tokens, jobs: groups.iter().map(jobs).sum() });
         let sizes = [visits.m, visits.top_k, visits.experts];
+        let tiled = tiled_plan::tile_tokens((machine, x), &self.experts, (visits.m, load(sizes)), options);
+        let tiled = tiled.map(|tokens| TiledLimits { tokens, bytes: tiled_plan::code_bytes(&self.experts) });
         if options.batch_invariant {
             let alike = self.experts.stacks().map(|stack| most_tokens_alike(stack.weights.shape)).min();
             let queued = queued.zip(alike);
             let queued =
                 queued.map(|(limits, most)| QueuedLimits { tokens: limits.tokens.min(most), ..limits });
-            let offers = Offers { queued, whole: false };
+            let offers = Offers { queued, whole: false, tiled };
             // The one path that takes every M, with down's K undivided.
             return Traffic::new((machine, x), sizes, offers, Some(ExpertPath::Queued));
         }
-        let offers = Offers { queued, whole: self.whole_plan(machine, visits, x).is_some() };
+        let offers = Offers { queued, whole: self.whole_plan(machine, visits, x).is_some(), tiled };
         let mut traffic = Traffic::new((machine, x), sizes, offers, options.way.map(|way| way.path));
         if traffic.path == ExpertPath::Queued {
             let tiles = traffic.likely_tiles(visits.held, visits.shared != 0).0;

@@ -256,6 +256,7 @@ mod tests {
         [(Skeleton::Hopper, 132, 228), (Skeleton::Mma, 108, 164), (Skeleton::Mma, 128, 100)].map(
             |(skeleton, sm_count, kilobytes)| Machine {
                 skeleton,
+                target: skeleton.target(),
                 shared_bytes_per_block: (kilobytes - 1) << 10,
                 shared_bytes_per_sm: kilobytes << 10,
                 racecheck: false,

@@ -15,6 +15,7 @@ use super::division;
 use super::norm::BlockNorm;
 use super::pass;
 use super::queue_plan;
+use super::tiled_plan;
 use super::whole_plan;
 use crate::backend::choice::Choice;
 use crate::backend::interface::Tiled;
@@ -72,9 +73,10 @@ impl MoeEngine for GpuMoe {
             names.extend(prologue::kernels(gpu, shape.format.x.quantizer(), self.norm.is_some())?);
             for x in [Number::F16, Number::Bf16] {
                 let on_mma = [NARROW_EXPERT_TOKENS, WIDE_EXPERT_TOKENS]
-                    .map(|tokens| division::kernel(gpu.target(), shape, x, tokens));
+                    .map(|tokens| division::kernel(gpu.target().base(), shape, x, tokens));
                 let queued = queue_plan::kernel(gpu.target(), shape, x);
                 names.extend(on_mma.into_iter().chain([queued]).flatten().map(|kernel| kernel.name));
+                names.extend(tiled_plan::kernels(block.machine, stack, x).map(|kernel| kernel.name));
             }
         }
         names.extend(Job::CombineSlices.kernel(gpu.target()));
@@ -108,6 +110,10 @@ impl MoeEngine for GpuMoe {
                 continue;
             }
             for (stack, ending) in group.products() {
+                if traffic.path == ExpertPath::Tiled {
+                    parts.push(tiled_plan::plan((group, stack), &visits, &traffic, options)?.to_string());
+                    continue;
+                }
                 let is_in_place =
                     traffic.takes_halves(stack) && (ending == Ending::Plain || self.norm.is_none());
                 let quantizer = stack.weights.shape.format.x.quantizer().filter(|_| !is_in_place);

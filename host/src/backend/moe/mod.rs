@@ -13,6 +13,8 @@ mod queue;
 mod queue_plan;
 mod router;
 mod stack;
+mod tiled;
+mod tiled_plan;
 mod whole_plan;
 mod workspace;
 

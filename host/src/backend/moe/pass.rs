@@ -13,6 +13,7 @@ use super::inputs::{self, Rows};
 use super::norm::BlockNorm;
 use super::queue;
 use super::stack::Stack;
+use super::tiled;
 use crate::backend::moe_call::ExpertPath;
 use crate::backend::operand::Operand;
 use crate::error::Result;
@@ -32,6 +33,9 @@ pub unsafe fn run(pass: &Context) -> Result<()> {
             match pass.traffic.path {
                 ExpertPath::Whole => multiply_whole(pass, group)?,
                 ExpertPath::Queued => queue::multiply(pass, group)?,
+                ExpertPath::Tiled => group
+                    .products()
+                    .try_for_each(|(stack, ending)| tiled::multiply(pass, group, stack, ending))?,
                 ExpertPath::Direct | ExpertPath::Narrow | ExpertPath::Wide => {
                     group.products().try_for_each(|(stack, ending)| multiply(pass, group, stack, ending))?
                 }

@@ -1,5 +1,6 @@
 //! Chooses how a call's tokens and experts are brought together. It cannot see the ids, so it expects even routing.
 
+use lowbit_kernels::catalog::Skeleton;
 use lowbit_kernels::params::{NARROW_EXPERT_TOKENS, Number, TOKEN_UNIT, WIDE_EXPERT_TOKENS};
 
 use super::stack::Stack;
@@ -12,6 +13,18 @@ const MOST_UNSORTED_LOAD: f64 = 0.25;
 const MOST_NARROW_LOAD: f64 = NARROW_EXPERT_TOKENS as f64 / 2.0;
 /// A job of the queued product takes all of K. With fewer of gate and up's for each SM, too many SMs wait for the others.
 const LEAST_JOBS_PER_SM: f64 = 1.4;
+/// The tiled path starts later than the paths for a few tokens, but needs no long ring to stream weights fast. It leads once the
+/// weights would fill every SM's shared memory this many times.
+const LEAST_TILED_FILLS: f64 = 4.3;
+
+/// What the tiled path has for a block that it takes.
+#[derive(Clone, Copy, Debug)]
+pub struct TiledLimits {
+    /// The tokens of a tile.
+    pub tokens: u32,
+    /// Those of all the experts' codes.
+    pub bytes: f64,
+}
 
 /// What the queued product has for a block that it takes.
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +41,7 @@ pub struct Offers {
     pub queued: Option<QueuedLimits>,
     /// Whether clusters can take its visits through their whole experts.
     pub whole: bool,
+    pub tiled: Option<TiledLimits>,
 }
 
 /// A call's sizes, and its path.
@@ -51,13 +65,17 @@ impl Traffic {
     pub fn new(
         (machine, halves): (Machine, Number),
         [m, top_k, experts]: [u32; 3],
-        Offers { queued, whole }: Offers,
+        Offers { queued, whole, tiled }: Offers,
         forced: Option<ExpertPath>,
     ) -> Self {
-        let load = f64::from(m) * f64::from(top_k) / f64::from(experts);
+        let load = load([m, top_k, experts]);
         let likely_jobs = queued.map_or(0.0, |queued| queued.jobs * chance_of_a_token(load));
         let fills_the_card = likely_jobs >= LEAST_JOBS_PER_SM * f64::from(machine.sm_count());
-        let wanted = forced.unwrap_or(if m == 1 || whole && load <= MOST_UNSORTED_LOAD {
+        let likely_bytes = tiled.map_or(0.0, |tiled| tiled.bytes * chance_of_a_token(load));
+        let shared_bytes = f64::from(machine.sm_count()) * f64::from(machine.shared_bytes_for_each_of(1));
+        let wanted = forced.unwrap_or(if likely_bytes >= LEAST_TILED_FILLS * shared_bytes {
+            ExpertPath::Tiled
+        } else if m == 1 || whole && load <= MOST_UNSORTED_LOAD {
             // One token's experts all differ, so a sort would join nothing.
             ExpertPath::Whole
         } else if load <= MOST_NARROW_LOAD && m <= 2 * NARROW_EXPERT_TOKENS && !fills_the_card {
@@ -70,7 +88,9 @@ impl Traffic {
             (ExpertPath::Whole, _) if whole => (wanted, 1),
             (ExpertPath::Whole | ExpertPath::Direct, _) => (ExpertPath::Direct, 1),
             (ExpertPath::Narrow, _) => (wanted, NARROW_EXPERT_TOKENS.min(m)),
-            (ExpertPath::Wide, _) | (ExpertPath::Queued, None) => (ExpertPath::Wide, WIDE_EXPERT_TOKENS),
+            (ExpertPath::Wide, _) => (wanted, WIDE_EXPERT_TOKENS),
+            (ExpertPath::Tiled, _) | (ExpertPath::Queued, None) => tiled
+                .map_or((ExpertPath::Wide, WIDE_EXPERT_TOKENS), |tiled| (ExpertPath::Tiled, tiled.tokens)),
             // Room for fewer tokens leaves more stages.
             (ExpertPath::Queued, Some(queued)) => (wanted, queued.tokens.min(m.next_multiple_of(TOKEN_UNIT))),
         };
@@ -89,7 +109,9 @@ impl Traffic {
     /// Whether a stack's product on `mma` can read 16-bit rows as they lie.
     pub fn takes_halves(&self, stack: &Stack) -> bool {
         stack.takes_halves_as_they_are()
-            || stack.quantizes_by_blocks() && self.tile_tokens <= NARROW_EXPERT_TOKENS
+            || stack.quantizes_by_blocks()
+                && self.tile_tokens <= NARROW_EXPERT_TOKENS
+                && self.machine.skeleton == Skeleton::Hopper
     }
 
     /// The tiles that some routed experts, and perhaps the shared one, are likely to have, and then their visits.
@@ -104,6 +126,11 @@ impl Traffic {
         };
         (f64::from(routed) * each + (shared / tile).ceil(), f64::from(routed) * self.load + shared)
     }
+}
+
+/// The mean tokens of a routed expert.
+pub fn load([m, top_k, experts]: [u32; 3]) -> f64 {
+    f64::from(m) * f64::from(top_k) / f64::from(experts)
 }
 
 /// That an expert has any, at this mean.

@@ -9,7 +9,9 @@ use super::experts::{DeviceExperts, Group};
 use super::queue_plan::MOST_SLICED_ROWS;
 use super::router::{DeviceRouter, MOST_SLICES, RouterOutputs};
 use super::stack::Stack;
+use super::tiled_plan;
 use crate::backend::call::WORKSPACE_ALIGNMENT;
+use crate::backend::machine::Machine;
 
 /// Addresses. Each part is no smaller for more tokens.
 #[derive(Clone, Copy)]
@@ -29,6 +31,8 @@ pub struct Workspace {
     pub inner_scales: u64,
     /// The output of down, slice after slice.
     pub outputs: u64,
+    /// Where the blocks of the tiled path hand over their sums.
+    pub handover: u64,
     pub end: u64,
 }
 
@@ -41,7 +45,7 @@ impl Workspace {
     /// Of the visits, only their counts matter.
     pub fn at(
         start: u64,
-        experts: &DeviceExperts,
+        (machine, experts): (&Machine, &DeviceExperts),
         router: &DeviceRouter,
         hidden: u32,
         visits: &Visits,
@@ -91,6 +95,7 @@ impl Workspace {
             inner: take(rows_of(&|group| pitch(group.width(), 2))),
             inner_scales: take(rows_of(&|group| words(group.width().div_ceil(SCALE_BLOCK)))),
             outputs: take(output_bytes),
+            handover: take(tiled_plan::workspace_bytes(machine, experts, visits.m)),
             end,
         }
     }

@@ -53,7 +53,8 @@ fn folder() -> Option<PathBuf> {
 impl TuningFile {
     /// `None` if the environment names no folder.
     pub fn of(gpu: &Gpu) -> Option<Self> {
-        let card = format!("{}, {} SMs, {}", gpu.facts().name, gpu.facts().sm_count, gpu.target().name);
+        let card =
+            format!("{}, {} SMs, {}", gpu.facts().name, gpu.facts().sm_count, gpu.target().base().name);
         Some(Self::in_folder(&folder()?, card))
     }
 

@@ -69,7 +69,7 @@ pure! {
     pack_bf16x2(low: f32, high: f32) -> u32 = "cvt.rn.bf16x2.f32 {0}, {2}, {1};"
 }
 pure! {
-    /// A pair of e4m3 in the low 16 bits, saturating at 448. Hopper only.
+    /// A pair of e4m3 in the low 16 bits, saturating at 448. From Ada on.
     pack_e4m3x2(low: f32, high: f32) -> u32 =
         "{{ .reg .b16 h; cvt.rn.satfinite.e4m3x2.f32 h, {2}, {1}; cvt.u32.u16 {0}, h; }}"
 }
@@ -78,7 +78,7 @@ pure! {
     narrow_f16x2(pair: u32) -> u32 = "{{ .reg .b16 h; cvt.rn.satfinite.e4m3x2.f16x2 h, {1}; cvt.u32.u16 {0}, h; }}"
 }
 pure! {
-    /// The pair of f16 that equals the pair of e4m3 in the low 16 bits. Hopper only.
+    /// The pair of f16 that equals the pair of e4m3 in the low 16 bits. From Ada on.
     widen_low_e4m3x2(bytes: u32) -> u32 = "{{ .reg .b16 l, h; mov.b32 {{l, h}}, {1}; cvt.rn.f16x2.e4m3x2 {0}, l; }}"
 }
 pure! {

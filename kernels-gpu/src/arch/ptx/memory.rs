@@ -64,6 +64,20 @@ pub unsafe fn load_matrices(row_address: u32) -> [u32; 4] {
     [a, b, c, d]
 }
 
+/// [`load_matrices`], but lane l receives element `l / 4` of each matrix's rows `2 (l % 4)` and the next.
+///
+/// # Safety
+/// As for that.
+#[inline(always)]
+pub unsafe fn load_matrices_transposed(row_address: u32) -> [u32; 4] {
+    let (a, b, c, d);
+    asm!(
+        "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {{{}, {}, {}, {}}}, [{}];",
+        out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg32) row_address,
+    );
+    [a, b, c, d]
+}
+
 /// Stores the transposes of four matrices held as [`load_matrices`] leaves them.
 ///
 /// # Safety

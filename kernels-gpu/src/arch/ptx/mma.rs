@@ -26,3 +26,4 @@ mma!(mma_f16, f32, "m16n8k16.row.col.f32.f16.f16.f32");
 mma!(mma_bf16, f32, "m16n8k16.row.col.f32.bf16.bf16.f32");
 mma!(mma_i8, i32, "m16n8k32.row.col.s32.s8.s8.s32");
 mma!(mma_tf32, f32, "m16n8k8.row.col.f32.tf32.tf32.f32");
+mma!(mma_e4m3, f32, "m16n8k32.row.col.f32.e4m3.e4m3.f32");

@@ -8,9 +8,11 @@ use super::items::Item;
 use super::span::{OwnSpan, Share, Span, SpanProduct, Sums};
 use crate::arch;
 use crate::catalog::formats::{FP8, SPARSE_FP8};
+use crate::fp8::convert;
 use crate::layout::{sparse_metadata_bit, swizzle, Format, STEP_X_BYTES};
 use crate::method::Method;
 use crate::params::{ExpertParams, Number};
+use crate::target::Card;
 use crate::tile::fragment::each_cell;
 use crate::tile::shared::Shared;
 use crate::tile::{accumulate, rolled, unroll, zeros};
@@ -62,12 +64,13 @@ impl ByteRows for SparseBytes {
 }
 
 /// Scales each step's sums by its rows' and its tokens' scales, of whatever kind those are.
-pub struct Widening<W>(PhantomData<W>);
+pub struct Widening<C, W>(PhantomData<(C, W)>);
 
-impl<W: ByteRows> SpanProduct for Widening<W> {
+impl<C: Card, W: ByteRows> SpanProduct for Widening<C, W> {
     const FORMAT: Format = W::FORMAT;
     const METHOD: Method = Method::BlockScaled;
     const X: Number = Number::E4m3;
+    const UNITS: [f32; 2] = [if C::TARGET.e4m3 { 1.0 } else { convert::WIDENED_UNIT }; 2];
 
     #[inline(always)]
     unsafe fn add_round<const EIGHTS: usize>(
@@ -81,7 +84,9 @@ impl<W: ByteRows> SpanProduct for Widening<W> {
     }
 }
 
-impl<W: ByteRows> OwnSpan for Widening<W> {
+impl<C: Card, W: ByteRows> OwnSpan for Widening<C, W> {
+    const IS_CRAMPED: bool = !C::TARGET.e4m3;
+
     #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn side_by_side<const EIGHTS: usize, const S: usize>(
         sums: &mut Sums,
@@ -112,12 +117,16 @@ impl<W: ByteRows> OwnSpan for Widening<W> {
     }
 }
 
-#[inline(always)]
-fn widened(word: u32) -> [u32; 2] {
-    [arch::widen_low_e4m3x2(word), arch::widen_high_e4m3x2(word)]
-}
+impl<C: Card, W: ByteRows> Widening<C, W> {
+    #[inline(always)]
+    fn widened(word: u32, is_x: bool) -> [u32; 2] {
+        match (C::TARGET.e4m3, is_x) {
+            (true, _) => [arch::widen_low_e4m3x2(word), arch::widen_high_e4m3x2(word)],
+            (false, true) => convert::widen_x(word),
+            (false, false) => [convert::widen_weights(word, 0), convert::widen_weights(word, 1)],
+        }
+    }
 
-impl<W: ByteRows> Widening<W> {
     #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn add_piece<const EIGHTS: usize, const S: usize>(
         parts: &mut [[[f32; 4]; EIGHTS]; S],
@@ -140,9 +149,9 @@ impl<W: ByteRows> Widening<W> {
         });
         unroll!(for word in 4 => {
             unroll!(for strip in S => {
-                let (upper, lower) = (widened(a[strip][0][word]), widened(a[strip][1][word]));
+                let (upper, lower) = (Self::widened(a[strip][0][word], false), Self::widened(a[strip][1][word], false));
                 let fragment = [upper[0], lower[0], upper[1], lower[1]];
-                unroll!(for eight in EIGHTS => { arch::mma_f16(&mut parts[strip][eight], fragment, widened(b[eight][word])) });
+                unroll!(for eight in EIGHTS => { arch::mma_f16(&mut parts[strip][eight], fragment, Self::widened(b[eight][word], true)) });
             });
         });
     }

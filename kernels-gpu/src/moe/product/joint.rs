@@ -13,6 +13,7 @@ use crate::layout::{Format, Quantizer, STEP_X_BYTES};
 use crate::method::Method;
 use crate::params::{ExpertParams, Number, EXPERT_SUMS_BYTES, NARROW_EXPERT_TOKENS, VECTOR};
 use crate::prologue::quantize;
+use crate::target::Target;
 use crate::tile::fragment::{each_cell, Seat};
 use crate::tile::inner_loop::Burst;
 use crate::tile::shared::{Shared, XTile};
@@ -106,7 +107,12 @@ unsafe fn leave_x(params: &ExpertParams, share: Share, item: Item, stage: Shared
                 let vector = from.load_u32x4();
                 let scale = quantize::half_warps_scale(number, vector);
                 (
-                    quantize::codes(quantize::Rounding::symmetric(Quantizer::E4m3), number, vector, scale),
+                    quantize::codes(
+                        quantize::Rounding::symmetric(Target::SM_90A, Quantizer::E4m3),
+                        number,
+                        vector,
+                        scale,
+                    ),
                     scale.to_bits(),
                 )
             };

@@ -116,18 +116,18 @@ impl Piece {
         let steps = round * round_steps..packed.steps.min((round + 1) * round_steps);
         let group_of = |column: u32| column >> packed.record.group_shift;
         let groups = group_of(steps.start * format.step_k())..group_of(steps.end * format.step_k() - 1) + 1;
-        // Each array has some units for each row tile, and a range of them is wanted.
-        let (address, units, unit_bytes, wanted, to) = match array {
+        // Each array has some bytes for each row tile, and a range of their units is wanted.
+        let (address, tile_bytes, unit_bytes, wanted, to) = match array {
             CODES => (
                 packed.codes,
-                packed.steps,
+                packed.tile_bytes,
                 format.step_bytes(),
                 steps,
                 own * round_steps * format.step_bytes(),
             ),
             RECORDS => (
                 packed.records,
-                packed.groups,
+                packed.groups * packed.record.bytes,
                 packed.record.bytes,
                 groups,
                 shared.records + own * shared.record_room,
@@ -136,7 +136,7 @@ impl Piece {
                 let is_wanted = array == CHANNELS && round + 1 == params.rounds;
                 (
                     packed.channels,
-                    1,
+                    TILE_CHANNEL_BYTES,
                     TILE_CHANNEL_BYTES,
                     0..is_wanted as u32,
                     shared.channels + own * TILE_CHANNEL_BYTES,
@@ -145,9 +145,9 @@ impl Piece {
         };
         let row_tile = work.item.row_tile + own;
         let exists = own < 1 << params.row_shift && row_tile < packed.row_tiles;
-        let unit = (work.member * packed.row_tiles + row_tile) as u64 * units as u64 + wanted.start as u64;
+        let tile = (work.member * packed.row_tiles + row_tile) as u64 * tile_bytes as u64;
         let bytes = if exists { (wanted.end - wanted.start) * unit_bytes } else { 0 };
-        Piece { from: address + unit * unit_bytes as u64, to, bytes }
+        Piece { from: address + tile + (wanted.start * unit_bytes) as u64, to, bytes }
     }
 
     /// Also makes each lane's arrivals.

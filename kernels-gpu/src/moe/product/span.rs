@@ -7,6 +7,7 @@ use crate::method::Method;
 use crate::params::{expert_span_steps, Ending, ExpertParams, Number, RecordForm, STRIP_ROWS, TILE_STRIPS};
 use crate::tile::fragment::Seat;
 use crate::tile::shared::Shared;
+use crate::tile::unroll;
 
 pub const STRIPS: usize = TILE_STRIPS as usize;
 
@@ -46,6 +47,9 @@ pub trait SpanProduct {
 
 /// An inner loop on `mma`, in which each warp multiplies its own span.
 pub trait OwnSpan: SpanProduct {
+    /// Whether the widest tile leaves registers for only one strip at a time.
+    const IS_CRAMPED: bool = false;
+
     /// Adds to the sums of the first `EIGHTS`, in `S` strips from `first_strip`.
     unsafe fn side_by_side<const EIGHTS: usize, const S: usize>(
         sums: &mut Sums,
@@ -69,6 +73,13 @@ pub trait OwnSpan: SpanProduct {
         }
         if EIGHTS == 1 {
             return Self::side_by_side::<EIGHTS, STRIPS>(sums, span, stage, 0);
+        }
+        if EIGHTS == 4 && Self::IS_CRAMPED {
+            return unroll!(for strip in STRIPS => {
+                if arch::pin(span.has_second_pair as u32) != 0 || strip < 2 {
+                    Self::side_by_side::<EIGHTS, 1>(sums, span, stage, strip);
+                }
+            });
         }
         Self::side_by_side::<EIGHTS, 2>(sums, span, stage, 0);
         // The branch also keeps ptxas from interleaving the pairs.

@@ -62,7 +62,7 @@ unsafe fn copy_weights(
 ) {
     let shared = &params.shared;
     let round_bytes = queued_round_steps(format) * format.step_bytes();
-    let tile_bytes = packed.steps as u64 * format.step_bytes() as u64;
+    let tile_bytes = packed.tile_bytes as u64;
     let mut row_set = job.item.row_set;
     while row_set < job.item.row_set + job.items {
         arch::keep_rolled();

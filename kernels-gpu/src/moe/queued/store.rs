@@ -7,6 +7,7 @@ use crate::params::{
     Number, QueuedParams, MOST_QUEUED_TOKENS, OUTPUT_STAGING_BYTES, QUEUED_WARPGROUPS, SCALE_BLOCK, VECTOR,
 };
 use crate::prologue::quantize;
+use crate::target::Target;
 use crate::tile::fragment::{each_cell, Seat};
 use crate::tile::shared::{Shared, XTile};
 use crate::tile::{rejoin, unroll, MULTIPLIERS_BARRIER};
@@ -116,8 +117,12 @@ unsafe fn store_inner(
         // Channels past the end are zeros.
         let scale = quantize::half_warps_scale(params.halves, vector);
         if exists {
-            let codes =
-                quantize::codes(quantize::Rounding::symmetric(Quantizer::E4m3), params.halves, vector, scale);
+            let codes = quantize::codes(
+                quantize::Rounding::symmetric(Target::SM_90A, Quantizer::E4m3),
+                params.halves,
+                vector,
+                scale,
+            );
             arch::store_global_u32x2(y.at(item.row + token, column), codes);
             if thread % 16 == 0 {
                 arch::store_global_u32(
