@@ -30,6 +30,7 @@ EXPERTS = 8
 SERVING_MS = [1, 4, 16, 128, 512, 2048]
 # Batches and prompts, most of which fill no token tile.
 PROMPT_MS = [24, 48, 100, 200, 520, 1500, 4096]
+MMA_MS = [1, 4, 16, 32, 64, 128, 200, 512, 2048]
 
 INT_PEERS = "humming marlin machete"
 INT4_PEERS = f"{INT_PEERS} torch-int4"
@@ -238,12 +239,21 @@ def _suites() -> dict[str, list[Case]]:
         "fp8-a16": _model_layers(["fp8-a16"], "humming marlin"),
         "plain": _model_layers(["plain"], "cublas") + _output_heads(),
         "gguf": _gguf(),
+        "mma": _model_layers(["int4"], "marlin", MMA_MS),
+        "mma-fp4": _model_layers(FP4_OPS, "marlin"),
+        "mma-fp8": _model_layers(["fp8-a16"], "marlin"),
+        "mma-moe": [
+            _expert_block("int4-moe", name, m, routing, "marlin")
+            for name, m, routing in product(SWIGLU_EXPERT_MODELS, SERVING_MS, ROUTINGS)
+        ],
     }
     return suites | {"smoke": _smoke(suites)}
 
 
 SUITES = {name: [replace(case, suite=name) for case in cases] for name, cases in _suites().items()}
-DEFAULT_SUITES = [name for name in SUITES if name not in ("smoke", "batch", "block")]
+# Those that are for the kernels of other cards than Hopper.
+MMA_SUITES = ("mma", "mma-fp4", "mma-fp8", "mma-moe")
+DEFAULT_SUITES = [name for name in SUITES if name not in ("smoke", "batch", "block", *MMA_SUITES)]
 # Their means are also given for the held-out models alone.
 PROMPT_SUITES = ("prompts", "prompts-block", "prompts-fp8", "mlp", "prompt-forms", "invariant")
 

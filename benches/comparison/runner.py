@@ -21,6 +21,7 @@ from lowbit import LowbitError, _library, _tensors
 
 from . import block_fp8, decode, fp4, fp8, gguf, humming_jit, integer, mixed, mlp, moe, plain
 from .case import BLOCK_OPS, FP4_OPS, GGUF_OPS, MLP_OP, MOE_OPS, Case
+from .cases import MMA_SUITES
 from .problem import Problem
 from .report import row_text
 from .results import LOWBIT, Cell, Results, rivals
@@ -102,6 +103,9 @@ class Runner:
             threading.Thread(target=self._watch, daemon=True).start()
 
     def run(self, cases: list[Case]) -> None:
+        on_hopper = "sm_90a" in self.results.machine["device"]
+        if on_hopper and any(case.suite in MMA_SUITES for case in cases):
+            sys.exit("the mma suites time other cards' kernels; set LOWBIT_FORCE_SM80=1")
         started, suite = time.time(), None
         last_use = {case.weights: case for case in cases}
         for index, case in enumerate(cases):

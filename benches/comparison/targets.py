@@ -7,7 +7,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from .case import GGUF_OPS, Case
-from .cases import PROMPT_SUITES, SUITES
+from .cases import MMA_SUITES, PROMPT_SUITES, SUITES
 from .forms import INT4_FORMS
 from .measures import (
     Measure,
@@ -191,6 +191,11 @@ def _targets() -> list[Target]:
             0.85,
             lambda case: case.op in GGUF_OPS,
         ),
+        "mma": [
+            *mean_and_each("M to 16, Marlin", against("marlin"), 1.15, 1, lambda c: c.m <= 16),
+            *mean_and_each("M above 16, Marlin", against("marlin"), 1, 0.9, lambda c: c.m > 16),
+        ],
+        **dict.fromkeys(MMA_SUITES[1:], mean_and_each("Marlin", against("marlin"), 1, 0.85)),
         "router": [("added time over cuBLAS and vLLM's top-k", over_peers_router, "each <=", 1)],
         "layers": [(*strongest, "each >=", 1)],
         "forms": [
