@@ -33,6 +33,8 @@ impl Target {
     pub const fn of_card(compute_capability: (u32, u32)) -> Option<Target> {
         match compute_capability {
             (9, 0) => Some(Target::SM_90A),
+            // A B200 has no `mma` for e4m3. Its assembler would widen x in every warp, and Ampere's kernels do that once.
+            (10, _) => Some(Target::SM_80),
             (8, 9..) | (9.., _) => Some(Target::SM_89),
             (8, _) => Some(Target::SM_80),
             _ => None,

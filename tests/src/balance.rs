@@ -1,7 +1,9 @@
 //! Schedules that deal a product's last tiles out in equal stints of K.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use lowbit::Device;
+use lowbit::backend::mma::Mma;
+use lowbit::backend::{Backend, Request, Task, Tiled};
 use lowbit::gemm::Choice;
 use lowbit_formats::cases::Data;
 use lowbit_kernels::catalog::PRODUCTS;
@@ -11,6 +13,11 @@ use crate::support::{ALIGNED, Memory, Rig, Trial, base_seed, edit_x, pairs};
 use crate::variants::{block_row_tiles, case_for, setting};
 
 tests!([emulator, emulator_sm80, cuda, cuda_sm80] together: [every_kind_of_stint, a_workspace_serves_launch_after_launch]);
+
+mod slices {
+    use super::*;
+    tests!([emulator_sm80, cuda_sm80] together: [a_short_one_comes_first, serve_fewer_tokens_too]);
+}
 
 /// One of each way to go from tile to tile, and one with integer sums.
 const KERNELS: [&str; 6] = [
@@ -39,10 +46,10 @@ fn kernels(rig: &Rig) -> &'static [&'static str] {
 /// between two parts; and a whole wave comes first.
 const WORK: [(u32, u32); 5] = [(1, 26), (3, 10), (5, 6), (7, 6), (10, 4)];
 
-/// A trial with that work in blocks of two row tiles, and its balanced choices.
-fn balanced<'a>(
+/// A trial with that work in blocks of two row tiles, and its choices that have this word.
+fn dealt<'a>(
     device: &'a Device,
-    name: &str,
+    (name, word): (&str, &str),
     (share, steps): (u32, u32),
     data: Data,
 ) -> Result<(Trial<'a>, Vec<Choice>)> {
@@ -57,17 +64,40 @@ fn balanced<'a>(
     let mut choices = trial.choices(ALIGNED)?;
     choices.retain(|choice| {
         choice.product() == product
-            && choice.to_string().contains(" balanced")
+            && choice.to_string().contains(word)
             && (block_row_tiles(choice), setting(choice, "occupancy")) == (2, 1)
     });
-    ensure!(!choices.is_empty(), "it is never balanced");
+    ensure!(!choices.is_empty(), "it is never {word}");
     Ok((trial, choices))
 }
 
 fn every_kind_of_stint(rig: &Rig) {
     rig.each(&pairs(kernels(rig), &WORK), |device, &(name, work)| {
-        let (trial, choices) = balanced(device, name, work, Data::Exact)?;
+        let (trial, choices) = dealt(device, (name, "balanced"), work, Data::Exact)?;
         choices.into_iter().try_for_each(|choice| trial.check(ALIGNED, Some(choice)).map(drop))
+    });
+}
+
+/// Neither K divides evenly, and the second has a whole wave before its slices.
+fn a_short_one_comes_first(rig: &Rig) {
+    rig.each(&pairs(&MMA_KERNELS, &[WORK[0], WORK[2]]), |device, &(name, work)| {
+        let (trial, choices) = dealt(device, (name, "sliced"), work, Data::Exact)?;
+        choices.into_iter().try_for_each(|choice| trial.check(ALIGNED, Some(choice)).map(drop))
+    });
+}
+
+/// A launch takes the choice of its M rounded up, whose tiles may leave something to slice where its own do not.
+fn serve_fewer_tokens_too(rig: &Rig) {
+    rig.each(&[MMA_KERNELS[1]], |device, name| {
+        let (trial, choices) = dealt(device, (name, "sliced"), WORK[0], Data::Exact)?;
+        let Choice::Mma(choice) = choices[0] else { bail!("{} is not of this back end", choices[0]) };
+        let launch = trial.stage(ALIGNED)?.launch(device.stream().raw());
+        let (task, _) = trial.layer(None).task_and_choices(&launch)?.context("the CPU has no choices")?;
+        for m in task.request.m..2048 {
+            let task = Task { request: Request { m, ..task.request }, ..task };
+            ensure!(Mma::FITTED.plan(&task, choice).is_some(), "{choice} has no plan for {m} tokens");
+        }
+        Ok(())
     });
 }
 
@@ -75,7 +105,7 @@ fn every_kind_of_stint(rig: &Rig) {
 fn a_workspace_serves_launch_after_launch(rig: &Rig) {
     let rounds = rig.effort(1, 50);
     rig.each(&kernels(rig)[..3], |device, name| {
-        let (trial, choices) = balanced(device, name, WORK[0], Data::Real)?;
+        let (trial, choices) = dealt(device, (name, "balanced"), WORK[0], Data::Real)?;
         let (layer, mut opposite) = (trial.layer(Some(choices[0])), trial.case.clone());
         edit_x(&mut opposite, |_, row| row.iter_mut().for_each(|value| *value = -*value))?;
         let opposite = Trial::new(device, opposite)?;

@@ -45,12 +45,14 @@ enum Split {
     Gathers,
     /// Equal stints of K.
     Balanced,
+    /// Stints that each lie within one tile.
+    Sliced,
     /// No split of K, and so many tiles that each block takes several, and its ring wraps.
     Persistent,
 }
 
 impl Split {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 9] = [
         Self::Turns,
         Self::Slices,
         Self::Sharing,
@@ -58,6 +60,7 @@ impl Split {
         Self::Normalizes,
         Self::Gathers,
         Self::Balanced,
+        Self::Sliced,
         Self::Persistent,
     ];
 
@@ -70,17 +73,19 @@ impl Split {
             Self::Normalizes => choice.to_string().contains(" normalizes"),
             Self::Gathers => choice.to_string().contains(" gathers"),
             Self::Balanced => choice.to_string().contains(" balanced"),
-            Self::Persistent => {
-                [Self::Turns, Self::Slices, Self::Balanced].iter().all(|split| !split.describes(choice))
-            }
+            Self::Sliced => choice.to_string().contains(" sliced"),
+            Self::Persistent => [Self::Turns, Self::Slices, Self::Balanced, Self::Sliced]
+                .iter()
+                .all(|split| !split.describes(choice)),
         }
     }
 
     fn is_due(self, &Product { skeleton, format, x, method, tokens, .. }: &Product) -> bool {
         match (skeleton, self) {
             (_, Self::Persistent)
-            | (Skeleton::Mma, Self::Turns | Self::Balanced)
+            | (Skeleton::Mma, Self::Turns | Self::Balanced | Self::Sliced)
             | (Skeleton::Hopper, Self::Slices) => true,
+            (Skeleton::Hopper | Skeleton::Decode(_), Self::Sliced) => false,
             (Skeleton::Decode(_), Self::Turns) => true,
             (Skeleton::Decode(_), Self::Gathers) => [formats::INT4, formats::INT8].contains(&format),
             (Skeleton::Decode(target), Self::Slices) => target.clusters,

@@ -96,20 +96,26 @@ fn the_manual_gives_each_types_size_on_a_card() {
 
 #[test]
 fn the_commonest_types_take_at_most_a_tenth_more_on_a_card() {
-    const SHAPE: [usize; 2] = [128, 1024];
     let names = ["Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4"];
-    for kind in names.map(|name| *TYPES.iter().find(|kind| kind.name == name).unwrap()) {
+    let kinds = names.map(|name| *TYPES.iter().find(|kind| kind.name == name).unwrap());
+    // Long row tiles have a gap after them, which is the greatest share of the shortest.
+    for (kind, k) in kinds.into_iter().flat_map(|kind| (1..=6).map(move |count| (kind, 1024 * count))) {
+        let shape = [128, k];
         let mut bytes =
-            random_blocks(kind, SHAPE[0] * SHAPE[1] / kind.weights, &mut StdRng::seed_from_u64(1));
+            random_blocks(kind, shape[0] * shape[1] / kind.weights, &mut StdRng::seed_from_u64(1));
         // Every scale is under 2, as a model's are.
         for block in bytes.chunks_mut(kind.bytes) {
             kind.halves.iter().for_each(|&at| block[at + 1] &= 0xbf);
         }
         let in_file = bytes.len();
-        let model = File::default().tensor("a.weight", &SHAPE.map(|size| size as u64), kind.id, bytes).open();
+        let model = File::default().tensor("a.weight", &shape.map(|size| size as u64), kind.id, bytes).open();
         let packed = pack::pack(&[model.unwrap().linear("a").unwrap()], None).unwrap();
         let on_card = packed.codes.len() + packed.records.len() + packed.channel_bytes().len();
-        assert!(10 * on_card <= 11 * in_file, "{} takes {on_card} bytes for {in_file}", kind.name);
+        assert!(
+            10 * on_card <= 11 * in_file,
+            "{} takes {on_card} bytes for {in_file}, with K = {k}",
+            kind.name
+        );
     }
 }
 

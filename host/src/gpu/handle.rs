@@ -61,11 +61,8 @@ impl Gpu {
 
     /// The instruction set whose kernels it runs, which says what they can do.
     pub fn target(&self) -> Target {
-        let capability = self.facts().compute_capability;
-        // A B200 has no `mma` for e4m3. Its assembler would widen x in every warp, and Ampere's kernels do that once.
-        let own = Target::of_card(capability).filter(|_| capability.0 != 10);
         // No card older than Ampere is ever opened.
-        self.forced.or(own).unwrap_or(Target::SM_80)
+        self.forced.or(Target::of_card(self.facts().compute_capability)).unwrap_or(Target::SM_80)
     }
 
     /// Whether its target is `sm_90a`.

@@ -81,9 +81,15 @@ macro_rules! product {
     (Mma $($line:tt)*) => { product!(@mma Sm80 $($line)*); };
     (Sm89Mma $($line:tt)*) => { product!(@mma Sm89 $($line)*); };
     (@mma $card:ident 16 $($line:tt)*) => { product!(@bounded 2 $card 16 $($line)*); };
+    (@mma $card:ident 32 $family:literal $name:ident $format:ident $x:ident Native $expand:ty) => {
+        product!(@bounded 2 $card 32 $family $name $format $x Native $expand);
+    };
+    (@mma $card:ident 32 $family:literal $name:ident $format:ident $x:ident Split $expand:ty) => {
+        product!(@bounded 2 $card 32 $family $name $format $x Split $expand);
+    };
     (@mma $($line:tt)*) => { product!(@bounded 1 $($line)*); };
     (@bounded $blocks:tt $card:ident $tokens:tt $family:literal $name:ident $format:ident $x:ident $method:ident $expand:ty) => {
-        const _: () = assert!(crate::params::MMA_THREADS == 256 && crate::params::mma_resident_blocks($tokens) == $blocks);
+        const _: () = assert!(crate::params::MMA_THREADS == 256 && crate::params::mma_resident_blocks(Method::$method, $tokens) == $blocks);
         product!(@check $expand as crate::tile::expand::Expand, $format $x $method);
         entry!($family, $name(params: crate::params::MmaParams) [(maxntid(256)) (minctasm($blocks))] =
             crate::mma::Kernel::<$card, $expand, { $tokens / 2 }>::gemm(params));

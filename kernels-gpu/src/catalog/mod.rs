@@ -501,6 +501,7 @@ catalog! {
     }
     "sm80-int4-f16" Mma INT4 F16 {
         int4_f16_summed_16_sm80: Summed 16 = Centered<F16, 4>;
+        int4_f16_summed_32_sm80: Summed 32 = Centered<F16, 4>;
         int4_f16_native_16_sm80: Native 16 = Native<F16, 4>;
         int4_f16_native_32_sm80: Native 32 = Native<F16, 4>;
         int4_f16_native_48_sm80: Native 48 = Native<F16, 4>;
@@ -515,6 +516,7 @@ catalog! {
     }
     "sm80-int4-bf16" Mma INT4 Bf16 {
         int4_bf16_summed_16_sm80: Summed 16 = Centered<Bf16, 4>;
+        int4_bf16_summed_32_sm80: Summed 32 = Centered<Bf16, 4>;
         int4_bf16_native_16_sm80: Native 16 = Native<Bf16, 4>;
         int4_bf16_native_32_sm80: Native 32 = Native<Bf16, 4>;
         int4_bf16_native_48_sm80: Native 48 = Native<Bf16, 4>;
@@ -617,6 +619,7 @@ catalog! {
         fp8_bf16_summed_16_sm80: Summed 16 = Widened<Bf16>;
         fp8_bf16_summed_32_sm80: Summed 32 = Widened<Bf16>;
         fp8_bf16_summed_64_sm80: Summed 64 = Widened<Bf16>;
+        fp8_bf16_native_16_sm80: Native 16 = Scaled<Bf16>;
         fp8_bf16_native_64_sm80: Native 64 = Scaled<Bf16>;
         fp8_bf16_native_128_sm80: Native 128 = Scaled<Bf16>;
         fp8_bf16_precise_64_sm80: Precise 64 = Rounded<Bf16>;

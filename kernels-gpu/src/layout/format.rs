@@ -181,10 +181,12 @@ impl Format {
 
     /// The bytes from one row tile's codes to the next one's. Blocks go through K in step, so a pitch that is a multiple of
     /// the stripe across memory's channels would send them all to the same few. A long tile's is an odd multiple of the gap.
+    /// A K-quant's records are larger than in its file, so it has one only where that keeps it within 1.1 times the file's bytes.
     pub const fn tile_bytes(self, steps: u32) -> u32 {
         const GAP: u32 = 2048;
         let used = steps * self.step_bytes();
-        used + if used >= 64 * GAP && used % (2 * GAP) == 0 { GAP } else { 0 }
+        let least_gaps = if matches!(self.scaling, Scaling::SubBlocks(_)) { 80 } else { 64 };
+        used + if used >= least_gaps * GAP && used % (2 * GAP) == 0 { GAP } else { 0 }
     }
 
     /// Whether a thread can expand two steps between waits. Whole weights would take too much of the ring, and a short

@@ -61,8 +61,11 @@ impl<C: Card, E: Expand, const R: usize> Kernel<C, E, R> {
     const PRODUCTS: usize = (Self::BURST_STEPS as usize * FRAGMENTS) << Self::WIDENS as usize;
     const SIXTEENS: usize = R / 8;
     /// Whether expanding leaves so few registers that loads of x run only half as far ahead. Otherwise some cards' loops spill.
-    const IS_CROWDED: bool = 2 * Self::SIXTEENS == MOST_EIGHTS
-        && matches!((E::FORMAT.scaling, E::X), (Scaling::SubBlocks(_), _) | (Scaling::Groups, Number::F16));
+    const IS_CROWDED: bool = match (E::FORMAT.scaling, E::X, E::FORMAT.coding.order) {
+        (Scaling::SubBlocks(_), ..) | (Scaling::Groups, Number::F16, _) => 2 * Self::SIXTEENS == MOST_EIGHTS,
+        (.., Order::SparseRows) => Self::HAS_PARTS,
+        _ => false,
+    };
     const AHEAD: usize =
         if Self::SIXTEENS < MOST_AHEAD { Self::SIXTEENS } else { MOST_AHEAD >> Self::IS_CROWDED as usize };
     /// Whether each burst has sums of its own. FP8's accumulator keeps too few bits for more.

@@ -3,7 +3,7 @@
 use super::load::Loader;
 use super::{sync_block, Kernel, Share};
 use crate::arch;
-use crate::params::{MmaParams, MMA_STAGES};
+use crate::params::{mma_most_stages, MmaParams};
 use crate::target::Card;
 use crate::tile::expand::Expand;
 use crate::tile::rolled;
@@ -57,8 +57,16 @@ impl<'a, C: Card, E: Expand, const R: usize> Ring<'a, C, E, R> {
     /// Waits for this thread's part of the next stage. Call it before each [`Self::turn`].
     #[cfg_attr(target_os = "cuda", inline(always))]
     pub unsafe fn receive(&self) {
-        arch::wait_for_async_copies::<{ MMA_STAGES - 2 }>();
-        if self.params.gemm.split.stages < MMA_STAGES {
+        let (stages, most) =
+            (self.params.gemm.split.stages, mma_most_stages(E::FORMAT, Kernel::<C, E, R>::TOKENS));
+        // The count of rounds that may stay on their way is part of the instruction.
+        if most == 4 {
+            arch::wait_for_async_copies::<2>();
+        }
+        if most == 3 || stages <= 3 {
+            arch::wait_for_async_copies::<1>();
+        }
+        if stages <= 2 {
             arch::wait_for_async_copies::<0>();
         }
         if Kernel::<C, E, R>::WIDENS {

@@ -1,7 +1,7 @@
 //! Which tiles a block computes: those of the schedule, or of a sort's list.
 
 use crate::arch;
-use crate::params::{MmaParams, SortedExperts, MMA_LEAST_STINT_PAIRS};
+use crate::params::{GemmParams, MmaParams, SortedExperts, MMA_LEAST_STINT_PAIRS};
 use crate::target::Card;
 use crate::tile::inner_loop::Kind;
 use crate::tile::schedule::{is_balanced, piece, Part, Schedule, Tile};
@@ -25,7 +25,8 @@ impl<'a> Tiles<'a> {
     #[cfg_attr(target_os = "cuda", inline(always))]
     pub unsafe fn next_or_none(&mut self) -> Tile {
         if self.params.experts.sorted.tiles == 0 {
-            return self.schedule.next_or_none();
+            let tile = self.schedule.next_or_none();
+            return Tile { part: unpadded(&self.params.gemm, tile.part), ..tile };
         }
         // SAFETY: every field is made of `u32`.
         listed(self.params, self.schedule.take_ticket()).unwrap_or(core::mem::zeroed())
@@ -57,6 +58,15 @@ impl<'a> Tiles<'a> {
         let words = [expert, row_tile, row_tiles, token, tokens, &mut part.givers, a, b, c, d, e];
         unroll!(for index in 11 => { visit(index as u32, words[index]) });
     }
+}
+
+/// Where each stint is a slice of one tile, the schedule counts pairs before the tile's first, to make the slices equal.
+#[inline(always)]
+fn unpadded(gemm: &GemmParams, part: Part) -> Part {
+    let padding =
+        if part.givers == 0 { 0 } else { 2 * gemm.split.tile_pairs.value - gemm.problem.packed.steps };
+    let first_step = part.first_step.saturating_sub(padding);
+    Part { first_step, steps: part.end_step() - padding - first_step, ..part }
 }
 
 /// Blocks that run together take the row sets of one tile of tokens.

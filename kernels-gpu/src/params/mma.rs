@@ -17,15 +17,20 @@ pub const MMA_WARP_STRIPS: u32 = 2;
 /// The row tiles of a block whose warps take no turns.
 pub const MMA_ROW_TILES: u32 = MMA_WARPS * MMA_WARP_STRIPS * STRIP_ROWS / TILE_ROWS;
 
-/// The stages of the ring, or else two. Each count takes the inner loop a branch, and two rounds on their way keep memory busy.
-pub const MMA_STAGES: u32 = 3;
+/// The most stages of the ring, which has two at least. Two rounds on their way keep memory busy, unless they are so short as
+/// one step of the narrowest tile. Each further count takes the inner loop a branch.
+#[inline(always)]
+pub const fn mma_most_stages(format: Format, tokens: u32) -> u32 {
+    3 + (tokens <= 16 && mma_burst_steps(format, tokens) == 1) as u32
+}
 
 /// The fewest pairs of steps in a stint. With fewer, handing sums over takes longer than making them.
 pub const MMA_LEAST_STINT_PAIRS: u32 = 2;
 
 /// The blocks for which an SM has the registers. The catalogue bounds each kernel to that.
-pub const fn mma_resident_blocks(tokens: u32) -> u32 {
-    1 + (tokens <= 16) as u32
+pub const fn mma_resident_blocks(method: Method, tokens: u32) -> u32 {
+    let most_tokens = if matches!(method, Method::Native | Method::Split) { 32 } else { 16 };
+    1 + (tokens <= most_tokens) as u32
 }
 
 /// The steps that a warp multiplies between two barriers. Small codes take two, unless x's would leave too short a ring.

@@ -6,6 +6,7 @@ use lowbit_kernels::catalog::Product;
 use lowbit_kernels::layout::TILE_ROWS;
 use lowbit_kernels::params::{MMA_ROW_TILES, mma_burst_steps, mma_resident_blocks};
 
+use super::plan::Plan;
 use crate::backend::task::Task;
 
 /// A kernel and a division of the work. The rest of a plan follows from it.
@@ -17,8 +18,19 @@ pub struct Choice {
     pub k_shift: u32,
     /// The blocks on each SM.
     pub occupancy: u32,
-    /// Whether the last tiles are dealt out in equal stints of steps.
-    pub balanced: bool,
+    /// How the last tiles are dealt out.
+    pub dealing: Dealing,
+}
+
+/// What a block takes of the tiles that do not make a whole wave.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dealing {
+    /// A whole one, or none.
+    Whole,
+    /// An equal stint of their steps, which may touch three tiles.
+    Balanced,
+    /// One slice of one. Some blocks stay idle, but none fills its ring twice.
+    Sliced,
 }
 
 impl Choice {
@@ -40,10 +52,17 @@ impl Choice {
             None => (0..=1, may_balance),
         };
         for k_shift in k_shifts {
-            for occupancy in 1..=mma_resident_blocks(product.tokens) {
-                visit(Self { product, k_shift, occupancy, balanced: false });
+            for occupancy in 1..=mma_resident_blocks(product.method, product.tokens) {
+                let choice = |dealing| Self { product, k_shift, occupancy, dealing };
+                visit(choice(Dealing::Whole));
                 if may_balance {
-                    visit(Self { product, k_shift, occupancy, balanced: true });
+                    visit(choice(Dealing::Balanced));
+                }
+                // Slices need the count of tiles, which for experts only the device knows.
+                let sliced =
+                    (may_balance && !task.request.routed).then(|| Plan::new(task, choice(Dealing::Sliced)));
+                if sliced.flatten().is_some_and(|plan| plan.hands_over()) {
+                    visit(choice(Dealing::Sliced));
                 }
             }
         }
@@ -71,6 +90,10 @@ impl Choice {
 impl fmt::Display for Choice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} turns={} occupancy={}", self.product.name, self.turns(), self.occupancy)?;
-        f.write_str(if self.balanced { " balanced" } else { "" })
+        f.write_str(match self.dealing {
+            Dealing::Whole => "",
+            Dealing::Balanced => " balanced",
+            Dealing::Sliced => " sliced",
+        })
     }
 }

@@ -1,8 +1,8 @@
 //! Ranks `mma` plans, so that an untuned layer gets a good one.
 
-use lowbit_kernels::catalog::{Method, Product};
+use lowbit_kernels::catalog::{Method, Product, formats};
 use lowbit_kernels::layout::{Order, STEP_X_BYTES, Scaling};
-use lowbit_kernels::params::mma_widens;
+use lowbit_kernels::params::{Number, mma_widens};
 
 use super::plan::Plan;
 use crate::backend::balance;
@@ -55,11 +55,11 @@ impl Mma {
     pub(super) fn predict(&self, task: &Task, plan: &Plan) -> f64 {
         let (choice, split, shape) = (plan.choice, &plan.split, &task.shape);
         let tiles = plan.token_tiles * u64::from(split.row_sets);
-        let blocks = if choice.balanced { split.clusters.into() } else { tiles.min(split.clusters.into()) };
+        let blocks = if plan.hands_over() { split.clusters.into() } else { tiles.min(split.clusters.into()) };
         let together = blocks.div_ceil(task.machine.sm_count().into()) as f64;
         let rounds_of = |pairs: u32| f64::from(2 * pairs.div_ceil(choice.turns()) / choice.burst_steps());
         let tile_rounds = rounds_of(shape.steps / 2);
-        let (pieces, rounds) = if choice.balanced {
+        let (pieces, rounds) = if plan.hands_over() {
             let (whole, stint) = (f64::from(split.whole_tiles / split.clusters), split.stint_pairs.value);
             let is_aligned = split.tile_pairs.value.is_multiple_of(stint);
             let pieces = f64::from(stint.div_ceil(split.tile_pairs.value) + u32::from(!is_aligned));
@@ -73,15 +73,19 @@ impl Mma {
         let step_bytes =
             choice.row_tiles() * shape.format.step_bytes() + choice.product.tokens * STEP_X_BYTES;
         let l2_us = tiles as f64 * f64::from(shape.steps) * f64::from(step_bytes) / self.l2_bytes_per_us;
-        let limits =
-            [rounds * self.round_us(plan, together), task.weight_bytes() / self.memory_bytes_per_us, l2_us];
+        let round_us = self.round_us(plan, together);
+        let limits = [rounds * round_us, task.weight_bytes() / self.memory_bytes_per_us, l2_us];
         let tile_us = self.tile_us
             + self.store_token_us * tokens * f64::from(choice.row_tiles()) * together
             + when(choice.k_shift != 0, self.turn_us);
         let givers = f64::from(balance::most_givers(split));
-        let handover_us = self.handover_us
+        // The first of two slices may be the shorter, and its sums are then on their way while the other goes on.
+        let padding =
+            split.tile_pairs.value.saturating_sub(shape.steps / 2) / choice.turns() * choice.turns();
+        let head_start_us = when(givers == 1.0, rounds_of(padding) * round_us);
+        let handover_us = (self.handover_us - head_start_us).max(0.0)
             + givers * self.giver_us
-            + (givers + 1.0) * self.handover_byte_us * f64::from(choice.sums_bytes());
+            + (givers + together) * self.handover_byte_us * f64::from(choice.sums_bytes());
         soft_max(self.power, &limits) + pieces * tile_us + when(givers > 0.0, handover_us)
     }
 
@@ -103,10 +107,12 @@ impl Mma {
 }
 
 /// About how many instructions make one register of a fragment.
-fn operations(&Product { format, method, target, .. }: &Product) -> f64 {
+fn operations(&Product { format, x, method, target, .. }: &Product) -> f64 {
     let expanding = match (format.coding.order, format.scaling, method) {
         (Order::SparseRows, ..) => 7.0,
         _ if format.is_as_wide_as_x() => 0.0,
+        // In bf16 its unscaled codes are multiplied too.
+        (_, _, Method::Summed) if (format, x) == (formats::FP8_A16, Number::Bf16) => 3.0,
         (_, Scaling::Channels, Method::Native) | (_, _, Method::Summed) => 2.0,
         (_, _, Method::Split) | (_, Scaling::Channels, _) => 4.0,
         (_, _, Method::Precise) => 7.0,

@@ -21,7 +21,7 @@ impl Plan {
         let Self { choice, split, shared, grid, .. } = *self;
         let y_is_aligned = takes_vectors(&problem.output.y, problem.m).into();
         let swapped = SwappedOutput { y_is_aligned, ..SwappedOutput::default() };
-        let handover = balance::handover(workspace, if choice.balanced { grid.blocks } else { 0 });
+        let handover = balance::handover(workspace, if self.hands_over() { grid.blocks } else { 0 });
         let params =
             MmaParams { gemm: GemmParams { problem, routing, split, shared, handover, swapped }, experts };
         // SAFETY: the caller's promise.

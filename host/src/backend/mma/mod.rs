@@ -8,7 +8,7 @@ mod fitted;
 mod launch;
 mod plan;
 
-pub use choice::Choice;
+pub use choice::{Choice, Dealing};
 pub use cost::Mma;
 pub(super) use experts::SortedTiles;
 pub use plan::Plan;
