@@ -3,7 +3,7 @@
 use lowbit_kernels::catalog::{Product, Skeleton};
 use lowbit_kernels::params::SortedExperts;
 
-use super::choice::Choice;
+use super::choice::{Choice, Dealing};
 use super::cost::Mma;
 use super::fitted::FITTED;
 use super::plan::{Plan, workspace_bytes};
@@ -19,8 +19,14 @@ impl Backend for Mma {
     type Plan = Plan;
     type Operands<'a> = PackedOperands<'a>;
 
-    fn for_each_choice(&self, task: &Task, visit: impl FnMut(Choice)) {
-        Choice::for_each(task, visit);
+    fn for_each_choice(&self, task: &Task, mut visit: impl FnMut(Choice)) {
+        // With nothing to slice, it would only repeat the choice of whole tiles.
+        let slices = |choice| Plan::new(task, choice).is_some_and(|plan| plan.hands_over());
+        Choice::for_each(task, |choice| {
+            if choice.dealing != Dealing::Sliced || slices(choice) {
+                visit(choice);
+            }
+        });
     }
 
     fn plan(&self, task: &Task, choice: Choice) -> Option<Plan> {

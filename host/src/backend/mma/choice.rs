@@ -6,7 +6,6 @@ use lowbit_kernels::catalog::Product;
 use lowbit_kernels::layout::TILE_ROWS;
 use lowbit_kernels::params::{MMA_ROW_TILES, mma_burst_steps, mma_resident_blocks};
 
-use super::plan::Plan;
 use crate::backend::task::Task;
 
 /// A kernel and a division of the work. The rest of a plan follows from it.
@@ -59,9 +58,7 @@ impl Choice {
                     visit(choice(Dealing::Balanced));
                 }
                 // Slices need the count of tiles, which for experts only the device knows.
-                let sliced =
-                    (may_balance && !task.request.routed).then(|| Plan::new(task, choice(Dealing::Sliced)));
-                if sliced.flatten().is_some_and(|plan| plan.hands_over()) {
+                if may_balance && !task.request.routed {
                     visit(choice(Dealing::Sliced));
                 }
             }
