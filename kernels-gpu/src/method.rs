@@ -27,6 +27,8 @@ pub enum Method {
     DoubleSwapped = 8,
     /// [`Method::Swapped`] with one row tile, for layers that would leave SMs idle.
     SingleSwapped = 9,
+    /// [`Method::Swapped`] with three row tiles. A layer's last block may have fewer.
+    TripleSwapped = 10,
 }
 
 impl Method {
@@ -34,7 +36,11 @@ impl Method {
     #[inline(always)]
     pub const fn has_block_scales(self) -> bool {
         match self {
-            Method::BlockScaled | Method::SingleSwapped | Method::Swapped | Method::DoubleSwapped => true,
+            Method::BlockScaled
+            | Method::SingleSwapped
+            | Method::Swapped
+            | Method::TripleSwapped
+            | Method::DoubleSwapped => true,
             Method::Summed
             | Method::Native
             | Method::Precise
@@ -50,6 +56,7 @@ impl Method {
         match self {
             Method::SingleSwapped => Some(1),
             Method::Swapped => Some(2),
+            Method::TripleSwapped => Some(3),
             Method::DoubleSwapped => Some(4),
             Method::Summed
             | Method::Native
@@ -91,6 +98,7 @@ impl Method {
             | Method::BlockScaled
             | Method::SingleSwapped
             | Method::Swapped
+            | Method::TripleSwapped
             | Method::DoubleSwapped => false,
         }
     }

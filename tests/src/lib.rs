@@ -26,6 +26,7 @@ mod norm;
 mod plain;
 mod quantizers;
 mod sparse;
+mod swapped;
 mod ternary;
 mod tile_after_tile;
 mod tuning;

@@ -16,6 +16,7 @@ use lowbit_kernels::params::{
 
 use crate::support::{
     ALIGNED, IntParts, MISALIGNED, Rig, Trial, base_seed, cover, edit_ints, maker_of, own_shard, pairs,
+    sized_for_racecheck,
 };
 
 mod products {
@@ -93,7 +94,10 @@ impl Split {
             (Skeleton::Decode(_), Self::Sharing | Self::Quantizes | Self::Balanced) => false,
             (Skeleton::Mma | Skeleton::Hopper, Self::Normalizes | Self::Gathers) => false,
             (Skeleton::Mma, Self::Slices | Self::Sharing | Self::Quantizes) => false,
-            (Skeleton::Hopper, Self::Turns) => !TileClass::of(tokens).is_wide() && method != Method::Swapped,
+            (Skeleton::Hopper, Self::Turns) => {
+                method == Method::SingleSwapped
+                    || !TileClass::of(tokens).is_wide() && method != Method::Swapped
+            }
             (Skeleton::Hopper, Self::Balanced) => can_balance(method, tokens),
             (Skeleton::Hopper, Self::Sharing) => can_share_x(tokens),
             (Skeleton::Hopper, Self::Quantizes) => resident_quantizer(format, method, tokens).is_some(),
@@ -162,7 +166,11 @@ pub fn case_for(product: &Product, shape: [usize; 3], data: Data, seed: u64, hal
                 (spec.group_size.or(Some(128)), false, DType::F16)
         }
         Method::Fast => spec.accumulation = Accumulation::Fast,
-        Method::BlockScaled | Method::SingleSwapped | Method::Swapped | Method::DoubleSwapped => {
+        Method::BlockScaled
+        | Method::SingleSwapped
+        | Method::Swapped
+        | Method::TripleSwapped
+        | Method::DoubleSwapped => {
             (spec.weight_scales, spec.x_scaling) = (Granularity::Block, ActivationScaling::Block)
         }
         // Real addends may be too small to be exact in x's type beside their row's scales.
@@ -511,7 +519,7 @@ fn every_kernel_briefly(rig: &Rig) {
     let names = products(rig).map(|product| product.name).chain(prologues.iter().copied());
     let check = |device: &Device, name: &&str| match prologues.contains(name) {
         true => check_prologue(device, name),
-        false => check_kernel(device, name, Depth::Brief),
+        false => check_kernel(&sized_for_racecheck(device)?, name, Depth::Brief),
     };
     rig.each_in_turn(&own_shard(names), check);
 }

@@ -72,16 +72,29 @@ pub unsafe fn load_matrices_transposed(row_address: u32) -> [u32; 4] {
     })
 }
 
+/// `stmatrix.x4`.
+#[track_caller]
+pub unsafe fn store_matrices(row_address: u32, words: [u32; 4]) {
+    store_matrices_from(row_address, words, |row, column| (row, column));
+}
+
 /// `stmatrix.x4.trans`.
 #[track_caller]
-pub unsafe fn store_matrices_transposed(row_address: u32, [a, b, c, d]: [u32; 4]) {
+pub unsafe fn store_matrices_transposed(row_address: u32, words: [u32; 4]) {
+    store_matrices_from(row_address, words, |row, column| (column, row));
+}
+
+/// `source` gives the row and column, in the registers, of each element that is stored.
+#[track_caller]
+fn store_matrices_from(row_address: u32, [a, b, c, d]: [u32; 4], source: fn(usize, usize) -> (usize, usize)) {
     collective(Location::caller(), "stmatrix", [a, b, c, d, row_address], |cluster, inputs, _| {
         cluster.require_hopper()?;
         cluster.require_whole_warp()?;
         for lane in 0..WARP {
-            let (matrix, column) = (lane / 8, lane % 8);
-            let row: [u16; 8] =
-                std::array::from_fn(|row| (inputs[4 * row + column / 2][matrix] >> (column % 2 * 16)) as u16);
+            let row: [u16; 8] = std::array::from_fn(|index| {
+                let (row, column) = source(lane % 8, index);
+                (inputs[4 * row + column / 2][lane / 8] >> (column % 2 * 16)) as u16
+            });
             let origin = cluster.lane_origin(lane);
             blame(origin, cluster.store_shared_as(origin.thread, inputs[lane][4], bytes_of(&row)))?;
         }

@@ -52,7 +52,8 @@ impl Machine {
                     shared_bytes: facts.shared_bytes_per_block,
                     dependent: false,
                 };
-                *count = gpu.max_active_clusters(kernel, &config)?;
+                // The facts may be held to fewer SMs than the driver counts.
+                *count = gpu.max_active_clusters(kernel, &config)?.min((facts.sm_count / cluster).max(1));
             }
         }
         Ok(Self {

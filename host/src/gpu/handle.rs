@@ -13,7 +13,7 @@ pub struct Gpu {
     pub(super) card: Arc<dyn Card>,
     /// The target that it keeps to, if it has a better one.
     forced: Option<Target>,
-    /// In place of the card's own, where plans are held to less shared memory.
+    /// In place of the card's own, where plans are held to less shared memory or fewer SMs.
     held: Option<Arc<CardFacts>>,
 }
 
@@ -47,10 +47,16 @@ impl Gpu {
 
     /// Makes plans count on no more than this much of each SM's shared memory, as on a smaller card.
     pub fn hold_shared_memory(self, bytes: u32) -> Self {
-        let mut facts = self.card.facts().clone();
+        let mut facts = self.facts().clone();
         let lost = facts.shared_bytes_per_sm.saturating_sub(bytes);
         facts.shared_bytes_per_sm -= lost;
         facts.shared_bytes_per_block = facts.shared_bytes_per_block.saturating_sub(lost);
+        Self { held: Some(Arc::new(facts)), ..self }
+    }
+
+    /// Makes products' plans count on no more than this many SMs, as on a smaller card.
+    pub fn hold_sm_count(self, sm_count: u32) -> Self {
+        let facts = CardFacts { sm_count: self.facts().sm_count.min(sm_count), ..self.facts().clone() };
         Self { held: Some(Arc::new(facts)), ..self }
     }
 

@@ -62,15 +62,16 @@ fn matrices() -> Case {
     let input = random_bytes(512);
     let rows: Vec<[u16; 8]> = bytemuck::pod_collect_to_vec(&input);
     let element = |matrix: usize, row: usize, column: usize| rows[5 * (8 * matrix + row) % 32][column];
-    let mut output = [[0; 8]; 96];
+    let mut output = [[0; 8]; 128];
     for lane in 0..32 {
         output[lane] = std::array::from_fn(|i| element(i / 2, lane / 4, 2 * (lane % 4) + i % 2));
         output[32 + 3 * lane % 32] = std::array::from_fn(|i| element(lane / 8, i, lane % 8));
         output[64 + lane] = std::array::from_fn(|i| element(i / 2, 2 * (lane % 4) + i % 2, lane / 4));
+        output[96 + 3 * lane % 32] = rows[5 * lane % 32];
     }
     let wants = Want::bytes(bytemuck::cast_slice(&output));
     let mut case = Case::new("ldmatrix and stmatrix", "probe_matrices", 32, input, wants);
-    case.config.shared_bytes = 1024;
+    case.config.shared_bytes = 1536;
     case
 }
 

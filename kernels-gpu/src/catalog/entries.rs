@@ -29,11 +29,17 @@ macro_rules! product {
     (Hopper 64 $family:literal $name:ident $format:ident $x:ident SingleSwapped $inner:ty) => {
         product!(@swapped 576 64 $family $name SingleSwapped $inner);
     };
+    (Hopper 128 $family:literal $name:ident $format:ident $x:ident SingleSwapped $inner:ty) => {
+        product!(@swapped 640 128 $family $name SingleSwapped $inner);
+    };
     (Hopper 256 $family:literal $name:ident $format:ident $x:ident Swapped $inner:ty) => {
         product!(@swapped 384 256 $family $name Swapped $inner);
     };
     (Hopper $tokens:tt $family:literal $name:ident $format:ident $x:ident Swapped $inner:ty) => {
         product!(@swapped 512 $tokens $family $name Swapped $inner);
+    };
+    (Hopper 128 $family:literal $name:ident $format:ident $x:ident TripleSwapped $inner:ty) => {
+        product!(@swapped 384 128 $family $name TripleSwapped $inner);
     };
     (Hopper 128 $family:literal $name:ident $format:ident $x:ident DoubleSwapped $inner:ty) => {
         product!(@swapped 384 128 $family $name DoubleSwapped $inner);

@@ -399,10 +399,12 @@ catalog! {
         fp8_block_64: BlockScaled 64 = BlockScaled<32>;
         fp8_block_128: BlockScaled 128 = BlockScaled<32>;
         fp8_single_64: SingleSwapped 64 = Swapped<32, 32, 1>;
+        fp8_single_128: SingleSwapped 128 = Swapped<32, 32, 1>;
         fp8_swapped_64: Swapped 64 = Swapped<64, 64, 1>;
         fp8_swapped_128: Swapped 128 = Swapped<64, 64, 1>;
         fp8_swapped_192: Swapped 192 = Swapped<64, 64, 1>;
         fp8_swapped_256: Swapped 256 = Swapped<128, 64, 1>;
+        fp8_triple_128: TripleSwapped 128 = Swapped<96, 96, 1>;
         fp8_double_128: DoubleSwapped 128 = Swapped<128, 64, 2>;
     }
     "sm90-sparse" Hopper SPARSE_FP8 E4m3 {
@@ -451,6 +453,8 @@ catalog! {
         w8a8_64: Native 64 = Expanded<W8A8>;
         w8a8_96: Native 96 = Expanded<W8A8>;
         w8a8_128: Native 128 = Expanded<W8A8>;
+        w8a8_160: Native 160 = Expanded<W8A8>;
+        w8a8_176: Native 176 = Expanded<W8A8>;
         w8a8_192: Native 192 = Expanded<W8A8>;
         w8a8_256: Native 256 = Expanded<W8A8>;
     }
@@ -476,6 +480,8 @@ catalog! {
         f16_64: Native 64 = Expanded<Plain<F16, F16>>;
         f16_96: Native 96 = Expanded<Plain<F16, F16>>;
         f16_128: Native 128 = Expanded<Plain<F16, F16>>;
+        f16_160: Native 160 = Expanded<Plain<F16, F16>>;
+        f16_176: Native 176 = Expanded<Plain<F16, F16>>;
         f16_192: Native 192 = Expanded<Plain<F16, F16>>;
         f16_256: Native 256 = Expanded<Plain<F16, F16>>;
     }
@@ -496,6 +502,8 @@ catalog! {
         bf16_64: Native 64 = Expanded<Plain<Bf16, Bf16>>;
         bf16_96: Native 96 = Expanded<Plain<Bf16, Bf16>>;
         bf16_128: Native 128 = Expanded<Plain<Bf16, Bf16>>;
+        bf16_160: Native 160 = Expanded<Plain<Bf16, Bf16>>;
+        bf16_176: Native 176 = Expanded<Plain<Bf16, Bf16>>;
         bf16_192: Native 192 = Expanded<Plain<Bf16, Bf16>>;
         bf16_256: Native 256 = Expanded<Plain<Bf16, Bf16>>;
     }

@@ -146,7 +146,7 @@ pub unsafe fn chain(params: &ProbeParams) {
     }
 }
 
-/// One warp loads four matrices from rows `5 lane % 32`, and stores their transposes to rows `3 lane % 32`.
+/// One warp loads four matrices from rows `5 lane % 32`, and stores their transposes, and then them, to rows `3 lane % 32`.
 #[inline(always)]
 pub unsafe fn matrices(params: &ProbeParams) {
     let (lane, base) = (thread_index(), shared_base());
@@ -159,4 +159,7 @@ pub unsafe fn matrices(params: &ProbeParams) {
     sync_warp();
     store_global_u32x4(params.output + 512 + offset, load_shared_u32x4(base + 512 + 16 * lane));
     store_global_u32x4(params.output + 1024 + offset, load_matrices_transposed(base + 16 * (5 * lane % 32)));
+    store_matrices(base + 1024 + 16 * (3 * lane % 32), fragments);
+    sync_warp();
+    store_global_u32x4(params.output + 1536 + offset, load_shared_u32x4(base + 1024 + 16 * lane));
 }

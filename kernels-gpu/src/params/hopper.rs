@@ -155,7 +155,7 @@ pub struct SharedLayout {
     pub staging: u32,
     /// The bytes from one warpgroup's buffers to the next one's.
     pub staging_pitch: u32,
-    /// The buffers of each warpgroup, each for a chunk: 2 or 4, or 0 in a narrow or a swapped tile.
+    /// The buffers of each warpgroup, each for a chunk: 2 or 4, or 0 in a narrow tile. A swapped one has 1 for all its outputs, or 0.
     pub staging_buffers: u32,
     /// 1 where y is aligned for TMA.
     pub has_y_map: u32,
@@ -222,7 +222,7 @@ pub struct HopperParams {
     /// x, in boxes of one step by one token tile, or by one block's part where a cluster shares x. Then the
     /// same with [`Split::tail_rows`] rows.
     pub x_maps: [[u64; 16]; 2],
-    /// y, in boxes of one row tile's channels by one chunk, if it is aligned.
+    /// y, if it is aligned, in boxes of one row tile's channels by one chunk, or by [`super::SWAPPED_BOX_TOKENS`].
     pub y_map: [u64; 16],
     /// A swapped product's scales of x, in boxes of [`super::SCALE_STEPS`] by one token tile, if it has such a map.
     pub scale_map: [u64; 16],

@@ -6,6 +6,9 @@ use crate::method::Method;
 /// Sums are exchanged, and outputs stored, in chunks of this many tokens.
 pub const CHUNK_TOKENS: u32 = 32;
 
+/// A swapped product's warps store their own tokens, which come in runs of this many.
+pub const SWAPPED_BOX_TOKENS: u32 = 16;
+
 /// The token tile whose kernels can quantise x themselves.
 pub const RESIDENT_TOKENS: u32 = 8;
 
@@ -133,7 +136,8 @@ impl Budget {
     #[inline(always)]
     pub const fn of(method: Method, tokens: u32) -> Budget {
         let (warpgroups, loader_threads, loader_registers, multiplier_registers) = match tokens {
-            _ if matches!(method, Method::SingleSwapped) => (4, 64, 96, 96),
+            0..=64 if matches!(method, Method::SingleSwapped) => (4, 64, 96, 96),
+            _ if matches!(method, Method::SingleSwapped) => (4, 128, 32, 112),
             // With fewer warpgroups, the few registers at launch let two blocks share an SM.
             0..=192 if matches!(method, Method::Swapped) => (3, 128, 32, 160),
             _ if method.swapped_row_tiles().is_some() => (2, 128, 40, 232),

@@ -58,6 +58,9 @@ impl Rounding {
     }
 }
 
+/// Past this, or its reciprocal, a scale's remainders may not be normal numbers.
+const LARGE: f32 = (1u128 << 64) as f32;
+
 /// Divides many values by one positive scale. Each `/` would branch, so that none could start before the last had ended.
 #[derive(Clone, Copy)]
 pub struct Divisor {
@@ -70,7 +73,6 @@ pub struct Divisor {
 impl Divisor {
     #[inline(always)]
     pub fn new(scale: f32) -> Self {
-        const LARGE: f32 = (1u128 << 64) as f32;
         let factor = if scale > LARGE { 1.0 / LARGE } else { 1.0 };
         let factor = if scale < 1.0 / LARGE { LARGE } else { factor };
         Self { factor, scale: scale * factor, reciprocal: 1.0 / (scale * factor) }
@@ -81,8 +83,7 @@ impl Divisor {
     #[inline(always)]
     pub fn quotient(self, value: f32) -> f32 {
         let value = value * self.factor;
-        let estimate = value * self.reciprocal;
-        let corrected = arch::fma(-arch::fma(estimate, self.scale, -value), self.reciprocal, estimate);
+        let [estimate, corrected] = self.estimate_and_correction(value);
         // An infinity leaves no remainder.
         if corrected.is_nan() {
             estimate
@@ -90,6 +91,32 @@ impl Divisor {
             corrected
         }
     }
+
+    #[inline(always)]
+    fn estimate_and_correction(self, value: f32) -> [f32; 2] {
+        let estimate = value * self.reciprocal;
+        [estimate, arch::fma(-arch::fma(estimate, self.scale, -value), self.reciprocal, estimate)]
+    }
+}
+
+/// Whether [`bounded_codes`] serves the values whose largest magnitude gave this scale. An infinity or a NaN among them says no.
+#[inline(always)]
+pub fn is_ordinary(scale: f32) -> bool {
+    (1.0 / LARGE..=LARGE).contains(&scale)
+}
+
+/// [`codes`] of bf16 with no zero point, in half as many instructions, where the values' own scale [`is_ordinary`].
+#[inline(always)]
+pub fn bounded_codes(target: Target, quantizer: Quantizer, vector: [u32; 4], scale: f32) -> [u32; 2] {
+    let divisor = Divisor { factor: 1.0, scale, reciprocal: 1.0 / scale };
+    let symmetric = if matches!(quantizer, Quantizer::AffineInt8) { Quantizer::Int8 } else { quantizer };
+    let quotient = |value: f32| divisor.estimate_and_correction(value)[1];
+    let mut pairs: [u32; 4] = zeros();
+    unroll!(for i in 4 => {
+        let [low, high] = unpack(Number::Bf16, vector[i]);
+        pairs[i] = Rounding::symmetric(target, symmetric).pair(quotient(low), quotient(high));
+    });
+    join_pairs(pairs)
 }
 
 /// The eight codes of a vector.

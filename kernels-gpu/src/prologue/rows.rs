@@ -6,7 +6,7 @@ use super::{allow_next_kernel, wait_for_previous_kernel};
 use crate::arch;
 use crate::layout::Quantizer;
 use crate::params::{
-    Matrix, PrologueParams, ScaleSource, COPY_THREADS, QUANTIZE_THREADS, SCALE_BLOCK, VECTOR,
+    Matrix, Number, PrologueParams, ScaleSource, COPY_THREADS, QUANTIZE_THREADS, SCALE_BLOCK, VECTOR,
 };
 use crate::target::Card;
 use crate::tile::number::unpack;
@@ -57,7 +57,13 @@ unsafe fn ready_rows<C: Card>(params: &PrologueParams, stretch: &Stretch, quanti
                     if is_within || interleaves {
                         let rounding =
                             Rounding { quantizer, zero_point: params.zero_point, target: C::TARGET };
-                        let codes = quantize::codes(rounding, params.from.number, vector, scale);
+                        let is_bounded =
+                            !quantizer.scales_divide() && stretch.is_plain && finds_own_scales(params);
+                        let codes = if is_bounded && quantize::is_ordinary(scale) {
+                            quantize::bounded_codes(C::TARGET, quantizer, vector, scale)
+                        } else {
+                            quantize::codes(rounding, params.from.number, vector, scale)
+                        };
                         let codes = if interleaves { quantize::interleaved(codes) } else { codes };
                         if is_within {
                             store_bytes(&params.to, row, column, codes, stretch.is_plain);
@@ -69,6 +75,13 @@ unsafe fn ready_rows<C: Card>(params: &PrologueParams, stretch: &Stretch, quanti
         );
         row += stretch.row_step;
     }
+}
+
+/// Whether x is bf16, and each scale comes from the largest magnitude of the values that it divides.
+#[inline(always)]
+fn finds_own_scales(params: &PrologueParams) -> bool {
+    let is_found = matches!(params.source, ScaleSource::Token | ScaleSource::Block);
+    is_found & (params.cap == f32::INFINITY) & (params.from.number == Number::Bf16)
 }
 
 #[inline(always)]

@@ -1,6 +1,7 @@
 //! Turns a swapped product's sums into outputs, and stores them. Its arithmetic is `tile::epilogue`'s, to the bit.
 
 use super::rows::{load_run, store_elements, transposed, RUN};
+use super::staging::Staging;
 use super::PART_TOKENS;
 use crate::arch;
 use crate::layout::{Channel, Quantizer, TILE_ROWS};
@@ -15,7 +16,7 @@ use crate::tile::{rejoin, rolled, unroll, zeros};
 
 /// For each four eights of a thread's outputs, and each of its two tokens: a pair of channels from each eight, or after
 /// [`transposed`], its own run.
-type Groups = [[[u32; 4]; 2]; 8];
+pub type Groups = [[[u32; 4]; 2]; 8];
 
 pub struct Epilogue<'a, const R: usize, const P: usize, const ACROSS: usize> {
     params: &'a GemmParams,
@@ -23,6 +24,8 @@ pub struct Epilogue<'a, const R: usize, const P: usize, const ACROSS: usize> {
     /// The first of the block's rows, among the layer's and among all experts'.
     row: u32,
     packed_row: u64,
+    /// The last of its row tiles that exists. Only a block of three can lack any.
+    last_tile: u32,
     /// The thread's first token, and how many exist from there. That may be none, or fewer.
     token: u32,
     tokens: i32,
@@ -43,14 +46,16 @@ impl<'a, const R: usize, const P: usize, const ACROSS: usize> Epilogue<'a, R, P,
             row: tile.row_tile * TILE_ROWS,
             packed_row: (tile.expert * params.problem.packed.row_tiles + tile.row_tile) as u64
                 * TILE_ROWS as u64,
+            last_tile: if Self::EIGHTS == 24 { tile.row_tiles - 1 } else { Self::EIGHTS as u32 / 8 - 1 },
             token: tile.token + skipped + seat.row(),
             tokens: tile.tokens as i32 - (skipped + seat.row()) as i32,
             chunks,
         }
     }
 
+    /// Only a layer with no gate and a 16-bit y has `staging`.
     #[cfg_attr(target_os = "cuda", inline(always))]
-    pub unsafe fn finish(&self, sums: [f32; R]) {
+    pub unsafe fn finish(&self, sums: [f32; R], staging: Option<Staging<R>>) {
         let output = &self.params.problem.output;
         let factors = Factors::of::<R>(output);
         let mut values = self.scaled(sums, factors.linear);
@@ -63,6 +68,7 @@ impl<'a, const R: usize, const P: usize, const ACROSS: usize> Epilogue<'a, R, P,
         if output.gated != 0 {
             each_cell!(for up in R, row 0 => { values[up.index()] *= values[Cell { row: GATE, ..up }.index()] });
             self.pack::<2>(&values, &mut groups);
+            self.transpose::<2>(&mut groups);
             if ACROSS == 2 && self.params.swapped.y_scales.address != 0 {
                 return self.store_quantized(&groups);
             }
@@ -72,6 +78,11 @@ impl<'a, const R: usize, const P: usize, const ACROSS: usize> Epilogue<'a, R, P,
                 activate::<R, 0>(output.activation, factors.curved, &mut values);
             }
             self.pack::<1>(&values, &mut groups);
+            if let Some(staging) = staging {
+                let corner = [self.row, self.token - self.lane / 4];
+                return staging.store(&groups, Self::EIGHTS / 8, corner, self.lane);
+            }
+            self.transpose::<1>(&mut groups);
             self.store::<1>(groups);
         }
     }
@@ -111,7 +122,9 @@ impl<'a, const R: usize, const P: usize, const ACROSS: usize> Epilogue<'a, R, P,
         } else {
             let size = core::mem::size_of::<Channel>() as u64;
             let first = problem.packed.channels + (self.packed_row + (self.lane % 4 * 2) as u64) * size;
-            with!(|eight| arch::load_global_u32x4(first + 8 * eight as u64 * size));
+            let tile =
+                |eight: usize| first + ((eight as u32 / 8).min(self.last_tile) * TILE_ROWS) as u64 * size;
+            with!(|eight| arch::load_global_u32x4(tile(eight) + (eight % 8 * 8) as u64 * size));
         }
         values
     }
@@ -127,34 +140,41 @@ impl<'a, const R: usize, const P: usize, const ACROSS: usize> Epilogue<'a, R, P,
     unsafe fn add_c(&self, values: &mut [f32; R], beta: f32) {
         let c = &self.params.problem.output.c;
         let last = (self.token as i32 + self.tokens - 1) as u32;
-        // A branch for each part also keeps the compilers from holding every address and element at once.
-        unroll!(for part in R / P => {
+        let groups = if P % 64 == 0 { 4 } else { 2 };
+        // A branch for each few groups also keeps the compilers from holding every address and element at once.
+        unroll!(for part in R / 32 => {
+            if part * groups >= R / 16 {
+                return;
+            }
             // SAFETY: zero bits are a value of an array of `u32`.
             let mut runs: [[u32; 4]; 8] = core::mem::zeroed();
             let mut load = |is_aligned: bool, i: usize| {
-                let (skipped, column) = self.corner((P / 16 * part + i / 2) as u32, 1);
+                let (skipped, column) = self.corner((groups * part + i / 2) as u32, 1);
                 runs[i] = load_run(c, is_aligned, (self.token + skipped + i as u32 % 2 * 8).min(last), column);
             };
             if arch::pin(self.params.swapped.c_is_aligned) != 0 {
-                unroll!(for i in P / 8 => { load(true, i) });
+                unroll!(for i in 8 => { if i < 2 * groups { load(true, i) } });
             } else {
-                unroll!(for i in P / 8 => {
-                    if arch::pin(self.chunks) >> (P / 16 * part + i / 2) & 1 != 0 {
+                unroll!(for i in 8 => {
+                    if i < 2 * groups && arch::pin(self.chunks) >> (groups * part + i / 2) & 1 != 0 {
                         load(false, i);
                     }
                 });
             }
-            unroll!(for i in P / 8 => {
+            unroll!(for i in 8 => {
+                if i >= 2 * groups {
+                    return;
+                }
                 let pairs = transposed(runs[i], self.lane);
                 unroll!(for j in 8 => {
-                    let value = &mut values[Self::place(P / 4 * part + i / 2 * 4 + j / 2, i % 2, j % 2)];
+                    let value = &mut values[Self::place(4 * groups * part + i / 2 * 4 + j / 2, i % 2, j % 2)];
                     *value = arch::fma(unpack(c.number, pairs[j / 2])[j % 2], beta, *value);
                 });
             });
         });
     }
 
-    /// Rounds the first of each `ROWS` eights to y's type, or to bf16 if y has block scales, and gives each lane its runs.
+    /// Rounds the first of each `ROWS` eights to y's type, or to bf16 if y has block scales.
     #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn pack<const ROWS: usize>(&self, values: &[f32; R], groups: &mut Groups) {
         macro_rules! with {
@@ -174,6 +194,11 @@ impl<'a, const R: usize, const P: usize, const ACROSS: usize> Epilogue<'a, R, P,
             Number::E4m3 if self.params.swapped.y_scales.address == 0 => with!(arch::pack_e4m3x2),
             Number::Bf16 | Number::E4m3 | Number::Int8 => with!(Bf16::pack),
         }
+    }
+
+    /// Gives each lane its runs.
+    #[cfg_attr(target_os = "cuda", inline(always))]
+    unsafe fn transpose<const ROWS: usize>(&self, groups: &mut Groups) {
         unroll!(for group in R / 16 => {
             if group < R / 16 / ROWS {
                 unroll!(for token in 2 => { groups[group][token] = transposed(groups[group][token], self.lane) });

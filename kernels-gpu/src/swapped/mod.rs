@@ -5,12 +5,14 @@
 //! scale is the same across a pair of row tiles.
 //!
 //! It has the Hopper product's loaders and schedule. The warpgroups divide the tokens, and multiply a *part* at a time:
-//! 64 tokens by one row tile or a pair.
+//! 64 tokens by one, two or three row tiles. Holding x in registers for two parts is slower than reading it twice.
 
 mod epilogue;
 mod rows;
+mod staging;
 
 use self::epilogue::Epilogue;
+use self::staging::Staging;
 use crate::arch;
 use crate::catalog::formats::FP8;
 use crate::layout::{STEP_X_BYTES, TILE_ROWS};
@@ -51,8 +53,11 @@ impl<const R: usize, const P: usize, const ACROSS: usize> Swapped<R, P, ACROSS> 
     pub const METHOD: Method = match Self::PART_ROWS * ACROSS as u32 / TILE_ROWS {
         1 => Method::SingleSwapped,
         2 => Method::Swapped,
+        3 => Method::TripleSwapped,
         _ => Method::DoubleSwapped,
     };
+    /// The rows of a part that have the same scales. Three row tiles may start in the middle of a pair.
+    const ALIKE_ROWS: u32 = if Self::PART_ROWS > 2 * TILE_ROWS { TILE_ROWS } else { Self::PART_ROWS };
     /// The tokens of a warpgroup.
     pub const TOKENS: u32 = (R / P / ACROSS) as u32 * PART_TOKENS;
 
@@ -64,28 +69,33 @@ impl<const R: usize, const P: usize, const ACROSS: usize> Swapped<R, P, ACROSS> 
     /// A block's whole work, on tiles of `T` tokens. `KEPT` and `CLAIMED` are the budget's registers.
     #[cfg_attr(target_os = "cuda", inline(always))]
     pub unsafe fn gemm<const T: u32, const KEPT: u32, const CLAIMED: u32>(all: &HopperParams) {
+        if matches!(Self::METHOD, Method::TripleSwapped) && arch::thread_index() == 0 {
+            // A layer's last tile may lack row tiles. Their sums come of whatever the stage held, and are never stored.
+            arch::abandon_shared(Shared::at(0).raw(), all.gemm.split.stages * all.gemm.shared.stage_bytes);
+        }
         take_roles::<_, KEPT, CLAIMED>(
             all,
             Self::kind(T),
             false,
             #[inline(always)]
-            |params, index, seat| Self::tiles::<T>(params, index, seat),
+            |params, index, seat| Self::tiles::<T>(params, &all.y_map, index, seat),
         );
     }
 
     /// How many of the tile's tokens come before a warpgroup's, and which step of each stage it takes. Only single row tiles
     /// have turns, since a pair's rows would not be neighbours in a longer stage.
     #[inline(always)]
-    fn share(index: u32) -> (u32, u32) {
-        if matches!(Self::METHOD, Method::SingleSwapped) {
-            (0, index)
-        } else {
-            (index * Self::TOKENS, 0)
-        }
+    fn share<const T: u32>(params: &GemmParams, index: u32) -> (u32, u32) {
+        let member = match Self::METHOD {
+            Method::SingleSwapped if T == Self::TOKENS => return (0, index),
+            Method::SingleSwapped => index >> params.split.k_shift,
+            _ => return (index * Self::TOKENS, 0),
+        };
+        (member * Self::TOKENS, index - (member << params.split.k_shift))
     }
 
     #[cfg_attr(target_os = "cuda", inline(always))]
-    unsafe fn tiles<const T: u32>(params: &GemmParams, index: u32, seat: Seat) {
+    unsafe fn tiles<const T: u32>(params: &GemmParams, y_map: &[u64; 16], index: u32, seat: Seat) {
         let mut schedule = Schedule::new::<Sm90a>(params, Self::kind(T));
         let mut ring = Ring::new(params);
         let mut scales = ScaleRing::new();
@@ -94,7 +104,7 @@ impl<const R: usize, const P: usize, const ACROSS: usize> Swapped<R, P, ACROSS> 
             scales.begin(&tile);
             let first_scales = scales;
             scales.advance(tile.part.steps);
-            if tile.row_tiles == 0 || tile.tokens <= Self::share(index).0 {
+            if tile.row_tiles == 0 || tile.tokens <= Self::share::<T>(params, index).0 {
                 ring.pass(tile.part.steps, T, seat.lane);
                 Exchange::<R>::new(params, schedule::slice_index(params), index, seat).stay_out();
                 continue;
@@ -115,8 +125,10 @@ impl<const R: usize, const P: usize, const ACROSS: usize> Swapped<R, P, ACROSS> 
                 let owned = exchange.reduce(&mut sums, u32::MAX);
                 cross(&mut sums);
                 if owned != 0 {
-                    Epilogue::<R, P, ACROSS>::new(params, &tile, Self::share(index).0, owned, seat)
-                        .finish(sums);
+                    let skipped = Self::share::<T>(params, index).0;
+                    let is_full = tile.tokens >= skipped + Self::TOKENS;
+                    let staging = Staging::of(params, y_map, 4 * index + seat.warp, is_full);
+                    Epilogue::<R, P, ACROSS>::new(params, &tile, skipped, owned, seat).finish(sums, staging);
                 }
             }
             if params.split.slots() > 1 {
@@ -125,6 +137,7 @@ impl<const R: usize, const P: usize, const ACROSS: usize> Swapped<R, P, ACROSS> 
         }
         // A block with no tile waits too, or the next kernel could overtake the previous one.
         take_turn();
+        arch::wait_for_tile_stores::<0>();
     }
 
     /// A warpgroup's own path from one part's products to the next one's is the limit. The last product is issued only when
@@ -140,7 +153,7 @@ impl<const R: usize, const P: usize, const ACROSS: usize> Swapped<R, P, ACROSS> 
         seat: Seat,
     ) -> [f32; R] {
         let GemmParams { split, shared, .. } = params;
-        let (skipped, turn) = Self::share(index);
+        let (skipped, turn) = Self::share::<T>(params, index);
         let own_scales = arch::pin(TOKEN_BYTES * (skipped + seat.row()) + 4 * turn);
         let record = shared.records + if shared.record_room > RECORD_BYTES { turn * RECORD_BYTES } else { 0 };
         let operands = |ring: &Ring, scales: ScaleRing| Operands {
@@ -160,13 +173,19 @@ impl<const R: usize, const P: usize, const ACROSS: usize> Swapped<R, P, ACROSS> 
             scales.advance(split.stage_steps);
             next = operands(ring, scales);
             steps -= split.stage_steps;
-            let (mut rows, mut tokens) = ([0; 2], [0; 2]);
+            let (mut rows, mut tokens) = ([[0; 2], [0; 2], [0; 2]], [0; 2]);
             unroll!(for part in R / P => {
                 let across = (part % ACROSS) as u32;
                 let token = (part / ACROSS) as u32 * PART_TOKENS;
                 if token == 0 {
                     // The scales of rows 0 and 8, which differ in a gated layer.
-                    rows = (this.records + across * Self::PART_ROWS / TILE_ROWS * RECORD_BYTES).load_u32x2();
+                    unroll!(for set in 3 => {
+                        let row = set as u32 * Self::ALIKE_ROWS;
+                        if row < Self::PART_ROWS {
+                            let row_tile = (across * Self::PART_ROWS + row) / TILE_ROWS;
+                            rows[set] = (this.records + row_tile * RECORD_BYTES).load_u32x2();
+                        }
+                    });
                 }
                 if across == 0 {
                     let first = this.token_scales + TOKEN_BYTES * token;
@@ -178,16 +197,20 @@ impl<const R: usize, const P: usize, const ACROSS: usize> Swapped<R, P, ACROSS> 
                     arch::wgmma_e4m3(&mut partial, this.x.operand(token, 32 * i as u32), weights, i != 0);
                 });
                 arch::wgmma_commit();
-                let mut products: [u32; 4] = zeros();
-                unroll!(for i in 4 => {
-                    products[i] = arch::pin((f32::from_bits(rows[i / 2]) * f32::from_bits(tokens[i % 2])).to_bits());
+                let mut products: [u32; 12] = zeros();
+                unroll!(for i in 12 => {
+                    if (i / 4) as u32 * Self::ALIKE_ROWS < Self::PART_ROWS {
+                        let product = f32::from_bits(rows[i / 4][i / 2 % 2]) * f32::from_bits(tokens[i % 2]);
+                        products[i] = arch::pin(product.to_bits());
+                    }
                 });
                 arch::wgmma_wait_f32(&mut partial);
                 if part + 1 == R / P {
                     held.release_as(releaser);
                 }
                 each_cell!(for cell in P => {
-                    let scale = f32::from_bits(products[cell.eight % 2 * 2 + cell.row]);
+                    let set = 8 * cell.eight / Self::ALIKE_ROWS as usize;
+                    let scale = f32::from_bits(products[4 * set + cell.eight % 2 * 2 + cell.row]);
                     accumulate(&mut sums[P * part + cell.index()], partial[cell.index()], scale);
                 });
             });

@@ -55,6 +55,7 @@ impl Shared {
         store_u32(value: u32) = store_shared_u32;
         store_u32x2(words: [u32; 2]) = store_shared_u32x2;
         store_u32x4(words: [u32; 4]) = store_shared_u32x4;
+        store_matrices(words: [u32; 4]) = store_matrices;
         store_matrices_transposed(words: [u32; 4]) = store_matrices_transposed;
     }
 

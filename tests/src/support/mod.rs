@@ -8,8 +8,9 @@ mod read_back;
 pub mod strategies;
 mod trial;
 
+use anyhow::{Context, Result};
 pub use edit::{IntParts, edit_ints, edit_rows, edit_x, set_x, values_of};
-use lowbit::DType;
+use lowbit::{DType, Device};
 use lowbit_formats::cases::{Case, Data, Op, Spec};
 use lowbit_kernels::layout::Format;
 pub use memory::Memory;
@@ -36,6 +37,13 @@ pub fn own_shard<T>(items: impl IntoIterator<Item = T>) -> Vec<T> {
     let (index, count): (usize, usize) =
         parsed.filter(|(index, count)| index < count).expect("LOWBIT_TEST_SHARD is I/N, with I below N");
     items.into_iter().skip(index).step_by(count).collect()
+}
+
+/// racecheck is slow, and sees no further than a cluster. So it gets a card of two of the largest, and layers to suit.
+pub fn sized_for_racecheck(device: &Device) -> Result<Device> {
+    let gpu = device.gpu().context("the CPU has no kernels")?;
+    let is_checked = std::env::var_os("LOWBIT_RACECHECK").is_some_and(|value| value == "1");
+    Ok(if is_checked { Device::over(gpu.clone().hold_sm_count(16))? } else { device.clone() })
 }
 
 /// Runs one test in a new process, with these variables set, and gives what it wrote to standard error.

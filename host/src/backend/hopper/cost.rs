@@ -240,7 +240,7 @@ impl Costs {
             (Method::Fast, _) => 0.0,
             (Method::Promoted, _) => tokens * self.promoted_cycles,
             (Method::BlockScaled, _) => tokens * self.block_scaled_cycles,
-            (Method::SingleSwapped | Method::Swapped | Method::DoubleSwapped, _) => {
+            (Method::SingleSwapped | Method::Swapped | Method::TripleSwapped | Method::DoubleSwapped, _) => {
                 tokens * self.swapped_cycles
             }
         };
@@ -288,10 +288,9 @@ impl Costs {
 
     fn handover_us(&self, plan: &Plan) -> f64 {
         let givers = f64::from(balance::most_givers(&plan.split));
-        when(
-            plan.choice.balanced,
-            (givers + 1.0) * (self.giver_us + self.handover_byte_us * f64::from(plan.choice.sums_bytes())),
-        )
+        // A block leaves its own sums and fetches each giver's, and L2 later writes its own to memory.
+        let bytes = (givers + 2.0) * f64::from(plan.choice.sums_bytes());
+        when(plan.choice.balanced, (givers + 1.0) * self.giver_us + self.handover_byte_us * bytes)
     }
 
     fn start_us(&self, plan: &Plan, waves: &Waves) -> f64 {

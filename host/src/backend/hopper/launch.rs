@@ -2,7 +2,8 @@
 
 use lowbit_kernels::layout::{STEP_X_BYTES, TILE_ROWS};
 use lowbit_kernels::params::{
-    CHUNK_TOKENS, GemmParams, HopperParams, Matrix, SCALE_BLOCK, SCALE_STEPS, Scales, Split, SwappedOutput,
+    CHUNK_TOKENS, GemmParams, HopperParams, Matrix, SCALE_BLOCK, SCALE_STEPS, SWAPPED_BOX_TOKENS, Scales,
+    Split, SwappedOutput,
 };
 
 use super::plan::Plan;
@@ -41,7 +42,8 @@ pub unsafe fn launch(
     let is_staged = plan.shared.staging_buffers != 0 && problem.output.y_is_f32 == 0;
     if is_staged && takes_vectors(y, m) {
         let row_bytes = (TILE_ROWS >> problem.output.gated) << y.number.size_shift();
-        params.y_map = tensor_map(queue.gpu, y, m, row_bytes, CHUNK_TOKENS)?;
+        let tokens = if plan.choice.is_swapped() { SWAPPED_BOX_TOKENS } else { CHUNK_TOKENS };
+        params.y_map = tensor_map(queue.gpu, y, m, row_bytes, tokens)?;
         params.gemm.shared.has_y_map = 1;
     }
     let Scales { address, token_pitch, block_pitch } = problem.block_scales;

@@ -15,6 +15,8 @@ const ALIGNMENT: u32 = 1024;
 const MOST_STAGES: u32 = 32;
 /// With more weights than this on their way to each SM, some SMs are served late and the launch is slower.
 const MOST_BYTES_IN_FLIGHT: u32 = 96 << 10;
+/// In a longer swapped tile, a stage of the ring is worth more than that room for its outputs.
+const MOST_STAGED_STEPS: u32 = 64;
 
 /// Gives the ring whatever the other parts leave of `room`, and returns the bytes in use. A block
 /// multiplies at most `slice` steps of a tile.
@@ -54,7 +56,9 @@ pub fn lay_out(
     let scratch = if choice.quantizes { RESIDENT_SCRATCH_BYTES } else { 0 };
     let is_staged = !class.is_narrow() && !choice.is_swapped();
     let buffer_bytes = if is_staged && inbox == 0 { CHUNK_TOKENS * task.output_row_bytes() } else { 0 };
-    let staging = |buffers: u32| split.warpgroups * buffers * buffer_bytes;
+    let swapped_staging =
+        if stages_outputs(task, choice) && several_tiles { choice.sums_bytes() / 2 } else { 0 };
+    let staging = |buffers: u32| split.warpgroups * buffers * buffer_bytes + swapped_staging;
     let scale_steps = |stages: u32| match (method.has_block_scales(), choice.is_swapped()) {
         (false, _) => 0,
         // The next steps' scales come while every stage's steps still need theirs.
@@ -94,8 +98,16 @@ pub fn lay_out(
         (shared.staging, shared.staging_pitch) =
             if inbox == 0 { (own_buffers, buffers * buffer_bytes) } else { (shared.inbox, warpgroup_inbox) };
     }
+    if swapped_staging != 0 {
+        (shared.staging, shared.staging_buffers) = (own_buffers, 1);
+    }
     split.stages = stages;
     // Asking for more than is used keeps the card from putting more blocks on one SM while others are idle.
     let least = task.machine.shared_bytes_per_sm / (choice.occupancy + 1);
     Some((shared, used.max(least)))
+}
+
+/// Whether a swapped product's outputs go through shared memory, where they can wait while its next tile begins.
+fn stages_outputs(Task { shape, request, .. }: &Task, choice: Choice) -> bool {
+    choice.is_swapped() && !shape.gated && !request.byte_output && shape.steps <= MOST_STAGED_STEPS
 }

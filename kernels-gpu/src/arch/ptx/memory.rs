@@ -78,10 +78,22 @@ pub unsafe fn load_matrices_transposed(row_address: u32) -> [u32; 4] {
     [a, b, c, d]
 }
 
-/// Stores the transposes of four matrices held as [`load_matrices`] leaves them.
+/// Stores four matrices held as [`load_matrices`] leaves them.
 ///
 /// # Safety
 /// The whole warp calls it together; each row is 16 aligned bytes of shared memory. Hopper only.
+#[inline(always)]
+pub unsafe fn store_matrices(row_address: u32, [a, b, c, d]: [u32; 4]) {
+    asm!(
+        "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{}], {{{}, {}, {}, {}}};",
+        in(reg32) row_address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
+    );
+}
+
+/// Stores their transposes.
+///
+/// # Safety
+/// As for [`store_matrices`].
 #[inline(always)]
 pub unsafe fn store_matrices_transposed(row_address: u32, [a, b, c, d]: [u32; 4]) {
     asm!(
