@@ -113,7 +113,9 @@ impl Prologue {
         if let Some((kernel, grid)) = self.for_staged_gather(queue) {
             let stretches = grid.blocks / self.m;
             // SAFETY: the caller's promise. The rows are as that kernel needs, and each has that many blocks.
-            return unsafe { queue.launch(kernel, grid, &PrologueParams { stretches, ..params }) };
+            return unsafe {
+                queue.launch(kernel, spread(queue, grid), &PrologueParams { stretches, ..params })
+            };
         }
         let grid = spread(queue, self.grid(params.stretches, queue.sm_count));
         let normed = self.norm.is_some();
@@ -221,7 +223,6 @@ pub unsafe fn quantize(gpu: &Gpu, call: &QuantizeCall) -> Result<()> {
     unsafe { gpu.queue(call.stream, true, |queue| prologue.launch(queue)) }
 }
 
-/// No format has both factors and a quantiser, so no layer's test reaches all three together.
 /// Blocks that start early crowd onto the first SMs to fall idle. Asking for shared memory holds each SM to its share of them.
 fn spread(queue: &Queue, grid: Grid) -> Grid {
     let each = grid.blocks.div_ceil(queue.sm_count);
@@ -247,6 +248,7 @@ mod tests {
     /// More than one stretch, and not whole blocks of scales.
     const GATHERED: usize = 4168;
 
+    /// No format has both factors and a quantiser, so no layer's test reaches all three together.
     fn gathers_scales_and_quantises_in_one_pass(gpu: &Gpu) -> Result<()> {
         let x = Vec::from_iter((0..M * K).map(|i| bf16::from_f32((i * 37 % 1021) as f32 / 16.0 - 30.0)));
         let columns = Vec::from_iter(
