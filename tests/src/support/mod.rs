@@ -39,11 +39,14 @@ pub fn own_shard<T>(items: impl IntoIterator<Item = T>) -> Vec<T> {
     items.into_iter().skip(index).step_by(count).collect()
 }
 
+fn is_under_racecheck() -> bool {
+    std::env::var_os("LOWBIT_RACECHECK").is_some_and(|value| value == "1")
+}
+
 /// racecheck is slow, and sees no further than a cluster. So it gets a card of two of the largest, and layers to suit.
 pub fn sized_for_racecheck(device: &Device) -> Result<Device> {
     let gpu = device.gpu().context("the CPU has no kernels")?;
-    let is_checked = std::env::var_os("LOWBIT_RACECHECK").is_some_and(|value| value == "1");
-    Ok(if is_checked { Device::over(gpu.clone().hold_sm_count(16))? } else { device.clone() })
+    Ok(if is_under_racecheck() { Device::over(gpu.clone().hold_sm_count(16))? } else { device.clone() })
 }
 
 /// Runs one test in a new process, with these variables set, and gives what it wrote to standard error.

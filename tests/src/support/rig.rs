@@ -146,14 +146,15 @@ impl Rig {
         if self.target.is_gpu() || super::is_thorough() { with_gpu } else { without_gpu }
     }
 
-    /// Checks every item, and then reports all that failed. A GPU takes them in parallel.
+    /// Checks every item, and then reports all that failed. A GPU takes them in parallel, but for racecheck, which would lose
+    /// track of launches.
     pub fn each<T: Debug + Sync, R: Send>(
         &self,
         items: &[T],
         check: impl Fn(&Device, &T) -> Result<R> + Sync,
     ) -> Vec<R> {
         let target = self.target;
-        if !target.is_gpu() {
+        if !target.is_gpu() || super::is_under_racecheck() {
             return self.each_in_turn(items, check);
         }
         report(items, items.par_iter().map(|item| check(&target.open(), item)).collect())
