@@ -30,20 +30,20 @@ impl Plan {
     pub(crate) fn for_sorted(task: &Task, tiles: SortedTiles) -> Option<Self> {
         let holding = || task.every_product().filter(|product| product.tokens >= tiles.tokens);
         let narrowest = holding().map(|product| product.tokens).min()?;
-        let mut best: Option<(f64, Self)> = None;
+        let plan = |choice, share: f64| {
+            let count = (tiles.likely as f64 * share).round() as u64;
+            Self::with_tiles(task, choice, count.clamp(1, tiles.most), tiles.most)
+        };
+        let mut best: Option<(f64, Choice)> = None;
         for product in holding().filter(|product: &&Product| product.tokens == narrowest) {
             Choice::for_each_with(task, product, tiles.are_alone, |choice| {
-                let plan = Self::with_tiles(task, choice, tiles.likely.clamp(1, tiles.most), tiles.most);
-                let cost = |share: &f64| {
-                    let count = (tiles.likely as f64 * share).round() as u64;
-                    let plan = Self::with_tiles(task, choice, count.clamp(1, tiles.most), tiles.most)?;
-                    Some(FITTED.predict(task, &plan))
-                };
-                let costed = TILE_SHARES.iter().map(cost).sum::<Option<f64>>().zip(plan);
+                let costs =
+                    TILE_SHARES.iter().map(|&share| Some(FITTED.predict(task, &plan(choice, share)?)));
+                let costed = costs.sum::<Option<f64>>().map(|cost| (cost, choice));
                 best = costed.filter(|(cost, _)| best.is_none_or(|(least, _)| *cost < least)).or(best);
             });
         }
-        best.map(|(_, plan)| plan)
+        plan(best?.1, 1.0)
     }
 }
 
