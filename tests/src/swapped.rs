@@ -28,8 +28,12 @@ fn spec(op: Op, shape: [usize; 3]) -> Spec {
 /// The row tiles number one and two past a multiple of three, and the second block starts in the middle of a block of scales.
 fn a_last_block_may_lack_row_tiles(rig: &Rig) {
     let layers = [(Op::Fp8, 200), (Op::Fp8, 504), (Op::Swiglu, 128), (Op::Swiglu, 256)];
-    rig.each(&layers, |device, &(op, n)| {
-        let trial = Trial::of(device, &spec(op, [100, n, 1000]))?;
+    let with_residuals = [(Op::Fp8, 201, true), (Op::Fp8, 504, true)];
+    let layers = Vec::from_iter(layers.map(|(op, n)| (op, n, false)).into_iter().chain(with_residuals));
+    rig.each(&layers, |device, &(op, n, c)| {
+        let mut spec = spec(op, [100, n, 1000]);
+        spec.c = c;
+        let trial = Trial::of(device, &spec)?;
         let mut choices = trial.choices(ALIGNED)?;
         choices.retain(|choice| choice.product().name == "fp8_triple_128");
         ensure!(!choices.is_empty(), "that kernel is not offered");
