@@ -1,12 +1,13 @@
 //! Times the likely ways to run each layer, on a GPU.
 
 use std::cell::Cell;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use lowbit::backend::Choice;
+use lowbit::backend::hopper::Hopper;
 use lowbit::gpu::Timer;
 use lowbit::harness::{Track, layer_for};
 use lowbit::launch::{Launch, Routing, ScalesAt};
@@ -23,19 +24,23 @@ use crate::models::{Form, Layer};
 use crate::timings::{StoredTask, Timed};
 
 /// The cost model's favourites that are timed, and the most with those that are there for being different.
-const CANDIDATES: [usize; 2] = [48, 56];
+const CANDIDATES: [usize; 2] = [26, 36];
 /// The same for decode. They are all of its choices, and the best few of the card's own back end.
 const DECODE_CANDIDATES: [usize; 2] = [18, 18];
-/// A tile this many times narrower than the tokens, or than the widest tile, is never the fastest, and takes long to time.
-const HOPELESS: u32 = 5;
 /// The least time that a sample should take, which hides the start of a graph.
 const SAMPLE_US: f64 = 250.0;
 /// Where a lap of the weights' copies takes longer than this, x and y keep them out of L2 anyway.
 const LONGEST_LAP_US: f64 = 800.0;
+/// The rest before a sample, over the time of its two replays. With less, the card reaches its power limit, and whichever
+/// choices come later seem slower.
+const REST: f64 = 2.0;
+/// A long product has few likely choices, and times only as many as take this long to launch once, or else the least.
+const HEATS_US: f64 = 6000.0;
+const LEAST_HEATS: usize = 10;
 /// Choices within this factor of the fastest are timed again, with care.
-const CONTENDER: f64 = 1.12;
+const CONTENDER: f64 = 1.06;
 /// The most of those.
-const MOST_CONTENDERS: usize = 10;
+const MOST_CONTENDERS: usize = 5;
 /// x repeats after this many numbers, which is a prime so that no two rows are alike.
 const X_PERIOD: usize = 1_000_003;
 
@@ -131,9 +136,12 @@ fn time_layer(device: &Device, layer: &Layer, case: &Case, numbers: &[bf16]) -> 
             track.layer().task_and_choices(&launch)?.context("the CPU has no choices")?;
         let widest = ranked.iter().map(|choice| choice.product().tokens).max().unwrap_or(0);
         let has_hope =
-            |choice: &Choice| HOPELESS * choice.product().tokens > widest.min(task.expert_tokens());
+            |choice: &Choice| Hopper::HOPELESS * choice.product().tokens >= widest.min(task.expert_tokens());
         let favourite = ranked.first().copied();
         ranked.retain(|choice| layer.interrupted || has_hope(choice) || Some(*choice) == favourite);
+        if !task.request.routed && !layer.interrupted {
+            drop_padded(&mut ranked, task.rounded().request.m);
+        }
         // SAFETY: each tensor has room for the most rows, and outlives the timing.
         let time = |choice, timer| Ok(unsafe { track.time(&launch, choice, timer) }?);
         timings.push(Timed {
@@ -146,6 +154,16 @@ fn time_layer(device: &Device, layer: &Layer, case: &Case, numbers: &[bf16]) -> 
         });
     }
     Ok(timings)
+}
+
+/// Drops each choice that a likelier one equals but for a narrower tile, of which it takes as many.
+fn drop_padded(ranked: &mut Vec<Choice>, m: u32) {
+    let mut narrowest = HashMap::new();
+    ranked.retain(|choice| {
+        let (product, text) = (choice.product(), choice.to_string());
+        let key = (product.method, m.div_ceil(product.tokens), text[product.name.len()..].to_owned());
+        *narrowest.entry(key).or_insert(product.tokens) >= product.tokens
+    });
 }
 
 /// The prefix sums for tokens that each go to `top_k` experts at random.
@@ -172,17 +190,17 @@ fn race(
         launches = launches.next_multiple_of(lap);
     }
     // Two at least, so that a launch starts beside another.
-    let heat = Timer { launches: launches.max(2), ..once };
-    let mut times =
-        choices.iter().map(|&choice| Ok((time(choice, heat)?, choice))).collect::<Result<Vec<_>>>()?;
+    let launches = launches.max(2);
+    let rest = Duration::from_secs_f64(REST * 2.0 * launches as f64 * estimate_us * 1e-6);
+    let heat = Timer { launches, samples: 1, rest };
+    let heats = choices.iter().take(LEAST_HEATS.max((HEATS_US / estimate_us) as usize));
+    let mut times = heats.map(|&choice| Ok((time(choice, heat)?, choice))).collect::<Result<Vec<_>>>()?;
     times.sort_by(|a, b| a.0.total_cmp(&b.0));
 
     let bound = CONTENDER * times[0].0;
-    // As long as the work, since a card slows down under sustained load.
-    let rest = Duration::from_secs_f64(heat.launches as f64 * estimate_us * 1e-6);
     for (place, (us, choice)) in times.iter_mut().enumerate() {
         if *choice == favourite || place < MOST_CONTENDERS && *us <= bound {
-            *us = time(*choice, Timer { samples: 3, rest, ..heat })?;
+            *us = time(*choice, Timer { samples: 3, ..heat })?;
         }
     }
     Ok(times

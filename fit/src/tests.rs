@@ -12,35 +12,33 @@ use crate::{name, races, search};
 
 /// The aim for models that the fit never sees.
 const MEAN_AIM: f64 = 0.03;
-/// Hopper's mean is just short of the aim. This keeps it from growing.
-const MOST_HOPPER_MEAN: f64 = 0.032;
 /// The aim is 10%, which neither back end meets. This keeps the worst case from growing.
 const MOST_REGRET: f64 = 0.3;
 
-fn check_regret<B: Tiled>(most_mean: f64) {
+fn check_regret<B: Tiled>() {
     let races = races::<B>().unwrap();
     for (held_out, models) in [(false, "in the fit"), (true, "held out")] {
         let regret = Regret::of(&B::FITTED, &races, held_out);
         let report = format!("{}, {models}: {regret}", name::<B>());
         // Past the test harness, which would hide the report of a test that passes.
         writeln!(std::io::stderr(), "{report}").unwrap();
-        assert!(regret.mean() <= most_mean && regret.worst() <= MOST_REGRET, "{report}");
+        assert!(regret.mean() <= MEAN_AIM && regret.worst() <= MOST_REGRET, "{report}");
     }
 }
 
 #[test]
 fn hopper_chooses_nearly_the_fastest() {
-    check_regret::<Hopper>(MOST_HOPPER_MEAN);
+    check_regret::<Hopper>();
 }
 
 #[test]
 fn mma_chooses_nearly_the_fastest() {
-    check_regret::<Mma>(MEAN_AIM);
+    check_regret::<Mma>();
 }
 
 #[test]
 fn decode_chooses_nearly_the_fastest() {
-    check_regret::<Decode>(MEAN_AIM);
+    check_regret::<Decode>();
 }
 
 #[test]

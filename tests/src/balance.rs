@@ -14,6 +14,11 @@ use crate::variants::{block_row_tiles, case_for, setting};
 
 tests!([emulator, emulator_sm80, cuda, cuda_sm80] together: [every_kind_of_stint, a_workspace_serves_launch_after_launch]);
 
+mod gangs {
+    use super::*;
+    tests!([emulator, cuda] together: [take_every_kind_of_stint]);
+}
+
 mod slices {
     use super::*;
     tests!([emulator_sm80, cuda_sm80] together: [a_short_one_comes_first, serve_fewer_tokens_too]);
@@ -49,13 +54,25 @@ const WORK: [(u32, u32); 5] = [(1, 26), (3, 10), (5, 6), (7, 6), (10, 4)];
 /// A trial with that work in blocks of two row tiles, and its choices that have this word.
 fn dealt<'a>(
     device: &'a Device,
+    wanted: (&str, &str),
+    work: (u32, u32),
+    data: Data,
+) -> Result<(Trial<'a>, Vec<Choice>)> {
+    dealt_across(device, wanted, work, 1, data)
+}
+
+/// The same, with the tiles spread over this many token tiles.
+fn dealt_across<'a>(
+    device: &'a Device,
     (name, word): (&str, &str),
     (share, steps): (u32, u32),
+    token_tiles: u32,
     data: Data,
 ) -> Result<(Trial<'a>, Vec<Choice>)> {
     let product = PRODUCTS.iter().find(|product| product.name == name).context("no such kernel")?;
     let tiles = (device.gpu().context("the CPU has no kernels")?.facts().sm_count * share).div_ceil(4);
-    let shape = [product.tokens - 3, 2 * tiles * TILE_ROWS - 8, steps * product.format.step_k() - 16];
+    let rows = 2 * tiles.div_ceil(token_tiles) * TILE_ROWS;
+    let shape = [token_tiles * product.tokens - 3, rows - 8, steps * product.format.step_k() - 16];
     // A gate or an order of columns would change the work.
     let mut cases = (base_seed() + u64::from(share)..)
         .map(|seed| case_for(product, shape.map(|size| size as usize), data, seed, false));
@@ -74,6 +91,15 @@ fn dealt<'a>(
 fn every_kind_of_stint(rig: &Rig) {
     rig.each(&pairs(kernels(rig), &WORK), |device, &(name, work)| {
         let (trial, choices) = dealt(device, (name, "balanced"), work, Data::Exact)?;
+        choices.into_iter().try_for_each(|choice| trial.check(ALIGNED, Some(choice)).map(drop))
+    });
+}
+
+/// Gangs of two and of three, where the card's clusters allow them, and of fewer than the token tiles.
+fn take_every_kind_of_stint(rig: &Rig) {
+    let kernels = [("int4_bf16_native_48", 2), ("fp8_fast_72", 3), ("fp8_swapped_64", 2), ("w8a8_96", 4)];
+    rig.each(&pairs(&kernels, &WORK), |device, &((name, token_tiles), work)| {
+        let (trial, choices) = dealt_across(device, (name, "balanced"), work, token_tiles, Data::Exact)?;
         choices.into_iter().try_for_each(|choice| trial.check(ALIGNED, Some(choice)).map(drop))
     });
 }

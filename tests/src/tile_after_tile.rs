@@ -5,7 +5,7 @@ use lowbit::Device;
 use lowbit_formats::cases::Data;
 use lowbit_kernels::catalog::{Method, PRODUCTS, Product, Skeleton, formats};
 use lowbit_kernels::layout::TILE_ROWS;
-use lowbit_kernels::params::TileClass;
+use lowbit_kernels::params::{TileClass, can_share_x};
 
 use crate::support::{ALIGNED, MISALIGNED, Rig, Trial, base_seed};
 use crate::variants::{case_for, setting};
@@ -37,7 +37,8 @@ fn every_output_arrives(rig: &Rig) {
 /// Two waves and one tile more, so that the last wave is cut into row tiles.
 fn check(device: &Device, product: &Product, turn: u32, compares: bool) -> Result<()> {
     let sm_count = device.gpu().context("the CPU has no kernels")?.facts().sm_count;
-    let (steps, sharing) = (STEPS[turn as usize % 3], 1 + turn % 2);
+    let (steps, sharing) =
+        (STEPS[turn as usize % 3], if can_share_x(product.tokens) { 1 + turn % 2 } else { 1 });
     // A scale that needs a precise or split kernel is one of several in its row.
     let steps = if matches!(product.method, Method::Precise | Method::Split) { steps.max(4) } else { steps };
     let placement = if turn % 5 == 4 { MISALIGNED } else { ALIGNED };

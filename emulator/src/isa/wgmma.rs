@@ -28,7 +28,8 @@ fn issue(element: Element, d: &mut [u32], a: OperandA, b: u64, accumulate: bool)
     step(Location::caller(), |cluster| {
         let sums = d.len();
         require!(
-            matches!(sums, 4 | 8 | 16 | 24 | 32 | 40 | 48 | 56 | 64 | 72 | 80 | 88 | 96 | 104 | 112 | 128),
+            matches!(sums, 4 | 8 | 16 | 24 | 32 | 40 | 48 | 56 | 64 | 72 | 80 | 88 | 96 | 104 | 112 | 128)
+                || element == Element::E4m3 && matches!(sums, 36 | 44 | 52 | 60 | 68 | 76 | 84),
             InvalidInstruction,
             "arch has no wgmma with {sums} sums a thread"
         );
@@ -66,6 +67,24 @@ pub unsafe fn wgmma_i8<const R: usize>(d: &mut [i32; R], a: [u32; 4], b: u64, ad
 #[track_caller]
 pub unsafe fn wgmma_e4m3_fragment<const R: usize>(d: &mut [f32; R], a: [u32; 4], b: u64, add: bool) {
     issue(Element::E4m3, words(d), OperandA::Registers(a), b, add);
+}
+
+/// `wgmma.m64nNk16` on f16, with A in shared memory.
+#[track_caller]
+pub unsafe fn wgmma_f16_shared<const R: usize>(d: &mut [f32; R], a: u64, b: u64, add: bool) {
+    issue(Element::F16, words(d), OperandA::Shared(a), b, add);
+}
+
+/// `wgmma.m64nNk16` on bf16, with A in shared memory.
+#[track_caller]
+pub unsafe fn wgmma_bf16_shared<const R: usize>(d: &mut [f32; R], a: u64, b: u64, add: bool) {
+    issue(Element::Bf16, words(d), OperandA::Shared(a), b, add);
+}
+
+/// `wgmma.m64nNk32` on s8, with A in shared memory.
+#[track_caller]
+pub unsafe fn wgmma_i8_shared<const R: usize>(d: &mut [i32; R], a: u64, b: u64, add: bool) {
+    issue(Element::S8, words(d), OperandA::Shared(a), b, add);
 }
 
 /// `wgmma.m64nNk32` on e4m3, with A in shared memory.
@@ -108,4 +127,10 @@ pub unsafe fn wgmma_wait_i32<const R: usize>(d: &mut [i32; R]) {
 #[track_caller]
 pub unsafe fn wgmma_wait_earlier_f32<const R: usize>(d: &mut [f32; R]) {
     wait(words(d), 1);
+}
+
+/// `wgmma.wait_group 1`, which delivers no sums.
+#[track_caller]
+pub unsafe fn wgmma_wait_for_earlier_reads() {
+    wait(&mut [], 1);
 }

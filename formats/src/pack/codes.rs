@@ -62,11 +62,9 @@ impl Plan<'_> {
         let places = |columns, piece| Places::new(columns, piece, |row, column| format.bit(row, column));
         let swizzled_columns = 8 * SWIZZLED / format.coding.bits as usize;
         match format.coding.order {
-            Order::Fragments if format.is_as_wide_as_x() => {
-                let places = places(format.step_k(), REGISTER / format.x.bytes() as usize);
-                self.each_tile(rows, steps, |tile, rows| {
-                    tile.copy_registers(rows, self.flipped_bits, &places)
-                })
+            Order::Matrices => {
+                let places = places(format.step_k(), swizzled_columns);
+                self.each_tile(rows, steps, |tile, rows| tile.copy_adjusted(rows, self.flipped_bits, &places))
             }
             Order::Fragments => {
                 let places = places(format.step_k(), REGISTER / format.x.bytes() as usize);
@@ -210,15 +208,15 @@ impl Tile<'_> {
         }
     }
 
-    /// For codes that fill a register as they are. They are never gathered.
-    fn copy_registers(&mut self, rows: &[Option<Source>], flipped_bits: u8, places: &Places) {
+    /// The same for codes that their format changes first. They are never gathered.
+    fn copy_adjusted(&mut self, rows: &[Option<Source>], flipped_bits: u8, places: &Places) {
         let mut line = Vec::new();
         for (at, source) in rows.iter().enumerate() {
             let Some(Source { matrix, row, .. }) = *source else { continue };
             line.clear();
             line.extend(matrix.row_codes(row).codes.iter().map(|byte| byte ^ flipped_bits));
             matrix.adjust_codes(row, at as u32, &mut line);
-            self.copy::<REGISTER>(&line, places.row(at));
+            self.copy::<SWIZZLED>(&line, places.row(at));
         }
     }
 

@@ -11,8 +11,8 @@ use super::task::Shape;
 const LEAST_BLOCK_STEPS: u32 = 8;
 /// The sums of a token in the largest block, which has four row tiles.
 const TOKEN_SUMS_BYTES: u32 = 1 << 10;
-/// No SM's blocks have more sums than half of its registers.
-const MOST_SUMS_BYTES: u32 = 128 << 10;
+/// The most sums of an SM's blocks, which are those of three row tiles by 176 tokens.
+const MOST_SUMS_BYTES: u32 = 132 << 10;
 const BLOCK_FLAG_BYTES: u32 = 8 * MOST_MULTIPLYING_WARPS;
 
 /// The most blocks that take stints of these weights, where the card holds `resident` at once.

@@ -130,9 +130,9 @@ impl Request {
 fn round_tokens(m: u32) -> u32 {
     let unit = match m {
         0..=8 => 1,
-        9..=64 => 8,
-        65..=1024 => 16,
-        m => (m.next_power_of_two() / 32).max(128),
+        9..=128 => 8,
+        129..=1024 => 16,
+        m => m.next_power_of_two() / 64,
     };
     m.next_multiple_of(unit)
 }

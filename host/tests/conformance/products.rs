@@ -11,6 +11,18 @@ use crate::number::{BF16, E4M3, F16, Format, TF32};
 /// The bytes of a row of A that one instruction takes.
 const STEP_BYTES: usize = 32;
 
+const WGMMA_PROBES: [(&str, Kind); 9] = [
+    ("probe_wgmma_f16", Kind::F16),
+    ("probe_wgmma_f16_shared", Kind::F16),
+    ("probe_wgmma_bf16", Kind::Bf16),
+    ("probe_wgmma_bf16_shared", Kind::Bf16),
+    ("probe_wgmma_i8", Kind::S8),
+    ("probe_wgmma_i8_shared", Kind::S8),
+    ("probe_wgmma_e4m3", Kind::E4m3),
+    ("probe_wgmma_e4m3_fragment", Kind::E4m3),
+    ("probe_wgmma_sparse", Kind::Sparse),
+];
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
     F16,
@@ -18,8 +30,6 @@ enum Kind {
     S8,
     E4m3,
     Sparse,
-    /// With A in registers.
-    E4m3Fragment,
     Tf32,
 }
 
@@ -33,7 +43,7 @@ enum Data {
 
 impl Kind {
     fn format(self) -> Option<Format> {
-        [Some(F16), Some(BF16), None, Some(E4M3), Some(E4M3), Some(E4M3), Some(TF32)][self as usize]
+        [Some(F16), Some(BF16), None, Some(E4M3), Some(E4M3), Some(TF32)][self as usize]
     }
 
     fn bytes(self) -> usize {
@@ -196,7 +206,13 @@ fn lay_out(shared: &mut Vec<u8>, kind: Kind, rows: &[Vec<u32>], width: usize) ->
         .map(|byte| (place(0, byte) >> 4 | leading >> 4 << 16 | stride >> 4 << 32 | mode << 62) as u64)
 }
 
-fn wgmma(note: &str, problem: &Problem, [a_swizzle, b_swizzle]: [usize; 2], add: bool) -> Case {
+fn wgmma(
+    entry: &'static str,
+    note: &str,
+    problem: &Problem,
+    [a_swizzle, b_swizzle]: [usize; 2],
+    add: bool,
+) -> Case {
     let (kind, width, mut shared) = (problem.kind, problem.b.len(), Vec::new());
     let a = lay_out(&mut shared, kind, &problem.a, a_swizzle);
     let b = lay_out(&mut shared, kind, &problem.b, b_swizzle);
@@ -211,17 +227,8 @@ fn wgmma(note: &str, problem: &Problem, [a_swizzle, b_swizzle]: [usize; 2], add:
     input.resize(WGMMA_INPUT[3] as usize, 0);
     input.extend(&shared);
 
-    let entry = [
-        "probe_wgmma_f16",
-        "probe_wgmma_bf16",
-        "probe_wgmma_i8",
-        "probe_wgmma_e4m3",
-        "probe_wgmma_sparse",
-        "probe_wgmma_e4m3_fragment",
-    ];
-    let name =
-        format!("wgmma {kind:?} {note}, N = {width}, swizzles {a_swizzle} and {b_swizzle}, add = {add}");
-    let mut case = Case::new(name, entry[kind as usize], 128, input, problem.wants(&places, add));
+    let name = format!("{entry} {note}, N = {width}, swizzles {a_swizzle} and {b_swizzle}, add = {add}");
+    let mut case = Case::new(name, entry, 128, input, problem.wants(&places, add));
     (case.params.bytes, case.config.shared_bytes) = (shared.len() as u32, shared.len() as u32);
     (case.params.sums, case.params.add) = (width as u32 / 2, add.into());
     (case.params.descriptors, case.describe) = ([[a[0], b[0]], [a[1], b[1]]], describe(places));
@@ -229,22 +236,22 @@ fn wgmma(note: &str, problem: &Problem, [a_swizzle, b_swizzle]: [usize; 2], add:
 }
 
 /// A quarter of the table of every e4m3 code times every other, with one product in each sum.
-fn e4m3_table(kind: Kind, quarter: u32) -> Case {
-    let mut problem = Problem::random(kind, Data::Whole, [64, 256, 2]);
+fn e4m3_table(entry: &'static str, quarter: u32) -> Case {
+    let mut problem = Problem::random(Kind::E4m3, Data::Whole, [64, 256, 2]);
     for (rows, first) in [(&mut problem.a, 64 * quarter), (&mut problem.b, 0)] {
         for (row, code) in rows.iter_mut().zip(first..) {
             row.fill(0);
             row[37] = code;
         }
     }
-    wgmma(&format!("codes from {}", 64 * quarter), &problem, [128, 128], false)
+    wgmma(entry, &format!("codes from {}", 64 * quarter), &problem, [128, 128], false)
 }
 
 /// A NaN in B reaches only the rows that keep its position.
 fn sparse_nan() -> Case {
     let mut problem = Problem::random(Kind::Sparse, Data::Whole, [64, 8, 2]);
     problem.b[3][70] = 0x7f;
-    wgmma("with a NaN", &problem, [64, 128], true)
+    wgmma("probe_wgmma_sparse", "with a NaN", &problem, [64, 128], true)
 }
 
 pub fn cases() -> Vec<Case> {
@@ -252,23 +259,36 @@ pub fn cases() -> Vec<Case> {
     for kind in [Kind::F16, Kind::Bf16, Kind::E4m3, Kind::Tf32] {
         cases.extend([mma(kind, Data::Whole), mma(kind, Data::Real)]);
     }
-    for kind in [Kind::F16, Kind::Bf16, Kind::S8, Kind::E4m3, Kind::Sparse, Kind::E4m3Fragment] {
+    for (entry, kind) in WGMMA_PROBES {
         // The sparse instruction's B is too deep for the narrowest swizzle.
         let narrowest = if kind == Kind::Sparse { 64 } else { 32 };
         let swizzles = [[128, 128], [0, 0], [32, narrowest], [64, 64], [128, 128], [64, 128]];
         for (index, swizzles) in swizzles.into_iter().enumerate() {
             let problem = Problem::random(kind, Data::Whole, [64, 8 << index, 2]);
-            cases.push(wgmma("whole", &problem, swizzles, index % 2 == 0));
+            cases.push(wgmma(entry, "whole", &problem, swizzles, index % 2 == 0));
         }
-        for width in [48, 80, 96, 112, 144, 160, 176, 192, 208, 224] {
-            cases.push(wgmma("whole", &Problem::random(kind, Data::Whole, [64, width, 2]), [128, 128], true));
+        let between = (72..=168).step_by(16).filter(|_| entry == "probe_wgmma_e4m3");
+        for width in [48, 80, 96, 112, 144, 160, 176, 192, 208, 224].into_iter().chain(between) {
+            cases.push(wgmma(
+                entry,
+                "whole",
+                &Problem::random(kind, Data::Whole, [64, width, 2]),
+                [128, 128],
+                true,
+            ));
         }
         if kind != Kind::S8 {
-            cases.push(wgmma("real", &Problem::random(kind, Data::Real, [64, 16, 2]), [128, 128], true));
+            cases.push(wgmma(
+                entry,
+                "real",
+                &Problem::random(kind, Data::Real, [64, 16, 2]),
+                [128, 128],
+                true,
+            ));
         }
     }
-    for kind in [Kind::E4m3, Kind::E4m3Fragment] {
-        cases.extend((0..4).map(|quarter| e4m3_table(kind, quarter)));
+    for entry in ["probe_wgmma_e4m3", "probe_wgmma_e4m3_fragment"] {
+        cases.extend((0..4).map(|quarter| e4m3_table(entry, quarter)));
     }
     cases.push(sparse_nan());
     cases

@@ -62,15 +62,22 @@ macro_rules! product {
     (Hopper 32 $($line:tt)*) => { product!(@hopper 576 32 $($line)*); };
     (Hopper 48 $($line:tt)*) => { product!(@hopper 640 48 $($line)*); };
     (Hopper 64 $($line:tt)*) => { product!(@hopper 640 64 $($line)*); };
+    (Hopper 72 $($line:tt)*) => { product!(@hopper 512 72 $($line)*); };
     (Hopper 80 $($line:tt)*) => { product!(@hopper 512 80 $($line)*); };
+    (Hopper 88 $($line:tt)*) => { product!(@hopper 512 88 $($line)*); };
     (Hopper 96 $($line:tt)*) => { product!(@hopper 512 96 $($line)*); };
+    (Hopper 104 $($line:tt)*) => { product!(@hopper 512 104 $($line)*); };
     (Hopper 112 $($line:tt)*) => { product!(@hopper 512 112 $($line)*); };
+    (Hopper 120 $($line:tt)*) => { product!(@hopper 512 120 $($line)*); };
     (Hopper 128 $($line:tt)*) => { product!(@hopper 512 128 $($line)*); };
     (Hopper $tokens:tt $family:literal $name:ident $format:ident $x:ident Promoted $inner:ty) => {
         product!(@hopper 384 $tokens $family $name $format $x Promoted $inner);
     };
+    (Hopper 136 $($line:tt)*) => { product!(@hopper 512 136 $($line)*); };
     (Hopper 144 $($line:tt)*) => { product!(@hopper 512 144 $($line)*); };
+    (Hopper 152 $($line:tt)*) => { product!(@hopper 512 152 $($line)*); };
     (Hopper 160 $($line:tt)*) => { product!(@hopper 512 160 $($line)*); };
+    (Hopper 168 $($line:tt)*) => { product!(@hopper 512 168 $($line)*); };
     (Hopper 176 $($line:tt)*) => { product!(@hopper 512 176 $($line)*); };
     (Hopper $($line:tt)*) => { product!(@hopper 384 $($line)*); };
     (@hopper $threads:tt $tokens:tt $family:literal $name:ident $format:ident $x:ident $method:ident $inner:ty $(, $run:tt)?) => {

@@ -69,7 +69,7 @@ pub const FP8_A16: Format = weight_only("Fp8A16", 8);
 /// Two's complement bytes, with int8 x. K is so short that the whole sum fits too, with any zero point of x.
 pub const W8A8: Format = Format {
     name: "W8A8",
-    coding: Coding { bits: 8, order: Order::Fragments },
+    coding: Coding { bits: 8, order: Order::Matrices },
     x: Input::Quantized(Quantizer::AffineInt8),
     y: Outputs::LikeX,
     scaling: Scaling::Channels,
@@ -90,8 +90,14 @@ pub const W4A8: Format = Format {
 pub const MXFP4_A8: Format = Format { name: "Mxfp4A8", scaling: Scaling::BlockPairs, ..W4A8 };
 
 /// f16 weights.
-pub const PLAIN_F16: Format =
-    Format { y: Outputs::LikeXOrF32, scaling: Scaling::Channels, ..weight_only("F16", 16) };
+pub const PLAIN_F16: Format = Format {
+    name: "F16",
+    coding: Coding { bits: 16, order: Order::Matrices },
+    x: Input::Half,
+    y: Outputs::LikeXOrF32,
+    scaling: Scaling::Channels,
+    accumulator: Accumulator::F32,
+};
 
 /// bf16 weights. Each row's channel takes a power of two out of it, which leaves it within f16's range.
 pub const PLAIN_BF16: Format = Format { name: "Bf16", ..PLAIN_F16 };

@@ -18,7 +18,7 @@ use crate::{
     bitnet::BitnetParams,
     conformance::{copies, products, threads, ProbeParams},
     fp4::Fp4,
-    fp8::{convert::InHalves, stored::Stored, BlockScaled, Dense, Fast, Promoted},
+    fp8::{convert::InHalves, stored::Stored, BlockScaled, Dense, Promoted},
     fp8_a16::{Rounded, Scaled, Widened},
     k_quant::{KCodes, KWeights, Q6Summed},
     moe::product::{DenseBytes, Expanding, Joint, SparseBytes, Widening},
@@ -32,10 +32,11 @@ use crate::{
     prologue::rows::{self, prologue},
     prologue::{few_rows, normed_rows, staged_gather},
     read_limit::ReadParams,
-    sparse::Sparse,
+    sparse::{FastSparse, Sparse},
     swapped::Swapped,
     target::Sm89,
     ternary::{LongTernary, Ternary},
+    tile::direct::Direct,
     tile::expand::Expanded,
     tile::number::{Bf16, F16},
     weight_only::{Centered, Native, Precise, Split, Summed, SummedShort},
@@ -368,19 +369,26 @@ catalog! {
         ternary_256: Native 256 = Expanded<Ternary>;
     }
     "sm90-fp8" Hopper FP8 E4m3 {
-        fp8_fast_48: Fast 48 = Fast<Dense>;
-        fp8_fast_64: Fast 64 = Fast<Dense>;
-        fp8_fast_80: Fast 80 = Fast<Dense>;
-        fp8_fast_96: Fast 96 = Fast<Dense>;
-        fp8_fast_112: Fast 112 = Fast<Dense>;
-        fp8_fast_128: Fast 128 = Fast<Dense>;
-        fp8_fast_144: Fast 144 = Fast<Dense>;
-        fp8_fast_160: Fast 160 = Fast<Dense>;
-        fp8_fast_176: Fast 176 = Fast<Dense>;
-        fp8_fast_192: Fast 192 = Fast<Dense>;
-        fp8_fast_208: Fast 208 = Fast<Dense>;
-        fp8_fast_224: Fast 224 = Fast<Dense>;
-        fp8_fast_256: Fast 256 = Fast<Dense>;
+        fp8_fast_48: Fast 48 = Direct<Dense>;
+        fp8_fast_64: Fast 64 = Direct<Dense>;
+        fp8_fast_72: Fast 72 = Direct<Dense>;
+        fp8_fast_80: Fast 80 = Direct<Dense>;
+        fp8_fast_88: Fast 88 = Direct<Dense>;
+        fp8_fast_96: Fast 96 = Direct<Dense>;
+        fp8_fast_104: Fast 104 = Direct<Dense>;
+        fp8_fast_112: Fast 112 = Direct<Dense>;
+        fp8_fast_120: Fast 120 = Direct<Dense>;
+        fp8_fast_128: Fast 128 = Direct<Dense>;
+        fp8_fast_136: Fast 136 = Direct<Dense>;
+        fp8_fast_144: Fast 144 = Direct<Dense>;
+        fp8_fast_152: Fast 152 = Direct<Dense>;
+        fp8_fast_160: Fast 160 = Direct<Dense>;
+        fp8_fast_168: Fast 168 = Direct<Dense>;
+        fp8_fast_176: Fast 176 = Direct<Dense>;
+        fp8_fast_192: Fast 192 = Direct<Dense>;
+        fp8_fast_208: Fast 208 = Direct<Dense>;
+        fp8_fast_224: Fast 224 = Direct<Dense>;
+        fp8_fast_256: Fast 256 = Direct<Dense>;
         fp8_promoted_8: Promoted 8 = Promoted<Dense, 4>;
         fp8_promoted_16: Promoted 16 = Promoted<Dense, 8>;
         fp8_promoted_32: Promoted 32 = Promoted<Dense, 16>;
@@ -408,10 +416,10 @@ catalog! {
         fp8_double_128: DoubleSwapped 128 = Swapped<128, 64, 2>;
     }
     "sm90-sparse" Hopper SPARSE_FP8 E4m3 {
-        sparse_fast_64: Fast 64 = Fast<Sparse>;
-        sparse_fast_128: Fast 128 = Fast<Sparse>;
-        sparse_fast_192: Fast 192 = Fast<Sparse>;
-        sparse_fast_256: Fast 256 = Fast<Sparse>;
+        sparse_fast_64: Fast 64 = FastSparse;
+        sparse_fast_128: Fast 128 = FastSparse;
+        sparse_fast_192: Fast 192 = FastSparse;
+        sparse_fast_256: Fast 256 = FastSparse;
         sparse_promoted_8: Promoted 8 = Promoted<Sparse, 4>;
         sparse_promoted_16: Promoted 16 = Promoted<Sparse, 8>;
         sparse_promoted_32: Promoted 32 = Promoted<Sparse, 16>;
@@ -450,13 +458,13 @@ catalog! {
         w8a8_8: Native 8 = Expanded<W8A8>;
         w8a8_16: Native 16 = Expanded<W8A8>;
         w8a8_32: Native 32 = Expanded<W8A8>;
-        w8a8_64: Native 64 = Expanded<W8A8>;
-        w8a8_96: Native 96 = Expanded<W8A8>;
-        w8a8_128: Native 128 = Expanded<W8A8>;
-        w8a8_160: Native 160 = Expanded<W8A8>;
-        w8a8_176: Native 176 = Expanded<W8A8>;
-        w8a8_192: Native 192 = Expanded<W8A8>;
-        w8a8_256: Native 256 = Expanded<W8A8>;
+        w8a8_64: Native 64 = Direct<W8A8>;
+        w8a8_96: Native 96 = Direct<W8A8>;
+        w8a8_128: Native 128 = Direct<W8A8>;
+        w8a8_160: Native 160 = Direct<W8A8>;
+        w8a8_176: Native 176 = Direct<W8A8>;
+        w8a8_192: Native 192 = Direct<W8A8>;
+        w8a8_256: Native 256 = Direct<W8A8>;
     }
     "sm90-a8" Hopper W4A8 E4m3 {
         w4a8_8: Summed 8 = InParts<4, false>;
@@ -477,13 +485,13 @@ catalog! {
         f16_8: Native 8 = Expanded<Plain<F16, F16>>;
         f16_16: Native 16 = Expanded<Plain<F16, F16>>;
         f16_32: Native 32 = Expanded<Plain<F16, F16>>;
-        f16_64: Native 64 = Expanded<Plain<F16, F16>>;
-        f16_96: Native 96 = Expanded<Plain<F16, F16>>;
-        f16_128: Native 128 = Expanded<Plain<F16, F16>>;
-        f16_160: Native 160 = Expanded<Plain<F16, F16>>;
-        f16_176: Native 176 = Expanded<Plain<F16, F16>>;
-        f16_192: Native 192 = Expanded<Plain<F16, F16>>;
-        f16_256: Native 256 = Expanded<Plain<F16, F16>>;
+        f16_64: Native 64 = Direct<Plain<F16, F16>>;
+        f16_96: Native 96 = Direct<Plain<F16, F16>>;
+        f16_128: Native 128 = Direct<Plain<F16, F16>>;
+        f16_160: Native 160 = Direct<Plain<F16, F16>>;
+        f16_176: Native 176 = Direct<Plain<F16, F16>>;
+        f16_192: Native 192 = Direct<Plain<F16, F16>>;
+        f16_256: Native 256 = Direct<Plain<F16, F16>>;
     }
     "sm90-plain" Hopper PLAIN_F16 Bf16 {
         f16_as_bf16_16: Native 16 = Expanded<Plain<F16, Bf16>>;
@@ -499,13 +507,13 @@ catalog! {
         bf16_8: Native 8 = Expanded<Plain<Bf16, Bf16>>;
         bf16_16: Native 16 = Expanded<Plain<Bf16, Bf16>>;
         bf16_32: Native 32 = Expanded<Plain<Bf16, Bf16>>;
-        bf16_64: Native 64 = Expanded<Plain<Bf16, Bf16>>;
-        bf16_96: Native 96 = Expanded<Plain<Bf16, Bf16>>;
-        bf16_128: Native 128 = Expanded<Plain<Bf16, Bf16>>;
-        bf16_160: Native 160 = Expanded<Plain<Bf16, Bf16>>;
-        bf16_176: Native 176 = Expanded<Plain<Bf16, Bf16>>;
-        bf16_192: Native 192 = Expanded<Plain<Bf16, Bf16>>;
-        bf16_256: Native 256 = Expanded<Plain<Bf16, Bf16>>;
+        bf16_64: Native 64 = Direct<Plain<Bf16, Bf16>>;
+        bf16_96: Native 96 = Direct<Plain<Bf16, Bf16>>;
+        bf16_128: Native 128 = Direct<Plain<Bf16, Bf16>>;
+        bf16_160: Native 160 = Direct<Plain<Bf16, Bf16>>;
+        bf16_176: Native 176 = Direct<Plain<Bf16, Bf16>>;
+        bf16_192: Native 192 = Direct<Plain<Bf16, Bf16>>;
+        bf16_256: Native 256 = Direct<Plain<Bf16, Bf16>>;
     }
     "sm80-int4-f16" Mma INT4 F16 {
         int4_f16_summed_16_sm80: Summed 16 = Centered<F16, 4>;
@@ -1186,6 +1194,9 @@ catalog! {
     "sm90-conformance" Sm90a probe_wgmma_f16: Probe = products::f16(ProbeParams);
     "sm90-conformance" Sm90a probe_wgmma_bf16: Probe = products::bf16(ProbeParams);
     "sm90-conformance" Sm90a probe_wgmma_i8: Probe = products::s8(ProbeParams);
+    "sm90-conformance" Sm90a probe_wgmma_f16_shared: Probe = products::f16_shared(ProbeParams);
+    "sm90-conformance" Sm90a probe_wgmma_bf16_shared: Probe = products::bf16_shared(ProbeParams);
+    "sm90-conformance" Sm90a probe_wgmma_i8_shared: Probe = products::s8_shared(ProbeParams);
     "sm90-conformance" Sm90a probe_wgmma_e4m3: Probe = products::e4m3(ProbeParams);
     "sm90-conformance" Sm90a probe_wgmma_e4m3_fragment: Probe = products::e4m3_fragment(ProbeParams);
     "sm90-conformance" Sm90a probe_wgmma_sparse: Probe = products::sparse(ProbeParams);

@@ -39,9 +39,9 @@ struct Operands {
     add: bool,
 }
 
-/// Defines a probe of two chained wgmma, at whichever width the parameters ask for.
+/// Defines a probe of two chained wgmma, at whichever width the parameters ask for. Only some have those between the multiples of 8 sums.
 macro_rules! wgmma_probe {
-    ($name:ident: $sum:ty, $wait:ident, |$d:ident, $o:ident| $product:expr) => {
+    ($name:ident: $sum:ty, $wait:ident, |$d:ident, $o:ident| $product:expr $(, $between:literal)*) => {
         #[inline(always)]
         pub unsafe fn $name(params: &ProbeParams) {
             #[inline(always)]
@@ -83,6 +83,7 @@ macro_rules! wgmma_probe {
                 96 => run::<96>(params, first, second),
                 104 => run::<104>(params, first, second),
                 112 => run::<112>(params, first, second),
+                $($between => run::<$between>(params, first, second),)*
                 _ => run::<128>(params, first, second),
             }
         }
@@ -108,9 +109,19 @@ unsafe fn wait_behind_an_empty_group<const R: usize>(sums: &mut [f32; R]) {
     wgmma_wait_earlier_f32(sums);
 }
 
+#[inline(always)]
+unsafe fn wait_for_reads_first<const R: usize>(sums: &mut [i32; R]) {
+    wgmma_commit();
+    wgmma_wait_for_earlier_reads();
+    wgmma_wait_i32(sums);
+}
+
 wgmma_probe!(f16: f32, wgmma_wait_f32, |d, o| wgmma_f16(d, o.fragment, o.b, o.add));
 wgmma_probe!(bf16: f32, wgmma_wait_f32, |d, o| wgmma_bf16(d, o.fragment, o.b, o.add));
 wgmma_probe!(s8: i32, wgmma_wait_i32, |d, o| wgmma_i8(d, o.fragment, o.b, o.add));
-wgmma_probe!(e4m3: f32, wgmma_wait_f32, |d, o| wgmma_e4m3(d, o.a, o.b, o.add));
+wgmma_probe!(f16_shared: f32, wgmma_wait_f32, |d, o| wgmma_f16_shared(d, o.a, o.b, o.add));
+wgmma_probe!(bf16_shared: f32, wgmma_wait_f32, |d, o| wgmma_bf16_shared(d, o.a, o.b, o.add));
+wgmma_probe!(s8_shared: i32, wait_for_reads_first, |d, o| wgmma_i8_shared(d, o.a, o.b, o.add));
+wgmma_probe!(e4m3: f32, wgmma_wait_f32, |d, o| wgmma_e4m3(d, o.a, o.b, o.add), 36, 44, 52, 60, 68, 76, 84);
 wgmma_probe!(e4m3_fragment: f32, wait_behind_an_empty_group, |d, o| wgmma_e4m3_fragment(d, o.fragment, o.b, o.add));
 wgmma_probe!(sparse: f32, wgmma_wait_f32, |d, o| wgmma_sparse_e4m3(d, o.a, o.b, o.metadata, o.add));

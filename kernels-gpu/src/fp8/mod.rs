@@ -1,6 +1,6 @@
 //! e4m3 weights and x, which the tensor cores read straight from shared memory.
 //!
-//! Their accumulator keeps fewer bits than f32. [`Fast`] leaves the whole sum in it; [`Promoted`] and
+//! Their accumulator keeps fewer bits than f32. Fast products leave the whole sum in it; [`Promoted`] and
 //! [`BlockScaled`] move it to f32 after each step.
 
 pub mod convert;
@@ -13,6 +13,7 @@ use crate::catalog::formats::FP8;
 use crate::layout::{Format, STEP_X_BYTES};
 use crate::method::Method;
 use crate::params::{Number, RecordForm};
+use crate::tile::direct::Operand;
 use crate::tile::fragment::{each_cell, Cell};
 use crate::tile::inner_loop::{Burst, InnerLoop};
 use crate::tile::shared::Swizzled;
@@ -58,23 +59,15 @@ impl Step for Dense {
     }
 }
 
-pub struct Fast<S>(PhantomData<S>);
-
-impl<S: Step> InnerLoop for Fast<S> {
+impl Operand for Dense {
     type Sum = f32;
-    const FORMAT: Format = S::FORMAT;
+    const FORMAT: Format = FP8;
     const METHOD: Method = Method::Fast;
     const X: Number = Number::E4m3;
-    const WAITS_AHEAD: bool = true;
 
     #[inline(always)]
-    fn new() -> Self {
-        Fast(PhantomData)
-    }
-
-    #[inline(always)]
-    unsafe fn multiply<const R: usize>(&mut self, sums: &mut [f32; R], burst: Burst, _: &RecordForm) {
-        S::multiply::<R, R>(sums, burst, 0, true);
+    unsafe fn wgmma<const R: usize>(sums: &mut [f32; R], a: u64, b: u64) {
+        arch::wgmma_e4m3(sums, a, b, true);
     }
 }
 

@@ -36,6 +36,9 @@ pub struct Coding {
 pub enum Order {
     /// Each thread's A fragments, which expand in its registers.
     Fragments,
+    /// Four fragments of weights as wide as x, each in matrices of 8 rows by 16 bytes. wgmma reads them from shared memory,
+    /// and `ldmatrix` loads them from where a thread would find its `Fragments`.
+    Matrices,
     /// Swizzled rows, which the tensor cores read from shared memory.
     Rows,
     /// The same for the two kept values of every four, and then their places.
@@ -173,7 +176,7 @@ impl Format {
     pub const fn step_bytes(self) -> u32 {
         let weights = TILE_ROWS * self.step_k();
         match self.coding.order {
-            Order::Fragments | Order::Rows => weights * self.coding.bits / 8,
+            Order::Fragments | Order::Matrices | Order::Rows => weights * self.coding.bits / 8,
             // Half of the values, and a nibble of places for every four.
             Order::SparseRows => weights / 2 * self.coding.bits / 8 + weights / 8,
         }
@@ -194,8 +197,9 @@ impl Format {
     #[inline(always)]
     pub const fn expands_step_pairs(self) -> bool {
         match (self.coding.order, self.accumulator) {
-            (Order::Fragments, Accumulator::F32 | Accumulator::I32 { .. }) => !self.is_as_wide_as_x(),
-            (Order::Fragments, Accumulator::Short) | (Order::Rows | Order::SparseRows, _) => false,
+            (Order::Fragments, Accumulator::F32 | Accumulator::I32 { .. }) => true,
+            (Order::Fragments, Accumulator::Short)
+            | (Order::Matrices | Order::Rows | Order::SparseRows, _) => false,
         }
     }
 
@@ -221,6 +225,7 @@ impl Format {
         let byte = column * self.coding.bits / 8;
         match self.coding.order {
             Order::Fragments => self.fragment_bit(row, column),
+            Order::Matrices => 8 * super::matrix_byte(row, byte),
             Order::Rows => 8 * super::swizzle(row * STEP_X_BYTES + byte, STEP_X_BYTES),
             Order::SparseRows => 8 * super::swizzle(row * STEP_X_BYTES / 2 + byte, STEP_X_BYTES / 2),
         }

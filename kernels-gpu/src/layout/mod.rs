@@ -38,6 +38,13 @@ pub const fn swizzle(offset: u32, row_bytes: u32) -> u32 {
     offset ^ ((offset >> 3) & (row_bytes - 16))
 }
 
+/// Where a byte of a row lies in a step of [`Order::Matrices`].
+#[inline(always)]
+pub const fn matrix_byte(row: u32, byte: u32) -> u32 {
+    let matrix = (byte / 32 * (TILE_ROWS / 8) + row / 8) * 2 + byte / 16 % 2;
+    (8 * matrix + row % 8) * 16 + byte % 16
+}
+
 /// The packed row of an output channel's up or gate weights.
 pub const fn gated_row(channel: u32, gate: bool) -> u32 {
     channel / GATE_RUN * 2 * GATE_RUN + gate as u32 * GATE_RUN + channel % GATE_RUN

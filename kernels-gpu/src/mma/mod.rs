@@ -40,7 +40,7 @@ pub struct Kernel<C, E, const R: usize>(PhantomData<(C, E)>);
 
 impl<C: Card, E: Expand, const R: usize> Kernel<C, E, R> {
     const TOKENS: u32 = 2 * R as u32;
-    const KIND: Kind = Kind { format: E::FORMAT, method: E::METHOD, tokens: Self::TOKENS };
+    const KIND: Kind = Kind { format: E::FORMAT, method: E::METHOD, tokens: Self::TOKENS, is_hopper: false };
     const BURST_STEPS: u32 = mma_burst_steps(E::FORMAT, Self::TOKENS);
     const WIDENS: bool = mma_widens(C::TARGET, E::FORMAT);
     /// The bytes of a step of x. Widened, its even columns take as many, and its odd ones as many again.

@@ -190,7 +190,7 @@ impl<C: Card, E: Expand, const R: usize> Kernel<C, E, R> {
         unroll!(for strip in STRIPS => {
             let seat = places.seats[strip];
             words[strip] = match E::FORMAT.coding.order {
-                Order::Fragments => load_words(E::FORMAT, step + 16 * seat.thread(), 128),
+                Order::Fragments | Order::Matrices => load_words(E::FORMAT, step + 16 * seat.thread(), 128),
                 Order::Rows => dense_words(step, seat),
                 Order::SparseRows => sparse_words(step, seat),
             };

@@ -81,7 +81,7 @@ unsafe fn listed(params: &MmaParams, ticket: u32) -> Option<Tile> {
     if split.stint_pairs.value != 0 {
         split.deal(tiles, MMA_LEAST_STINT_PAIRS);
         if ticket >= split.whole_tiles {
-            (index, part) = piece(&split, ticket - split.whole_tiles)?;
+            (index, part) = piece(&split, ticket - split.whole_tiles, false)?;
             index += split.whole_tiles;
         }
     }

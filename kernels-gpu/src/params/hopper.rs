@@ -58,6 +58,9 @@ impl WholeDivisor {
 /// tiles    | 0           | 1           | 2           |
 /// stints   | cluster 0        | cluster 1        | 2 |
 /// ```
+///
+/// On Hopper, a *gang* of neighbouring clusters takes the same stint of as many neighbouring tiles. Those have the same rows, so
+/// each weight leaves memory once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Split {
@@ -81,6 +84,8 @@ pub struct Split {
     /// The clusters' tiles that are taken whole. Any after them would leave most SMs idle, so they are dealt
     /// out in stints, or else cut into single row tiles. Only wide tiles are cut, and experts' are always whole.
     pub whole_tiles: u32,
+    /// The clusters of a gang, which divide both the clusters and the tiles.
+    pub gang: WholeDivisor,
     /// The pairs of steps in a stint, or 0 where the schedule is not balanced.
     pub stint_pairs: WholeDivisor,
     /// Those in a tile.
@@ -102,6 +107,18 @@ pub struct Split {
     pub tail_rows: u32,
     /// The lanes that arrive for a warp: 1, after the warp has synchronised, or all 32.
     pub arriving_lanes: u32,
+}
+
+/// What a Hopper launch works out beforehand, since each step of finding a block's first tile delays its first load.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Shortcuts {
+    /// No cluster has a tile of this number or later.
+    pub end: u32,
+    /// The tiles of the first band, or 0 where only the device knows them.
+    pub first_band_tiles: u32,
+    /// Its width in token tiles.
+    pub first_band: WholeDivisor,
 }
 
 impl Split {
@@ -207,6 +224,8 @@ pub struct GemmParams {
     pub routing: Routing,
     /// Who computes what.
     pub split: Split,
+    /// How they find it quickly.
+    pub shortcuts: Shortcuts,
     /// Where they keep it.
     pub shared: SharedLayout,
     /// Where they hand it over.
@@ -222,7 +241,7 @@ pub struct HopperParams {
     /// x, in boxes of one step by one token tile, or by one block's part where a cluster shares x. Then the
     /// same with [`Split::tail_rows`] rows.
     pub x_maps: [[u64; 16]; 2],
-    /// y, if it is aligned, in boxes of one row tile's channels by one chunk, or by [`super::SWAPPED_BOX_TOKENS`].
+    /// y, if it is aligned, in boxes of one row tile's channels by [`super::box_tokens`].
     pub y_map: [u64; 16],
     /// A swapped product's scales of x, in boxes of [`super::SCALE_STEPS`] by one token tile, if it has such a map.
     pub scale_map: [u64; 16],

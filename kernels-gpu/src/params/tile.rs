@@ -9,6 +9,15 @@ pub const CHUNK_TOKENS: u32 = 32;
 /// A swapped product's warps store their own tokens, which come in runs of this many.
 pub const SWAPPED_BOX_TOKENS: u32 = 16;
 
+/// The tokens that one TMA store takes. They divide the tile, so that none reaches into the next.
+#[inline(always)]
+pub const fn box_tokens(method: Method, tokens: u32) -> u32 {
+    match method.swapped_row_tiles() {
+        Some(_) => SWAPPED_BOX_TOKENS,
+        None => 1 << (tokens | CHUNK_TOKENS).trailing_zeros(),
+    }
+}
+
 /// The token tile whose kernels can quantise x themselves.
 pub const RESIDENT_TOKENS: u32 = 8;
 
@@ -70,7 +79,7 @@ pub const fn can_balance(method: Method, tokens: u32) -> bool {
 /// Whether a cluster's blocks can each load a part of x for all of them. A part is a multiple of a swizzle's 8 rows.
 #[inline(always)]
 pub const fn can_share_x(tokens: u32) -> bool {
-    tokens >= CHUNK_TOKENS
+    tokens >= CHUNK_TOKENS && tokens % 16 == 0
 }
 
 /// What a kernel can quantise 16-bit x with, by token, if it can.

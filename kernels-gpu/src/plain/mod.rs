@@ -1,11 +1,13 @@
-//! 16-bit weights. They are stored as fragments, so they go from shared memory to the tensor cores as they are.
+//! 16-bit weights. The tensor cores take them as they are stored, unless x has the other type.
 
 use core::marker::PhantomData;
 
+use crate::arch;
 use crate::catalog::formats::{PLAIN_BF16, PLAIN_F16};
 use crate::layout::Format;
 use crate::method::Method;
 use crate::params::{Number, RecordForm};
+use crate::tile::direct::Operand;
 use crate::tile::expand::{half_products, Expand, Words};
 use crate::tile::fragment::Seat;
 use crate::tile::number::Half;
@@ -28,5 +30,21 @@ impl<W: Half, T: Half> Expand for Plain<W, T> {
         }
         let [low, high] = W::unpack(words[index]);
         T::pack(low, high)
+    }
+}
+
+impl<T: Half> Operand for Plain<T, T> {
+    type Sum = f32;
+    const FORMAT: Format = <Self as Expand>::FORMAT;
+    const METHOD: Method = Method::Native;
+    const X: Number = T::NUMBER;
+
+    #[inline(always)]
+    unsafe fn wgmma<const R: usize>(sums: &mut [f32; R], a: u64, b: u64) {
+        if T::IS_BF16 {
+            arch::wgmma_bf16_shared(sums, a, b, true)
+        } else {
+            arch::wgmma_f16_shared(sums, a, b, true)
+        }
     }
 }

@@ -63,7 +63,7 @@ impl<const R: usize, const P: usize, const ACROSS: usize> Swapped<R, P, ACROSS> 
 
     #[inline(always)]
     fn kind(tokens: u32) -> Kind {
-        Kind { format: FP8, method: Self::METHOD, tokens }
+        Kind { format: FP8, method: Self::METHOD, tokens, is_hopper: true }
     }
 
     /// A block's whole work, on tiles of `T` tokens. `KEPT` and `CLAIMED` are the budget's registers.

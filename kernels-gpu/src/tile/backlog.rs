@@ -88,6 +88,8 @@ pub struct Staging<'a> {
     pub map: &'a [u64; 16],
     pub warpgroup: u32,
     pub seat: Seat,
+    /// The tokens of a box of that map.
+    pub box_tokens: u32,
     /// Whether the format's y may be e4m3.
     pub may_be_e4m3: bool,
 }
@@ -164,14 +166,21 @@ impl Staging<'_> {
         let problem = &self.params.problem;
         let buffer = self.buffer(self.seat.warp);
         let column = row_tile * (TILE_ROWS >> problem.output.gated);
-        let clipped = (place.tokens >= CHUNK_TOKENS) | (place.token + place.tokens == problem.m);
+        let tokens = place.tokens.min(CHUNK_TOKENS);
+        let clipped = (tokens % self.box_tokens == 0) | (place.token + tokens == problem.m);
         if (self.params.shared.has_y_map != 0) & clipped {
             if arch::elect_one() {
-                arch::tile_store(self.map, column, place.token, buffer.raw());
+                unroll!(for index in 4 => {
+                    let skipped = index as u32 * self.box_tokens;
+                    if skipped == 0 || skipped < CHUNK_TOKENS && skipped < tokens {
+                        let from = buffer + (skipped << self.row_shift());
+                        arch::tile_store(self.map, column, place.token + skipped, from.raw());
+                    }
+                });
             }
             rejoin();
         } else {
-            self.copy(buffer, column, Place { tokens: place.tokens.min(CHUNK_TOKENS), ..place });
+            self.copy(buffer, column, Place { tokens, ..place });
         }
     }
 

@@ -183,16 +183,28 @@ impl<'a, const R: usize> Epilogue<'a, R> {
 
     #[inline(always)]
     pub unsafe fn finish<S: Sum>(&self, sums: &[S; R], seat: Seat) -> Pairs {
+        self.finish_values::<false>(self.values(sums), seat)
+    }
+
+    /// The same, with a short way for outputs that are only rounded. With many sums, each jump over another option's pass misses
+    /// the instruction cache.
+    #[inline(always)]
+    pub unsafe fn finish_many<S: Sum>(&self, sums: &[S; R], seat: Seat) -> Pairs {
+        self.finish_values::<true>(self.values(sums), seat)
+    }
+
+    #[inline(always)]
+    fn values<S: Sum>(&self, sums: &[S; R]) -> [f32; R] {
         let mut values: [f32; R] = zeros();
         each_cell!(for cell in R => {
             let sum = sums[cell.index()];
             values[cell.index()] = self.offsets.map_or(sum, |offsets| sum.plus_word(offsets[cell.row])).to_f32();
         });
-        self.finish_values(values, seat)
+        values
     }
 
     #[cfg_attr(target_os = "cuda", inline(always))]
-    unsafe fn finish_values(&self, mut values: [f32; R], seat: Seat) -> Pairs {
+    unsafe fn finish_values<const HAS_SHORT_WAY: bool>(&self, mut values: [f32; R], seat: Seat) -> Pairs {
         let output = self.output;
         let mut alpha = output.alpha;
         let scales_differ = match self.source {
@@ -213,11 +225,19 @@ impl<'a, const R: usize> Epilogue<'a, R> {
             let value = &mut values[cell.index()];
             *value = arch::fma(*value, f32::from_bits(scale) * alpha * factor, f32::from_bits(bias) * factor);
         });
+        // SAFETY: zero bits are a value of an array of `u32`.
+        let mut pairs: Pairs = core::mem::zeroed();
+        if HAS_SHORT_WAY && self.is_only_rounded() {
+            if output.y.number == Number::Bf16 {
+                round::<R, 2>(&values, &mut pairs, Bf16::pack);
+            } else {
+                round::<R, 2>(&values, &mut pairs, F16::pack);
+            }
+            return pairs;
+        }
         if output.c.address != 0 {
             self.add_c(&mut values, output.beta * linear[0], seat);
         }
-        // SAFETY: zero bits are a value of an array of `u32`.
-        let mut pairs: Pairs = core::mem::zeroed();
         factors.activate_gates(output, &mut values);
         if output.gated != 0 {
             match self.gating {
@@ -234,6 +254,16 @@ impl<'a, const R: usize> Epilogue<'a, R> {
             self.pack::<2>(&values, &mut pairs, seat);
         }
         pairs
+    }
+
+    #[inline(always)]
+    fn is_only_rounded(&self) -> bool {
+        let output = self.output;
+        (output.c.address == 0)
+            & (output.gated == 0)
+            & (output.activation == Activation::Identity)
+            & !self.writes_e4m3()
+            & !self.writes_f32()
     }
 
     #[inline(always)]
@@ -301,25 +331,19 @@ impl<'a, const R: usize> Epilogue<'a, R> {
     /// Rounds the thread's first `ROWS` rows to y's type.
     #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn pack<const ROWS: usize>(&self, values: &[f32; R], pairs: &mut Pairs, seat: Seat) {
-        macro_rules! with {
-            ($pack:expr) => {
-                unroll!(for eight in R / 4 => {
-                    unroll!(for row in ROWS => {
-                        let first = Cell { eight, row, token: 0 }.index();
-                        pairs[eight][row] = $pack(values[first], values[first + 1]);
-                    });
-                })
-            };
-        }
         if self.writes_f32() {
             self.store_f32::<ROWS>(values, seat);
         } else if self.output.y.number == Number::Bf16 {
-            with!(Bf16::pack);
+            round::<R, ROWS>(values, pairs, Bf16::pack);
         } else if self.writes_e4m3() {
-            let pack = |low, high| convert::pack(self.target, low, high);
-            with!(pack);
+            round::<R, ROWS>(
+                values,
+                pairs,
+                #[inline(always)]
+                |low, high| convert::pack(self.target, low, high),
+            );
         } else {
-            with!(F16::pack);
+            round::<R, ROWS>(values, pairs, F16::pack);
         }
     }
 
@@ -342,6 +366,21 @@ impl<'a, const R: usize> Epilogue<'a, R> {
         });
         rejoin();
     }
+}
+
+/// Packs each two neighbouring tokens of the thread's first `ROWS` rows.
+#[inline(always)]
+fn round<const R: usize, const ROWS: usize>(
+    values: &[f32; R],
+    pairs: &mut Pairs,
+    pack: impl Fn(f32, f32) -> u32,
+) {
+    unroll!(for eight in R / 4 => {
+        unroll!(for row in ROWS => {
+            let first = Cell { eight, row, token: 0 }.index();
+            pairs[eight][row] = pack(values[first], values[first + 1]);
+        });
+    });
 }
 
 /// Where `out_scale` goes: among the factors of the first row if no function comes between, and else the function's.

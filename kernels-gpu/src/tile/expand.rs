@@ -8,7 +8,7 @@ use super::number::Sum;
 use super::shared::Shared;
 use super::{unroll, zeros};
 use crate::arch;
-use crate::layout::Format;
+use crate::layout::{Format, Order};
 use crate::method::Method;
 use crate::params::{burst_steps, Number, RecordForm, TileClass};
 
@@ -101,16 +101,22 @@ pub const fn word_loads(format: Format) -> u32 {
 /// Loads a thread's codes for one step from shared memory, where `threads` threads' codes lie side by side.
 #[inline(always)]
 pub unsafe fn load_words(format: Format, address: Shared, threads: u32) -> Words {
-    load_vectors(address, word_loads(format), threads * 16)
+    load_vectors(format, address, word_loads(format), threads * 16)
 }
 
-/// Loads the first `count` vectors of a thread's codes, which are `pitch` bytes apart.
+/// Loads the first `count` vectors of a thread's codes, which are `pitch` bytes apart. The whole warp calls it.
 #[inline(always)]
-pub unsafe fn load_vectors(address: Shared, count: u32, pitch: u32) -> Words {
+pub unsafe fn load_vectors(format: Format, address: Shared, count: u32, pitch: u32) -> Words {
     let mut words: Words = zeros();
     unroll!(for load in 4 => {
         if (load as u32) < count {
-            let vector = (address + load as u32 * pitch).load_u32x4();
+            let from = address + load as u32 * pitch;
+            let vector = if matches!(format.coding.order, Order::Matrices) {
+                let [upper_left, upper_right, lower_left, lower_right] = from.load_matrices();
+                [upper_left, lower_left, upper_right, lower_right]
+            } else {
+                from.load_u32x4()
+            };
             unroll!(for i in 4 => { words[4 * load + i] = vector[i] });
         }
     });

@@ -4,7 +4,7 @@ use super::backlog::Backlog;
 use super::fragment::Seat;
 use super::inner_loop::{InnerLoop, Kind};
 use super::ring::Ring;
-use super::schedule::{self, Schedule};
+use super::schedule::{self, Schedule, Tile};
 use super::warpgroup::Warpgroup;
 use super::{load, resident, store, take_turn, zeros};
 use crate::arch;
@@ -146,7 +146,7 @@ unsafe fn medium_tiles<L: InnerLoop, const R: usize>(
         let (owned, seat) = us.complete(&mut sums, &tile);
         if owned != 0 {
             let due = epilogue.own(owned);
-            Backlog::new(&epilogue, epilogue.finish(&sums, seat), due).store_all_but(0, us.staging());
+            Backlog::new(&epilogue, epilogue.finish_many(&sums, seat), due).store_all_but(0, us.staging());
         }
         if us.has_one_tile() {
             return;
@@ -167,9 +167,16 @@ unsafe fn wide_tiles<L: InnerLoop, const R: usize>(
     mut schedule: Schedule,
 ) {
     let defers_stores = defers_stores(L::FORMAT, L::METHOD, 2 * R as u32);
+    let burst = burst_steps(L::FORMAT, 2 * R as u32);
     let mut ahead = schedule.next_or_none();
     let mut backlog = Backlog::<R>::empty();
-    let mut lead_stages = 0;
+    let lead = |tile: &Tile| {
+        let stages = if us.has_rows(tile) { tile.part.steps / burst } else { 1 };
+        (LEAD_STAGES + LEAD_STAGGER * us.index).min(stages - 1)
+    };
+    // A first look ahead that is quick, or that no other warpgroup would hide, goes behind the wait for the first stage.
+    let mut lead_stages =
+        if schedule.has_ended() || us.params.split.warpgroups == 1 { 0 } else { lead(&ahead) };
     while ahead.part.steps != 0 {
         let tile = ahead;
         if !us.has_rows(&tile) {
@@ -178,7 +185,7 @@ unsafe fn wide_tiles<L: InnerLoop, const R: usize>(
             continue;
         }
         let mut sums = zeros();
-        let lead_steps = lead_stages * us.params.split.stage_steps;
+        let lead_steps = lead_stages * burst;
         if lead_stages != 0 {
             us.multiply(
                 &mut ring,
@@ -198,15 +205,13 @@ unsafe fn wide_tiles<L: InnerLoop, const R: usize>(
         us.multiply(&mut ring, &mut sums, lead_steps..tile.part.steps, || {});
 
         let (owned, seat) = us.complete(&mut sums, &tile);
-        let stages =
-            if us.has_rows(&ahead) { ahead.part.steps / burst_steps(L::FORMAT, 2 * R as u32) } else { 1 };
-        lead_stages = (LEAD_STAGES + LEAD_STAGGER * us.index).min(stages - 1);
+        lead_stages = lead(&ahead);
         if owned == 0 {
             backlog = Backlog::empty();
             continue;
         }
         let due = epilogue.own(owned);
-        backlog = Backlog::new(&epilogue, epilogue.finish(&sums, seat), due);
+        backlog = Backlog::new(&epilogue, epilogue.finish_many(&sums, seat), due);
         backlog.store_all_but(if defers_stores { lead_stages } else { 0 }, us.staging());
     }
 }

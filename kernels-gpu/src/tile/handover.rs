@@ -59,7 +59,8 @@ pub unsafe fn settle<S: Sum, const R: usize, const AT_ONCE: usize>(
         return false;
     }
 
-    let giver = |index: u32| block - ((index + 1) << split.share_shift);
+    let gang = if kind.is_hopper { split.gang.value } else { 1 };
+    let giver = |index: u32| block - (((index + 1) * gang) << split.share_shift);
     let flag = flag_of(giver(lane.min(givers - 1)));
     arch::wait_for_flag(flag, handover.raised);
     arch::sync_warp();

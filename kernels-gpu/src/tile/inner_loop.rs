@@ -6,7 +6,7 @@ use super::ring::Arrival;
 use super::shared::{Shared, XTile};
 use crate::layout::Format;
 use crate::method::Method;
-use crate::params::{Number, RecordForm};
+use crate::params::{burst_steps, Number, RecordForm, Split, TileClass};
 
 /// Where one warpgroup finds the operands of its next few steps.
 #[derive(Clone, Copy)]
@@ -44,6 +44,8 @@ pub trait InnerLoop {
     const X: Number;
     /// Whether it calls [`Burst::wait_ahead`], which hides the time that asking for the next stage takes.
     const WAITS_AHEAD: bool = false;
+    /// Whether [`Self::multiply`] commits its products and returns, which leaves the wait to its caller.
+    const ONLY_STARTS: bool = false;
 
     /// The registers that it keeps from one burst to the next.
     fn new() -> Self;
@@ -70,11 +72,39 @@ pub struct Kind {
     pub method: Method,
     /// The tokens of its tile.
     pub tokens: u32,
+    /// Whether its launch has gangs and shortcuts.
+    pub is_hopper: bool,
 }
 
 impl Kind {
     #[inline(always)]
     pub fn of<L: InnerLoop, const R: usize>() -> Self {
-        Kind { format: L::FORMAT, method: L::METHOD, tokens: 2 * R as u32 }
+        Kind { format: L::FORMAT, method: L::METHOD, tokens: 2 * R as u32, is_hopper: true }
+    }
+
+    /// Whether its warpgroups never take turns, so that every stage is one whole burst.
+    #[inline(always)]
+    pub fn has_fixed_stages(self) -> bool {
+        TileClass::of(self.tokens).is_wide() && !matches!(self.method, Method::SingleSwapped)
+    }
+
+    /// The split's, but a constant where it can be. A loop's own instructions are what limits a block of one row tile.
+    #[inline(always)]
+    pub fn stage_steps(self, split: &Split) -> u32 {
+        if self.has_fixed_stages() {
+            burst_steps(self.format, self.tokens)
+        } else {
+            split.stage_steps
+        }
+    }
+
+    /// The steps of the stage that starts with this many of a tile's left.
+    #[inline(always)]
+    pub fn steps_of_stage(self, split: &Split, left: u32) -> u32 {
+        if self.has_fixed_stages() {
+            self.stage_steps(split)
+        } else {
+            split.stage_steps.min(left)
+        }
     }
 }

@@ -16,7 +16,7 @@ use crate::target::Sm90a;
 /// Fills the ring with codes and records.
 #[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn weights(kind: Kind, params: &GemmParams) {
-    let Kind { format, method, tokens } = kind;
+    let Kind { format, method, tokens, .. } = kind;
     let GemmParams { problem, split, shared, .. } = params;
     let packed = &problem.packed;
     let record = &packed.record;
@@ -33,12 +33,13 @@ pub unsafe fn weights(kind: Kind, params: &GemmParams) {
     while let Some(tile) = next {
         let row_tiles = tile.row_tiles;
         let first_tile = (tile.expert * packed.row_tiles + tile.row_tile) as u64;
-        let codes = packed.codes + first_tile * tile_bytes as u64;
+        let mut codes =
+            packed.codes + first_tile * tile_bytes as u64 + (tile.part.first_step * step_bytes) as u64;
         let records = packed.records + first_tile * tile_record_bytes as u64;
         let mut step = tile.part.first_step;
         while step < tile.part.end_step() {
             arch::keep_rolled();
-            let steps = split.stage_steps.min(tile.part.end_step() - step);
+            let steps = kind.steps_of_stage(split, tile.part.end_step() - step);
             let group = group_of(step * format.step_k());
             let groups = group_of((step + steps) * format.step_k() - 1) + 1 - group;
             let code_bytes = steps * step_bytes;
@@ -47,21 +48,23 @@ pub unsafe fn weights(kind: Kind, params: &GemmParams) {
             ring.wait_until_empty();
             if arch::elect_one() {
                 ring.full().arrive_expecting(row_tiles * (code_bytes + record_bytes));
-                rolled(
-                    row_tiles,
-                    #[inline(always)]
-                    |member| {
-                        let to = ring.stage() + shared.codes + member * split.stage_steps * step_bytes;
-                        let from = codes + (member * tile_bytes + step * step_bytes) as u64;
-                        arch::bulk_load(to.raw(), from, code_bytes, ring.full().raw(), streaming);
-                        if has_records {
-                            let to = ring.stage() + shared.records + member * shared.record_room;
-                            let from = records + (member * tile_record_bytes + group * record.bytes) as u64;
-                            arch::bulk_load(to.raw(), from, record_bytes, ring.full().raw(), streaming);
-                        }
-                    },
-                );
+                let mut to = ring.stage() + shared.codes;
+                let mut from = codes;
+                let mut member = 0;
+                while member != row_tiles {
+                    arch::keep_rolled();
+                    arch::bulk_load(to.raw(), from, code_bytes, ring.full().raw(), streaming);
+                    if has_records {
+                        let to = ring.stage() + shared.records + member * shared.record_room;
+                        let from = records + (member * tile_record_bytes + group * record.bytes) as u64;
+                        arch::bulk_load(to.raw(), from, record_bytes, ring.full().raw(), streaming);
+                    }
+                    to = to + kind.stage_steps(split) * step_bytes;
+                    from += tile_bytes as u64;
+                    member = arch::pin(member + 1);
+                }
             }
+            codes += code_bytes as u64;
             ring.advance();
             step += steps;
         }
@@ -96,7 +99,7 @@ pub fn arrivals(kind: Kind, params: &GemmParams, x_is_resident: bool) -> u32 {
 /// Fills the ring with x, and with its block scales. `role` is 0 in x's warp, and counts the scale warps.
 #[cfg_attr(target_os = "cuda", inline(always))]
 pub unsafe fn activations(kind: Kind, params: &GemmParams, all: &HopperParams, role: u32, lane: u32) {
-    let Kind { format, method, tokens } = kind;
+    let Kind { format, method, tokens, .. } = kind;
     let split = &params.split;
     let is_swapped = method.swapped_row_tiles().is_some();
     let is_alone = scale_warps(method, tokens) == 0;
@@ -120,13 +123,16 @@ pub unsafe fn activations(kind: Kind, params: &GemmParams, all: &HopperParams, r
             if maps_scales {
                 arch::prefetch_map(&all.scale_map);
             }
+            if params.shared.has_y_map != 0 {
+                arch::prefetch_map(&all.y_map);
+            }
         }
         scales.begin(&tile);
         arch::wait_for_previous_kernel();
         let mut step = tile.part.first_step;
         while step < tile.part.end_step() {
             arch::keep_rolled();
-            let steps = split.stage_steps.min(tile.part.end_step() - step);
+            let steps = kind.steps_of_stage(split, tile.part.end_step() - step);
             // The scales have a ring of their own, so they need not wait for the stage.
             if loads_scales && !is_swapped && (step - tile.part.first_step) % SCALE_STEPS == 0 {
                 block_scales(kind, params, &ring, &tile, step..tile.part.end_step(), role, lane);
@@ -147,7 +153,8 @@ pub unsafe fn activations(kind: Kind, params: &GemmParams, all: &HopperParams, r
                         ring.full().raw(),
                     );
                 }
-                rolled(
+                each_step(
+                    kind,
                     steps,
                     #[inline(always)]
                     |member| {
@@ -176,6 +183,16 @@ pub unsafe fn activations(kind: Kind, params: &GemmParams, all: &HopperParams, r
             step += steps;
         }
         next = schedule.next_tile();
+    }
+}
+
+/// Calls `body` for each of a stage's steps, with no loop where there is always one.
+#[inline(always)]
+fn each_step(kind: Kind, steps: u32, mut body: impl FnMut(u32)) {
+    if kind.has_fixed_stages() && steps == 1 {
+        body(0)
+    } else {
+        rolled(steps, body)
     }
 }
 

@@ -4,6 +4,7 @@
 //! every address they lead to is valid, and whole warps call it together.
 
 mod backlog;
+pub mod direct;
 pub mod epilogue;
 pub mod expand;
 pub mod fragment;

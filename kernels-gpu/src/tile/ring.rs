@@ -52,6 +52,34 @@ impl Releaser {
     pub fn pinned(self) -> Self {
         Releaser { other: arch::pin(self.other), ..self }
     }
+
+    #[inline(always)]
+    unsafe fn tell(self, empty: Barrier) {
+        arch::sync_warp();
+        if self.is_own {
+            empty.arrive();
+        }
+        if self.other != Self::NO_BLOCK {
+            empty.arrive_in_block(self.other);
+        }
+        rejoin();
+    }
+}
+
+/// A stage that the tensor cores may still be reading, as the address of the barrier that frees it.
+#[derive(Clone, Copy)]
+pub struct Held(Option<Barrier>);
+
+impl Held {
+    pub const NONE: Held = Held(None);
+
+    /// Tells the loaders that this warp has read it.
+    #[inline(always)]
+    pub unsafe fn release(self, releaser: Releaser) {
+        if let Some(empty) = self.0 {
+            releaser.tell(empty);
+        }
+    }
 }
 
 /// The mbarrier that tells a block that its partial sums have come.
@@ -164,15 +192,14 @@ impl<'a> Ring<'a> {
     }
 
     #[inline(always)]
-    pub unsafe fn release_as(&self, Releaser { is_own, other }: Releaser) {
-        arch::sync_warp();
-        if is_own {
-            self.empty().arrive();
-        }
-        if other != Releaser::NO_BLOCK {
-            self.empty().arrive_in_block(other);
-        }
-        rejoin();
+    pub unsafe fn release_as(&self, releaser: Releaser) {
+        releaser.tell(self.empty());
+    }
+
+    /// The current stage, for a caller that releases it after moving on.
+    #[inline(always)]
+    pub fn hold(&self) -> Held {
+        Held(Some(self.empty()))
     }
 
     /// Releases the stages of this many steps as they come, unread.

@@ -96,11 +96,13 @@ pub fn is_balanced(params: &GemmParams, kind: Kind) -> bool {
 /// `ticket` is the cluster's number, plus the count of clusters for each piece that it has taken. Pieces that start a tile
 /// come first, so nobody waits long for their sums, and all the clusters go through K together and share x in L2.
 #[inline(always)]
-pub fn piece(split: &Split, ticket: u32) -> Option<(u32, Part)> {
+pub fn piece(split: &Split, ticket: u32, has_gangs: bool) -> Option<(u32, Part)> {
     let (tile_pairs, stint_pairs) = (split.tile_pairs.value, split.stint_pairs.value);
     let has_taken = |count: u32| (ticket >= count * split.clusters) as u32;
     let taken = has_taken(1) + has_taken(2) + has_taken(3);
-    let start = (ticket - taken * split.clusters) * stint_pairs;
+    let cluster = ticket - taken * split.clusters;
+    let stint = if has_gangs { split.gang.quotient(cluster) } else { cluster };
+    let start = stint * stint_pairs;
     let end = (start + stint_pairs).min(split.balanced_pairs);
     let last = split.tile_pairs.quotient(end - 1);
     // A stint is shorter than two tiles. If it touches three, it has all of the middle one.
@@ -114,6 +116,11 @@ pub fn piece(split: &Split, ticket: u32) -> Option<(u32, Part)> {
     let (first, after) = (start.saturating_sub(corner), (end - corner).min(tile_pairs));
     let givers =
         if after < tile_pairs { Part::GIVES } else { split.stint_pairs.quotient(first + stint_pairs - 1) };
+    let tile = if has_gangs {
+        cluster.wrapping_add(tile.wrapping_sub(stint).wrapping_mul(split.gang.value))
+    } else {
+        tile
+    };
     Some((tile, Part { first_step: 2 * first, steps: 2 * (after - first), givers }))
 }
 
@@ -207,43 +214,45 @@ impl<'a> Schedule<'a> {
         self.next_tile().unwrap_or(core::mem::zeroed())
     }
 
+    /// Whether it is already certain that there is no next tile.
+    #[inline(always)]
+    pub fn has_ended(&self) -> bool {
+        self.kind.is_hopper && self.next >= self.params.shortcuts.end
+    }
+
     #[cfg_attr(target_os = "cuda", inline(always))]
     pub unsafe fn next_tile(&mut self) -> Option<Tile> {
-        let GemmParams { problem, routing, split, .. } = self.params;
-        let cluster_rows = split.row_tiles << split.share_shift;
-        let row_sets = split.row_sets;
+        let GemmParams { problem, split, shortcuts, .. } = self.params;
+        if self.has_ended() {
+            return None;
+        }
         let mut index = self.next;
         let mut member = 0;
         let mut row_tiles = split.row_tiles;
-        let steps = slice(self.params);
+        let is_whole = self.kind.is_hopper && split.k_blocks == 1;
+        let steps = if is_whole { 0..problem.packed.steps } else { slice(self.params) };
         let mut part = Part { first_step: steps.start, steps: steps.end - steps.start, givers: 0 };
-        if is_balanced(self.params, self.kind) && index >= split.whole_tiles {
-            (index, part) = piece(split, index - split.whole_tiles)?;
-            index += split.whole_tiles;
-        } else if TileClass::of(self.kind.tokens).is_wide() && index >= split.whole_tiles {
-            (index, member) = divide(index - split.whole_tiles, split.row_tiles);
-            index += split.whole_tiles;
-            row_tiles = 1;
-        }
-        while index >= self.token_tiles * row_sets {
-            if self.experts == routing.experts {
-                return None;
+        if index >= split.whole_tiles {
+            if is_balanced(self.params, self.kind) {
+                (index, part) = piece(split, index - split.whole_tiles, self.kind.is_hopper)?;
+                index += split.whole_tiles;
+            } else if TileClass::of(self.kind.tokens).is_wide() {
+                (index, member) = divide(index - split.whole_tiles, split.row_tiles);
+                index += split.whole_tiles;
+                row_tiles = 1;
             }
-            self.next -= self.token_tiles * row_sets;
-            self.skip_experts();
-            index = self.next;
         }
+        let (row_set, token_tile) = if self.kind.is_hopper && index < shortcuts.first_band_tiles {
+            let row_set = shortcuts.first_band.quotient(index);
+            (row_set, index - row_set * shortcuts.first_band.value)
+        } else {
+            self.locate(index)?
+        };
 
-        let token_tiles = self.token_tiles;
-        let (mut row_set, mut token_tile) = (index, 0);
-        if token_tiles > 1 {
-            let (band, within) = divide(index, split.band * row_sets);
-            (row_set, token_tile) = divide(within, split.band.min(token_tiles - band * split.band));
-            token_tile += band * split.band;
-        }
         self.next += split.clusters;
         let token = self.rows.start + token_tile * self.kind.tokens;
-        let row_tile = row_set * cluster_rows + sharing_rank(self.params) * split.row_tiles + member;
+        let row_tile =
+            ((row_set << split.share_shift) + sharing_rank(self.params)) * split.row_tiles + member;
         Some(Tile {
             expert: self.experts - 1,
             row_tile,
@@ -252,5 +261,25 @@ impl<'a> Schedule<'a> {
             tokens: self.kind.tokens.min(self.rows.end - token),
             part,
         })
+    }
+
+    /// Moves to the expert that has this tile, and gives the tile's row set and token tile there.
+    #[cfg_attr(target_os = "cuda", inline(always))]
+    unsafe fn locate(&mut self, mut index: u32) -> Option<(u32, u32)> {
+        let GemmParams { routing, split, .. } = self.params;
+        while index >= self.token_tiles * split.row_sets {
+            if self.experts == routing.experts {
+                return None;
+            }
+            self.next -= self.token_tiles * split.row_sets;
+            self.skip_experts();
+            index = self.next;
+        }
+        if self.token_tiles <= 1 {
+            return Some((index, 0));
+        }
+        let (band, within) = divide(index, split.band * split.row_sets);
+        let (row_set, token_tile) = divide(within, split.band.min(self.token_tiles - band * split.band));
+        Some((row_set, token_tile + band * split.band))
     }
 }

@@ -6,7 +6,7 @@ use core::ops::{Add, Sub};
 
 use super::unroll;
 use crate::arch;
-use crate::layout::{swizzle, STEP_X_BYTES};
+use crate::layout::{matrix_byte, swizzle, STEP_X_BYTES};
 use crate::target::Card;
 
 /// An address in this block's shared memory. An offset is a plain `u32`, so the two cannot be mixed up.
@@ -41,6 +41,12 @@ impl Shared {
     #[inline(always)]
     pub fn raw(self) -> u32 {
         self.0
+    }
+
+    /// As a descriptor has it. In a cluster, the bits above these hold the block's rank.
+    #[inline(always)]
+    fn for_wgmma(self) -> u32 {
+        (self.0 & 0x3ffff) >> 4
     }
 
     forward! {
@@ -172,8 +178,7 @@ impl<const ROW_BYTES: u32> Swizzled<ROW_BYTES> {
 
     #[inline(always)]
     pub fn described(self) -> Described<ROW_BYTES> {
-        // In a cluster, the bits above these hold the block's rank.
-        Described((self.0.raw() & 0x3ffff) >> 4)
+        Described(self.0.for_wgmma())
     }
 }
 
@@ -194,5 +199,23 @@ impl<const ROW_BYTES: u32> Described<ROW_BYTES> {
         let mode = 8 - ROW_BYTES.trailing_zeros();
         let eight_rows = 8 * ROW_BYTES;
         ((mode << 30 | eight_rows >> 4) as u64) << 32 | (self.0 + ((row * ROW_BYTES + byte) >> 4)) as u64
+    }
+}
+
+/// A step of weights in [`crate::layout::Order::Matrices`].
+#[derive(Clone, Copy)]
+pub struct Matrices(Shared);
+
+impl Matrices {
+    #[inline(always)]
+    pub fn new(start: Shared) -> Self {
+        Matrices(start)
+    }
+
+    /// Describes to wgmma the operand that starts at a byte of every row, which is a multiple of 32.
+    #[inline(always)]
+    pub fn operand(self, byte: u32) -> u64 {
+        let (along_k, eight_rows) = (matrix_byte(0, 16) >> 4, matrix_byte(8, 0) >> 4);
+        (eight_rows as u64) << 32 | (self.0.for_wgmma() + (along_k << 16 | matrix_byte(0, byte) >> 4)) as u64
     }
 }

@@ -7,14 +7,15 @@ use super::backlog::Staging;
 use super::epilogue::{Epilogue, Place};
 use super::fragment::{each_cell, Seat};
 use super::inner_loop::{Burst, InnerLoop, Kind};
+use super::number::Sum;
 use super::reduce::{cross, Exchange};
-use super::ring::Ring;
+use super::ring::{Held, Releaser, Ring};
 use super::schedule::{self, Tile};
 use super::shared::{Shared, XTile};
 use super::{handover, resident, take_turn};
 use crate::arch;
 use crate::method::Method;
-use crate::params::{burst_steps, GemmParams, TileClass};
+use crate::params::{box_tokens, burst_steps, GemmParams, TileClass};
 
 /// One thread's view of its warpgroup, which has `R` sums in each thread.
 pub struct Warpgroup<'a, L, const R: usize> {
@@ -95,12 +96,12 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
         let GemmParams { problem, split, shared, .. } = self.params;
         let record = &problem.packed.record;
         let k_shift = if Self::IS_WIDE { 0 } else { split.k_shift };
+        let stage_steps = Kind::of::<L, R>().stage_steps(split);
         let member = self.index >> k_shift;
         let turn = self.index & ((1 << k_shift) - 1);
         let first_step = turn * burst_steps(L::FORMAT, Self::TOKENS);
         let group = (first_step * L::FORMAT.step_k()) >> record.group_shift;
-        let codes =
-            arch::pin(shared.codes + (member * split.stage_steps + first_step) * L::FORMAT.step_bytes());
+        let codes = arch::pin(shared.codes + (member * stage_steps + first_step) * L::FORMAT.step_bytes());
         let records = arch::pin(shared.records + member * shared.record_room + group * record.bytes);
         let resident = resident::is_used::<L, R>(self.params);
 
@@ -109,6 +110,10 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
         if waits_ahead {
             ring.wait_until_full();
         }
+        // The tensor cores then have the next step before they end this one, so a stage is released after the next has begun.
+        let overlaps = L::ONLY_STARTS && Self::IS_WIDE;
+        let releaser = Releaser::new(self.params, Self::TOKENS, self.seat.lane);
+        let mut held = Held::NONE;
         let mut inner_loop = L::new();
         let mut step = steps.start;
         loop {
@@ -122,7 +127,7 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
             if !waits_ahead {
                 ring.wait_until_full();
             }
-            let is_last = step + split.stage_steps >= steps.end;
+            let is_last = step + stage_steps >= steps.end;
             if Self::IS_WIDE || step + first_step < steps.end {
                 let burst = Burst {
                     x: x.skip_rows(first_step * Self::TOKENS),
@@ -133,14 +138,27 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
                     next: if waits_ahead { Some(ring.next_arrival(!is_last)) } else { None },
                 };
                 inner_loop.multiply(sums, burst, record);
+                if L::ONLY_STARTS && !overlaps {
+                    Sum::wait(sums);
+                }
             }
-            ring.release(Self::TOKENS, self.seat.lane);
+            if overlaps {
+                arch::wgmma_wait_for_earlier_reads();
+                held.release(releaser);
+                held = ring.hold();
+            } else {
+                ring.release(Self::TOKENS, self.seat.lane);
+            }
             ring.advance();
             between();
-            step += split.stage_steps;
+            step += stage_steps;
             if is_last {
-                return;
+                break;
             }
+        }
+        if overlaps {
+            Sum::wait(sums);
+            held.release(releaser);
         }
     }
 
@@ -182,6 +200,7 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
             map: self.y_map,
             warpgroup: arch::pin(self.index),
             seat: self.seat.pinned(),
+            box_tokens: box_tokens(L::METHOD, Self::TOKENS),
             may_be_e4m3: L::FORMAT.y.include_e4m3(),
         }
     }

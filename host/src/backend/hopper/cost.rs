@@ -19,6 +19,10 @@ const CYCLES_PER_US: f64 = 1750.0;
 const MEMORY_BYTES_PER_US: f64 = 3e6;
 /// The most tokens that count as few.
 const FEW_TOKENS: u32 = 16;
+/// The most tokens of any tile.
+const WIDEST_TILE: u32 = 256;
+/// About the error of a small layer's cost.
+const UNTIMED_MARGIN: f64 = 1.15;
 
 /// The back end, as two tables of the same costs. With few tokens what matters is how a launch overlaps its neighbours, and with
 /// many it is the inner loop, so that one fit would serve neither.
@@ -31,13 +35,19 @@ pub struct Hopper {
 }
 
 impl Hopper {
+    /// A tile more than this many times narrower than the tokens, or than the widest tile, takes too long for the fit to time.
+    pub const HOPELESS: u32 = 5;
+
     /// Whether a task's experts each have at most 16 tokens.
     pub fn has_few_tokens(task: &Task) -> bool {
         task.expert_tokens() <= FEW_TOKENS
     }
 
     pub(super) fn predict(&self, task: &Task, plan: &Plan) -> f64 {
-        if Self::has_few_tokens(task) { &self.few } else { &self.many }.predict(task, plan)
+        let cost = if Self::has_few_tokens(task) { &self.few } else { &self.many }.predict(task, plan);
+        // The fit seldom sees such a tile, so it has to win clearly.
+        let is_hopeless = Self::HOPELESS * plan.choice.product.tokens < task.expert_tokens().min(WIDEST_TILE);
+        if is_hopeless { UNTIMED_MARGIN * cost } else { cost }
     }
 }
 
@@ -72,6 +82,8 @@ coefficients! {
         block_scaled_cycles,
         /// The same with x as the A operand.
         swapped_cycles,
+        /// More of the tensor cores' cycles for each token, where such a block has one row tile and so reads x for few rows.
+        single_cycles,
         /// From a step's last product to the next one's first, in a tile that does not wait ahead.
         turnaround_cycles,
         /// The same in any tile whose codes expand in registers.
@@ -96,6 +108,10 @@ coefficients! {
         l2_bytes_per_us,
         /// What a byte of x counts as there. Many blocks ask for the same lines at once.
         x_share,
+        /// More of that where every block reads the same x at the same time.
+        hot_x_share,
+        /// How far clusters that leave SMs idle are as slow as if they filled them. They crowd into some of the card's GPCs.
+        packed_share,
         /// How sharply the slower of the SMs and L2 sets the time.
         power,
         /// Adding up the sums of one slot.
@@ -104,8 +120,12 @@ coefficients! {
         round_us,
         /// The same beside another block of whole, dense weights, which alone can take the SM's share of memory meanwhile.
         hidden_round_us,
-        /// Sending one row tile's sums of one token to other blocks.
+        /// Exchanging one row tile's sums of one token with other blocks.
         slice_token_us,
+        /// More of that for each such row that leaves an SM.
+        sent_token_us,
+        /// Each other block to wait for, where blocks share an SM and so end at different times.
+        doubled_slice_us,
         /// Adding up one token's turns.
         turn_token_us,
         /// A start that has to wait, because the kernel ahead fills each SM.
@@ -131,8 +151,10 @@ coefficients! {
         late_byte_us,
         /// Each doubling of the turns then.
         late_turn_us,
-        /// Keeping the blocks that share x in step.
+        /// Keeping two blocks that share x in step.
         sharing_us,
+        /// The same for four.
+        four_sharing_us,
         /// Waiting for one other block's sums in a balanced schedule.
         giver_us,
         /// Leaving a byte of sums in L2, or fetching one.
@@ -175,6 +197,16 @@ impl Waves {
     }
 }
 
+/// Whether a warpgroup starts each step before the last has ended, so that one alone can keep the tensor cores busy.
+fn overlaps_steps(Plan { choice, .. }: &Plan) -> bool {
+    choice.class().is_wide()
+        && match choice.product.format.coding.order {
+            Order::Matrices => true,
+            Order::Rows => choice.product.method == Method::Fast,
+            Order::Fragments | Order::SparseRows => false,
+        }
+}
+
 impl Costs {
     fn predict(&self, task: &Task, plan: &Plan) -> f64 {
         let (waves, split) = (Waves::of(task, plan), &plan.split);
@@ -190,7 +222,8 @@ impl Costs {
                 waves.together > 1,
                 self.crowded_byte_us * task.weight_bytes() * waves.unevenness().powi(2),
             )
-            + when(split.share_shift > 0, self.sharing_us);
+            + when(split.share_shift == 1, self.sharing_us)
+            + when(split.share_shift > 1, self.four_sharing_us);
         let has_short_ring = split.row_tiles > 2 && split.k_blocks > 2 && !plan.choice.is_swapped();
         total * (1.0 + when(has_short_ring, self.short_ring_share))
     }
@@ -219,16 +252,23 @@ impl Costs {
     fn step_cycles(&self, plan: &Plan, [row_tiles, bytes]: [f64; 2], ring_wraps: bool) -> f64 {
         let (product, split) = (plan.choice.product, &plan.split);
         let tokens = f64::from(product.tokens);
+        let is_narrow = plan.choice.class().is_narrow();
         let unhidden_turnaround = when(!plan.choice.class().is_wide(), self.turnaround_cycles);
         let (tensor, turnaround) = match product.format.coding.order {
+            Order::Matrices if product.tokens <= FEW_TOKENS => {
+                (tokens * self.tensor_cycles, self.expanding_turnaround_cycles)
+            }
             Order::Fragments => (tokens * self.tensor_cycles, self.expanding_turnaround_cycles),
-            Order::Rows => (tokens * self.tensor_cycles, unhidden_turnaround),
+            Order::Matrices | Order::Rows => (tokens * self.tensor_cycles, unhidden_turnaround),
             Order::SparseRows => (tokens * self.sparse_tensor_cycles, unhidden_turnaround),
         };
+        let tensor = tensor + when(product.method == Method::SingleSwapped, tokens * self.single_cycles);
         let arithmetic = match (product.method, product.format.x) {
             (Method::Native, _) if product.format.scaling == Scaling::BlockPairs => self.native_cycles,
+            (Method::Native, _) if product.format.is_as_wide_as_x() => {
+                when(is_narrow, self.expand_bytes_cycles)
+            }
             (Method::Native, Input::Quantized(_)) => self.expand_bytes_cycles,
-            (Method::Native, Input::Half) if product.format.is_as_wide_as_x() => self.expand_bytes_cycles,
             (Method::Native, Input::Half) => self.native_cycles,
             (Method::Summed, Input::Quantized(_)) => self.native_cycles + tokens * self.promoted_cycles,
             (Method::Summed, Input::Half) => {
@@ -245,7 +285,7 @@ impl Costs {
             }
         };
         let share = f64::from(split.row_tiles) / f64::from(split.warpgroups);
-        let one_warpgroup = (turnaround + tensor + arithmetic) * share;
+        let one_warpgroup = when(!overlaps_steps(plan), (turnaround + tensor + arithmetic) * share);
         let steps_in_flight = f64::from((split.stages - 1).max(1) * split.stage_steps);
         let loading = when(ring_wraps, self.load_cycles / steps_in_flight);
         soft_max(
@@ -268,11 +308,17 @@ impl Costs {
     }
 
     fn l2_us(&self, task: &Task, plan: &Plan, waves: &Waves) -> f64 {
-        let (choice, shape) = (plan.choice, &task.shape);
+        let (choice, split, shape) = (plan.choice, &plan.split, &task.shape);
         let x_bytes = f64::from(choice.product.tokens.min(task.expert_tokens()) * STEP_X_BYTES);
         let code_bytes = f64::from((choice.row_tiles * shape.format.step_bytes()) << choice.share_shift);
-        let cluster_step_bytes = code_bytes + when(!choice.quantizes, self.x_share * x_bytes);
-        waves.tiles as f64 * f64::from(shape.steps) * cluster_step_bytes / self.l2_bytes_per_us
+        let is_hot = waves.tiles == u64::from(split.row_sets) && split.k_blocks == 1;
+        let x_share = when(!choice.quantizes, self.x_share + when(is_hot, self.hot_x_share));
+        let bytes = waves.tiles as f64 * f64::from(shape.steps) * (code_bytes + x_share * x_bytes);
+
+        let places = waves.room * waves.together;
+        let filled = if choice.balanced { split.clusters.into() } else { waves.tiles.min(places) };
+        let packing = when(split.cluster() > 1, self.packed_share * (places as f64 / filled as f64 - 1.0));
+        bytes / self.l2_bytes_per_us * (1.0 + packing)
     }
 
     fn reduction_us(&self, plan: &Plan, waves: &Waves) -> f64 {
@@ -281,8 +327,11 @@ impl Costs {
         let is_hidden =
             waves.together > 1 && format.is_as_wide_as_x() && format.coding.order != Order::SparseRows;
         let round_us = if is_hidden { self.hidden_round_us } else { self.round_us };
+        let (tile_tokens, others) = (tokens * f64::from(split.row_tiles), f64::from(split.k_blocks - 1));
+        let sent = waves.together as f64 * tile_tokens * others / f64::from(split.k_blocks);
         when(split.slots() > 1, self.slot_us * f64::from(split.slots()) + round_us * (waves.rounds - 1.0))
-            + when(split.k_blocks > 1, self.slice_token_us * tokens * f64::from(split.row_tiles))
+            + when(split.k_blocks > 1, self.slice_token_us * tile_tokens + self.sent_token_us * sent)
+            + when(waves.together > 1, self.doubled_slice_us * others)
             + when(split.k_shift > 0, self.turn_token_us * tokens)
     }
 

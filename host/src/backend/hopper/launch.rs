@@ -2,8 +2,7 @@
 
 use lowbit_kernels::layout::{STEP_X_BYTES, TILE_ROWS};
 use lowbit_kernels::params::{
-    CHUNK_TOKENS, GemmParams, HopperParams, Matrix, SCALE_BLOCK, SCALE_STEPS, SWAPPED_BOX_TOKENS, Scales,
-    Split, SwappedOutput,
+    GemmParams, HopperParams, Matrix, SCALE_BLOCK, SCALE_STEPS, Scales, Split, SwappedOutput, box_tokens,
 };
 
 use super::plan::Plan;
@@ -29,7 +28,15 @@ pub unsafe fn launch(
         c_is_aligned: takes_vectors(c, m).into(),
     };
     let handover = balance::handover(workspace, if plan.choice.balanced { plan.grid.blocks } else { 0 });
-    let gemm = GemmParams { problem, routing, split, shared: plan.shared, handover, swapped };
+    let gemm = GemmParams {
+        problem,
+        routing,
+        split,
+        shortcuts: plan.shortcuts,
+        shared: plan.shared,
+        handover,
+        swapped,
+    };
     let mut params = HopperParams { x_maps: [[0; 16]; 2], y_map: [0; 16], scale_map: [0; 16], gemm };
 
     let x_map = |rows| tensor_map(queue.gpu, &problem.x, m, STEP_X_BYTES, rows);
@@ -42,8 +49,7 @@ pub unsafe fn launch(
     let is_staged = plan.shared.staging_buffers != 0 && problem.output.y_is_f32 == 0;
     if is_staged && takes_vectors(y, m) {
         let row_bytes = (TILE_ROWS >> problem.output.gated) << y.number.size_shift();
-        let tokens = if plan.choice.is_swapped() { SWAPPED_BOX_TOKENS } else { CHUNK_TOKENS };
-        params.y_map = tensor_map(queue.gpu, y, m, row_bytes, tokens)?;
+        params.y_map = tensor_map(queue.gpu, y, m, row_bytes, box_tokens(product.method, product.tokens))?;
         params.gemm.shared.has_y_map = 1;
     }
     let Scales { address, token_pitch, block_pitch } = problem.block_scales;

@@ -1,7 +1,7 @@
 //! Works a Hopper choice out in full: the division of the work, and the grid.
 
 use lowbit_kernels::layout::{Order, STEP_X_BYTES};
-use lowbit_kernels::params::{SharedLayout, Split};
+use lowbit_kernels::params::{MOST_BLOCKS, SharedLayout, Shortcuts, Split, WholeDivisor};
 
 use super::choice::{Choice, SWIZZLE_ROWS};
 use super::shared::lay_out;
@@ -21,6 +21,7 @@ const MOST_WAVES_IN_STEP: u64 = 8;
 pub struct Plan {
     pub(super) choice: Choice,
     pub(super) split: Split,
+    pub(super) shortcuts: Shortcuts,
     pub(super) shared: SharedLayout,
     pub(super) grid: Grid,
     /// The most steps that a block multiplies for one tile.
@@ -68,7 +69,8 @@ impl Plan {
         let paced_stages =
             if several_tiles { split.stages } else { paced_stages(choice, &split, slice_steps) };
         let grid = Grid { blocks, threads, cluster: split.cluster(), shared_bytes };
-        Some(Self { choice, split, shared, grid, slice_steps, paced_stages })
+        let shortcuts = shortcuts(task, choice, &split, tiles);
+        Some(Self { choice, split, shortcuts, shared, grid, slice_steps, paced_stages })
     }
 }
 
@@ -90,6 +92,20 @@ fn divide(task: &Task, choice: Choice) -> Split {
         tail_rows: tail_rows(task, choice),
         arriving_lanes: arriving_lanes(task, choice),
         ..Split::default()
+    }
+}
+
+/// Only the device knows where experts' tiles lie, and a balanced schedule finds its own end.
+fn shortcuts(task: &Task, choice: Choice, split: &Split, tiles: u64) -> Shortcuts {
+    if task.request.routed || tiles > MOST_BLOCKS.into() {
+        return Shortcuts { end: u32::MAX, ..Shortcuts::default() };
+    }
+    let (tiles, first_band) = (tiles as u32, split.band.min(task.request.m.div_ceil(choice.product.tokens)));
+    let whole_tiles = split.whole_tiles.min(tiles);
+    Shortcuts {
+        end: if choice.balanced { u32::MAX } else { whole_tiles + (tiles - whole_tiles) * split.row_tiles },
+        first_band_tiles: first_band * split.row_sets,
+        first_band: WholeDivisor::new(first_band),
     }
 }
 
@@ -120,7 +136,7 @@ fn whole_tiles(task: &Task, choice: Choice, tiles: u64, clusters: u64) -> u32 {
 /// nothing, except about 2% in wide tiles whose weights go from shared memory straight to the tensor cores.
 fn arriving_lanes(task: &Task, choice: Choice) -> u32 {
     let only_waits = match task.shape.format.coding.order {
-        Order::Rows | Order::SparseRows => choice.class().is_wide(),
+        Order::Matrices | Order::Rows | Order::SparseRows => choice.class().is_wide(),
         Order::Fragments => false,
     };
     if only_waits && !task.machine.racecheck { 1 } else { 32 }
@@ -180,6 +196,15 @@ mod tests {
         };
         let whole_tiles = |tiles: u32| fp8_plan(2 * tiles, 256, is_plain).split.whole_tiles;
         assert_eq!([2, 8, 9, 10, 11].map(whole_tiles), [u32::MAX, u32::MAX, 8, 8, u32::MAX]);
+    }
+
+    #[test]
+    fn the_shortcuts_count_a_cut_tile_once_for_each_row_tile() {
+        let is_plain = |choice: Choice| {
+            (choice.product.tokens, choice.row_tiles, choice.k_blocks, choice.share_shift) == (256, 2, 1, 0)
+        };
+        let Shortcuts { end, first_band_tiles, first_band } = fp8_plan(6, 700, is_plain).shortcuts;
+        assert_eq!([end, first_band_tiles, first_band.value], [8 + 2, 9, 3]);
     }
 
     #[test]

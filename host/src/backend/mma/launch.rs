@@ -1,6 +1,8 @@
 //! Fills an `mma` product's parameters and launches it.
 
-use lowbit_kernels::params::{GemmParams, MmaParams, Problem, Routing, SortedExperts, SwappedOutput};
+use lowbit_kernels::params::{
+    GemmParams, MmaParams, Problem, Routing, Shortcuts, SortedExperts, SwappedOutput,
+};
 
 use super::plan::Plan;
 use crate::backend::balance;
@@ -22,8 +24,18 @@ impl Plan {
         let y_is_aligned = takes_vectors(&problem.output.y, problem.m).into();
         let swapped = SwappedOutput { y_is_aligned, ..SwappedOutput::default() };
         let handover = balance::handover(workspace, if self.hands_over() { grid.blocks } else { 0 });
-        let params =
-            MmaParams { gemm: GemmParams { problem, routing, split, shared, handover, swapped }, experts };
+        let params = MmaParams {
+            gemm: GemmParams {
+                problem,
+                routing,
+                split,
+                shortcuts: Shortcuts::default(),
+                shared,
+                handover,
+                swapped,
+            },
+            experts,
+        };
         // SAFETY: the caller's promise.
         unsafe { queue.launch(choice.product.name, grid, &params) }
     }

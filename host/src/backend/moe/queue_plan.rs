@@ -120,7 +120,11 @@ impl QueuePlan {
         let x_scales = steps * tile_tokens * STEP_X_BYTES;
         let header = x_scales + format.x.quantizer().map_or(0, |_| 4 * tile_tokens);
         // Weights that the tensor cores read from shared memory are swizzled too.
-        let alignment = if format.coding.order == Order::Fragments { STEP_X_BYTES } else { STAGE_ALIGNMENT };
+        let alignment = if matches!(format.coding.order, Order::Fragments | Order::Matrices) {
+            STEP_X_BYTES
+        } else {
+            STAGE_ALIGNMENT
+        };
         let codes = (header + HEADER_BYTES).next_multiple_of(alignment);
         let records = codes + QUEUED_WARPGROUPS * steps * format.step_bytes();
         let channels = records + QUEUED_WARPGROUPS * record_room;

@@ -2,7 +2,7 @@
 //!
 //! Warp w holds rows `16w` onwards. Each four of its `R` sums, and an A in registers, are laid out as in
 //! `mma`. An operand in shared memory is K-major and given by a descriptor. With `add` false, the product
-//! replaces the sums. `R` is 4, or a multiple of 8 up to 112, or 128.
+//! replaces the sums. `R` is 4, a multiple of 8 up to 112, or 128; with e4m3, any multiple of 4 from 32 to 88 too.
 //!
 //! The rule for all of them: the whole warpgroup calls it together, after [`wgmma_fence`], and nothing
 //! reads the sums or changes the shared operands until [`wgmma_wait_f32`] or [`wgmma_wait_i32`] returns.
@@ -19,13 +19,20 @@ macro_rules! for_width {
             16 32 [8 9 10 11 12 13 14 15]
             24 48 [16 17 18 19 20 21 22 23]
             32 64 [24 25 26 27 28 29 30 31]
-            40 80 [32 33 34 35 36 37 38 39]
-            48 96 [40 41 42 43 44 45 46 47]
-            56 112 [48 49 50 51 52 53 54 55]
-            64 128 [56 57 58 59 60 61 62 63]
-            72 144 [64 65 66 67 68 69 70 71]
-            80 160 [72 73 74 75 76 77 78 79]
-            88 176 [80 81 82 83 84 85 86 87]
+            36 72 [32 33 34 35]
+            40 80 [36 37 38 39]
+            44 88 [40 41 42 43]
+            48 96 [44 45 46 47]
+            52 104 [48 49 50 51]
+            56 112 [52 53 54 55]
+            60 120 [56 57 58 59]
+            64 128 [60 61 62 63]
+            68 136 [64 65 66 67]
+            72 144 [68 69 70 71]
+            76 152 [72 73 74 75]
+            80 160 [76 77 78 79]
+            84 168 [80 81 82 83]
+            88 176 [84 85 86 87]
             96 192 [88 89 90 91 92 93 94 95]
             104 208 [96 97 98 99 100 101 102 103]
             112 224 [104 105 106 107 108 109 110 111]
@@ -85,17 +92,20 @@ with_a_in_registers!(
     "{{{a0}, {a1}, {a2}, {a3}}}, {b}, p, 1, 1"
 );
 
-/// An e4m3 product over 32 of K, with both operands in shared memory.
-///
-/// # Safety
-/// The module's rule.
-#[inline(always)]
-pub unsafe fn wgmma_e4m3<const R: usize>(d: &mut [f32; R], a: u64, b: u64, add: bool) {
-    for_width!(
-        R,
-        product!(d, add, "", "k32.f32.e4m3.e4m3", "{a}, {b}, p, 1, 1", a = in(reg64) a, b = in(reg64) b)
-    )
+macro_rules! with_a_in_shared_memory {
+    ($name:ident, $sum:ty, $types:literal, $tail:literal) => {
+        #[doc = concat!("`wgmma.m64nN", $types, "`, with A in shared memory.\n\n# Safety\nThe module's rule.")]
+        #[inline(always)]
+        pub unsafe fn $name<const R: usize>(d: &mut [$sum; R], a: u64, b: u64, add: bool) {
+            for_width!(R, product!(d, add, "", $types, $tail, a = in(reg64) a, b = in(reg64) b))
+        }
+    };
 }
+
+with_a_in_shared_memory!(wgmma_f16_shared, f32, "k16.f32.f16.f16", "{a}, {b}, p, 1, 1, 0, 0");
+with_a_in_shared_memory!(wgmma_bf16_shared, f32, "k16.f32.bf16.bf16", "{a}, {b}, p, 1, 1, 0, 0");
+with_a_in_shared_memory!(wgmma_i8_shared, i32, "k32.s32.s8.s8", "{a}, {b}, p");
+with_a_in_shared_memory!(wgmma_e4m3, f32, "k32.f32.e4m3.e4m3", "{a}, {b}, p, 1, 1");
 
 /// An e4m3 product over 64 of K. `a` holds the 32 kept values of each row, and `metadata` their places.
 ///
@@ -154,4 +164,13 @@ pub unsafe fn wgmma_wait_earlier_f32<const R: usize>(d: &mut [f32; R]) {
 #[inline(always)]
 pub unsafe fn wgmma_wait_i32<const R: usize>(d: &mut [i32; R]) {
     for_width!(R, wait!(d, 0))
+}
+
+/// Waits for all but the last group, which then no longer read shared memory. Their sums stay with the tensor cores.
+///
+/// # Safety
+/// The whole warpgroup calls it together.
+#[inline(always)]
+pub unsafe fn wgmma_wait_for_earlier_reads() {
+    asm!("wgmma.wait_group.sync.aligned 1;");
 }

@@ -190,7 +190,7 @@ impl<E: Expand, const RUN: u32> Expanding<E, RUN> {
     unsafe fn words(own_codes: Shared, slab: u32, slabs: usize) -> Words {
         let vector = own_codes + slab / Self::VECTOR_SLABS as u32 * Self::SLAB_VECTORS * VECTOR_PITCH;
         if slabs == Self::VECTOR_SLABS {
-            return load_vectors(vector, Self::SLAB_VECTORS, VECTOR_PITCH);
+            return load_vectors(E::FORMAT, vector, Self::SLAB_VECTORS, VECTOR_PITCH);
         }
         let mut words: Words = zeros();
         [words[0], words[1]] = (vector + slab % 2 * 8).load_u32x2();
