@@ -158,11 +158,11 @@ fn time_layer(device: &Device, layer: &Layer, case: &Case, numbers: &[bf16]) -> 
 
 /// Drops each choice that a likelier one equals but for a narrower tile, of which it takes as many.
 fn drop_padded(ranked: &mut Vec<Choice>, m: u32) {
-    let mut narrowest = HashMap::new();
+    let mut likeliest_width = HashMap::new();
     ranked.retain(|choice| {
         let (product, text) = (choice.product(), choice.to_string());
         let key = (product.method, m.div_ceil(product.tokens), text[product.name.len()..].to_owned());
-        *narrowest.entry(key).or_insert(product.tokens) >= product.tokens
+        *likeliest_width.entry(key).or_insert(product.tokens) >= product.tokens
     });
 }
 

@@ -252,21 +252,22 @@ impl Costs {
     fn step_cycles(&self, plan: &Plan, [row_tiles, bytes]: [f64; 2], ring_wraps: bool) -> f64 {
         let (product, split) = (plan.choice.product, &plan.split);
         let tokens = f64::from(product.tokens);
-        let is_narrow = plan.choice.class().is_narrow();
-        let unhidden_turnaround = when(!plan.choice.class().is_wide(), self.turnaround_cycles);
-        let (tensor, turnaround) = match product.format.coding.order {
+        let class = plan.choice.class();
+        let unhidden_turnaround = when(!class.is_wide(), self.turnaround_cycles);
+        let (token_cycles, turnaround) = match product.format.coding.order {
             Order::Matrices if product.tokens <= FEW_TOKENS => {
-                (tokens * self.tensor_cycles, self.expanding_turnaround_cycles)
+                (self.tensor_cycles, self.expanding_turnaround_cycles)
             }
-            Order::Fragments => (tokens * self.tensor_cycles, self.expanding_turnaround_cycles),
-            Order::Matrices | Order::Rows => (tokens * self.tensor_cycles, unhidden_turnaround),
-            Order::SparseRows => (tokens * self.sparse_tensor_cycles, unhidden_turnaround),
+            Order::Fragments => (self.tensor_cycles, self.expanding_turnaround_cycles),
+            Order::Matrices | Order::Rows => (self.tensor_cycles, unhidden_turnaround),
+            Order::SparseRows => (self.sparse_tensor_cycles, unhidden_turnaround),
         };
-        let tensor = tensor + when(product.method == Method::SingleSwapped, tokens * self.single_cycles);
+        let tensor =
+            tokens * (token_cycles + when(product.method == Method::SingleSwapped, self.single_cycles));
         let arithmetic = match (product.method, product.format.x) {
             (Method::Native, _) if product.format.scaling == Scaling::BlockPairs => self.native_cycles,
             (Method::Native, _) if product.format.is_as_wide_as_x() => {
-                when(is_narrow, self.expand_bytes_cycles)
+                when(class.is_narrow(), self.expand_bytes_cycles)
             }
             (Method::Native, Input::Quantized(_)) => self.expand_bytes_cycles,
             (Method::Native, Input::Half) => self.native_cycles,

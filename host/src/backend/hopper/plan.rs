@@ -189,20 +189,18 @@ mod tests {
         plans[0]
     }
 
+    fn is_plain(choice: Choice) -> bool {
+        (choice.product.tokens, choice.row_tiles, choice.k_blocks, choice.share_shift) == (256, 2, 1, 0)
+    }
+
     #[test]
     fn a_last_wave_is_cut_only_if_its_row_tiles_fit_the_card() {
-        let is_plain = |choice: Choice| {
-            (choice.product.tokens, choice.row_tiles, choice.k_blocks, choice.share_shift) == (256, 2, 1, 0)
-        };
         let whole_tiles = |tiles: u32| fp8_plan(2 * tiles, 256, is_plain).split.whole_tiles;
         assert_eq!([2, 8, 9, 10, 11].map(whole_tiles), [u32::MAX, u32::MAX, 8, 8, u32::MAX]);
     }
 
     #[test]
     fn the_shortcuts_count_a_cut_tile_once_for_each_row_tile() {
-        let is_plain = |choice: Choice| {
-            (choice.product.tokens, choice.row_tiles, choice.k_blocks, choice.share_shift) == (256, 2, 1, 0)
-        };
         let Shortcuts { end, first_band_tiles, first_band } = fp8_plan(6, 700, is_plain).shortcuts;
         assert_eq!([end, first_band_tiles, first_band.value], [8 + 2, 9, 3]);
     }
