@@ -1,6 +1,6 @@
 //! The kinds of inner loop, and what each asks of the kernel around it and of the host's plan.
 
-use crate::layout::{Format, Scaling};
+use crate::layout::{Format, Scaling, TILE_ROWS};
 
 /// What a product's inner loop does about scales and rounding.
 ///
@@ -29,35 +29,29 @@ pub enum Method {
     SingleSwapped = 9,
     /// [`Method::Swapped`] with three row tiles. A layer's last block may have fewer.
     TripleSwapped = 10,
+    /// [`Method::Swapped`] with one and a half row tiles, so that blocks come in finer sizes. The last may have fewer rows.
+    ThreeHalvesSwapped = 11,
+    /// The same with two and a half.
+    FiveHalvesSwapped = 12,
 }
 
 impl Method {
     /// Whether the loop applies x's scales, one for each step. The epilogue then has none.
     #[inline(always)]
     pub const fn has_block_scales(self) -> bool {
-        match self {
-            Method::BlockScaled
-            | Method::SingleSwapped
-            | Method::Swapped
-            | Method::TripleSwapped
-            | Method::DoubleSwapped => true,
-            Method::Summed
-            | Method::Native
-            | Method::Precise
-            | Method::Split
-            | Method::Fast
-            | Method::Promoted => false,
-        }
+        matches!(self, Method::BlockScaled) || self.swapped_rows().is_some()
     }
 
-    /// The row tiles of a block whose warpgroups divide the tokens, and not the rows.
+    /// The rows of a block whose warpgroups divide the tokens, and not the rows.
     #[inline(always)]
-    pub const fn swapped_row_tiles(self) -> Option<u32> {
+    pub const fn swapped_rows(self) -> Option<u32> {
         match self {
-            Method::SingleSwapped => Some(1),
-            Method::Swapped => Some(2),
-            Method::TripleSwapped => Some(3),
-            Method::DoubleSwapped => Some(4),
+            Method::SingleSwapped => Some(64),
+            Method::ThreeHalvesSwapped => Some(96),
+            Method::Swapped => Some(128),
+            Method::FiveHalvesSwapped => Some(160),
+            Method::TripleSwapped => Some(192),
+            Method::DoubleSwapped => Some(256),
             Method::Summed
             | Method::Native
             | Method::Precise
@@ -66,6 +60,30 @@ impl Method {
             | Method::Promoted
             | Method::BlockScaled => None,
         }
+    }
+
+    /// The row tiles in which those lie.
+    #[inline(always)]
+    pub const fn swapped_row_tiles(self) -> Option<u32> {
+        match self.swapped_rows() {
+            Some(rows) => Some((rows + TILE_ROWS - 1) / TILE_ROWS),
+            None => None,
+        }
+    }
+
+    /// The halves of row tiles in a block, if they are odd. Every other block then starts in the middle of one.
+    #[inline(always)]
+    pub const fn odd_halves(self) -> Option<u32> {
+        match self.swapped_rows() {
+            Some(rows) if rows % TILE_ROWS != 0 => Some(2 * rows / TILE_ROWS),
+            _ => None,
+        }
+    }
+
+    /// Whether a swapped block may start within a pair of row tiles. A layer's last block may then lack rows.
+    #[inline(always)]
+    pub const fn straddles_pairs(self) -> bool {
+        matches!(self.swapped_rows(), Some(rows) if !rows.is_power_of_two())
     }
 
     /// The warpgroups that divide a swapped tile of this many tokens. Each takes 64, or in the widest 128.
@@ -97,7 +115,9 @@ impl Method {
             | Method::Promoted
             | Method::BlockScaled
             | Method::SingleSwapped
+            | Method::ThreeHalvesSwapped
             | Method::Swapped
+            | Method::FiveHalvesSwapped
             | Method::TripleSwapped
             | Method::DoubleSwapped => false,
         }

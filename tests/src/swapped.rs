@@ -1,4 +1,4 @@
-//! Block-scaled FP8 with x as the A operand: blocks that lack row tiles, and outputs that leave through shared memory.
+//! Block-scaled FP8 with x as the A operand: blocks that lack rows, and outputs that leave through shared memory.
 
 use anyhow::{Context, Result, ensure};
 use lowbit::{ActivationScaling, DType, Device};
@@ -10,7 +10,7 @@ use lowbit_kernels::layout::TILE_ROWS;
 use crate::support::{ALIGNED, Rig, Trial, base_seed, cover, pairs, sized_for_racecheck};
 use crate::variants::setting;
 
-tests!([emulator, cuda] together: [a_last_block_may_lack_row_tiles, staged_outputs_stay_with_their_expert]);
+tests!([emulator, cuda] together: [a_last_block_may_lack_rows, staged_outputs_stay_with_their_expert]);
 
 mod sanitize {
     use super::*;
@@ -25,17 +25,21 @@ fn spec(op: Op, shape: [usize; 3]) -> Spec {
     spec
 }
 
-/// The row tiles number one and two past a multiple of three, and the second block starts in the middle of a block of scales.
-fn a_last_block_may_lack_row_tiles(rig: &Rig) {
-    let layers = [(Op::Fp8, 200), (Op::Fp8, 504), (Op::Swiglu, 128), (Op::Swiglu, 256)];
-    let with_residuals = [(Op::Fp8, 201, true), (Op::Fp8, 504, true)];
-    let layers = Vec::from_iter(layers.map(|(op, n)| (op, n, false)).into_iter().chain(with_residuals));
-    rig.each(&layers, |device, &(op, n, c)| {
-        let mut spec = spec(op, [100, n, 1000]);
+/// Blocks start within a block of scales, and the last one lacks each count of rows that it can. In a gated layer, an odd half of a
+/// row tile ends within a group of outputs.
+fn a_last_block_may_lack_rows(rig: &Rig) {
+    let straddling = PRODUCTS.iter().filter(|product| product.method.straddles_pairs());
+    let names = Vec::from_iter(straddling.map(|product| product.name));
+    let plain = [72, 136, 200, 264, 328, 504].map(|n| (Op::Fp8, n, false));
+    let others =
+        [(Op::Fp8, 201, true), (Op::Fp8, 504, true), (Op::Swiglu, 128, false), (Op::Swiglu, 256, false)];
+    rig.each(&pairs(&names, &[&plain[..], &others].concat()), |device, &(name, (op, n, c))| {
+        let product = PRODUCTS.iter().find(|product| product.name == name).context("no such kernel")?;
+        let mut spec = spec(op, [product.tokens as usize - 28, n, 1000]);
         spec.c = c;
         let trial = Trial::of(device, &spec)?;
         let mut choices = trial.choices(ALIGNED)?;
-        choices.retain(|choice| choice.product().name == "fp8_triple_128");
+        choices.retain(|choice| choice.product() == product);
         ensure!(!choices.is_empty(), "that kernel is not offered");
         cover(&choices).into_iter().try_for_each(|choice| trial.check(ALIGNED, Some(choice)).map(drop))
     });

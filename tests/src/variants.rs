@@ -169,6 +169,8 @@ pub fn case_for(product: &Product, shape: [usize; 3], data: Data, seed: u64, hal
         Method::BlockScaled
         | Method::SingleSwapped
         | Method::Swapped
+        | Method::ThreeHalvesSwapped
+        | Method::FiveHalvesSwapped
         | Method::TripleSwapped
         | Method::DoubleSwapped => {
             (spec.weight_scales, spec.x_scaling) = (Granularity::Block, ActivationScaling::Block)

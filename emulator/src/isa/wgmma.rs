@@ -29,7 +29,8 @@ fn issue(element: Element, d: &mut [u32], a: OperandA, b: u64, accumulate: bool)
         let sums = d.len();
         require!(
             matches!(sums, 4 | 8 | 16 | 24 | 32 | 40 | 48 | 56 | 64 | 72 | 80 | 88 | 96 | 104 | 112 | 128)
-                || element == Element::E4m3 && matches!(sums, 36 | 44 | 52 | 60 | 68 | 76 | 84),
+                || element == Element::E4m3 && matches!(sums, 36 | 44 | 52 | 60 | 68 | 76 | 84)
+                || matches!(element, Element::F16 | Element::Bf16) && a.is_some() && sums == 52,
             InvalidInstruction,
             "arch has no wgmma with {sums} sums a thread"
         );

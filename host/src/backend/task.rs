@@ -225,12 +225,17 @@ impl Task {
                 record.group_shift == product.run.ilog2() && record.float_bytes == 2 && !record.has_addends
             }
             Method::Summed => record.group_shift >= SUMMED_GROUP_SHIFT && !record.has_addends,
-            Method::SingleSwapped | Method::Swapped | Method::TripleSwapped | Method::DoubleSwapped => {
+            Method::SingleSwapped
+            | Method::ThreeHalvesSwapped
+            | Method::Swapped
+            | Method::FiveHalvesSwapped
+            | Method::TripleSwapped
+            | Method::DoubleSwapped => {
                 let scales_y = self.request.may_scale_y && product.method == Method::DoubleSwapped;
                 wanted == Method::BlockScaled
                     && record.uniform_scales
                     && product.method.swapped_row_tiles().is_some_and(|tiles| {
-                        product.method == Method::TripleSwapped || self.shape.row_tiles.is_multiple_of(tiles)
+                        product.method.straddles_pairs() || self.shape.row_tiles.is_multiple_of(tiles)
                     })
                     && (scales_y || !TileClass::of(self.expert_tokens()).is_narrow())
             }

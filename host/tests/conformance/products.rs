@@ -267,7 +267,10 @@ pub fn cases() -> Vec<Case> {
             let problem = Problem::random(kind, Data::Whole, [64, 8 << index, 2]);
             cases.push(wgmma(entry, "whole", &problem, swizzles, index % 2 == 0));
         }
-        let between = (72..=168).step_by(16).filter(|_| entry == "probe_wgmma_e4m3");
+        let between = (72..=168).step_by(16).filter(|&width| match entry {
+            "probe_wgmma_f16_shared" | "probe_wgmma_bf16_shared" => width == 104,
+            _ => entry == "probe_wgmma_e4m3",
+        });
         for width in [48, 80, 96, 112, 144, 160, 176, 192, 208, 224].into_iter().chain(between) {
             cases.push(wgmma(
                 entry,

@@ -46,7 +46,7 @@ impl Operand for W8A8 {
     const X: Number = Number::Int8;
 
     #[inline(always)]
-    unsafe fn wgmma<const R: usize>(sums: &mut [i32; R], a: u64, b: u64) {
-        arch::wgmma_i8_shared(sums, a, b, true);
+    unsafe fn wgmma<const R: usize>(sums: &mut [i32; R], a: u64, b: u64, add: bool) {
+        arch::wgmma_i8_shared(sums, a, b, add);
     }
 }

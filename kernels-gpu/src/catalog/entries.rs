@@ -38,6 +38,12 @@ macro_rules! product {
     (Hopper $tokens:tt $family:literal $name:ident $format:ident $x:ident Swapped $inner:ty) => {
         product!(@swapped 512 $tokens $family $name Swapped $inner);
     };
+    (Hopper $tokens:tt $family:literal $name:ident $format:ident $x:ident ThreeHalvesSwapped $inner:ty) => {
+        product!(@swapped 512 $tokens $family $name ThreeHalvesSwapped $inner);
+    };
+    (Hopper 128 $family:literal $name:ident $format:ident $x:ident FiveHalvesSwapped $inner:ty) => {
+        product!(@swapped 384 128 $family $name FiveHalvesSwapped $inner);
+    };
     (Hopper 128 $family:literal $name:ident $format:ident $x:ident TripleSwapped $inner:ty) => {
         product!(@swapped 384 128 $family $name TripleSwapped $inner);
     };

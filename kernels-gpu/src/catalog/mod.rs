@@ -408,10 +408,13 @@ catalog! {
         fp8_block_128: BlockScaled 128 = BlockScaled<32>;
         fp8_single_64: SingleSwapped 64 = Swapped<32, 32, 1>;
         fp8_single_128: SingleSwapped 128 = Swapped<32, 32, 1>;
+        fp8_three_halves_128: ThreeHalvesSwapped 128 = Swapped<48, 48, 1>;
+        fp8_three_halves_192: ThreeHalvesSwapped 192 = Swapped<48, 48, 1>;
         fp8_swapped_64: Swapped 64 = Swapped<64, 64, 1>;
         fp8_swapped_128: Swapped 128 = Swapped<64, 64, 1>;
         fp8_swapped_192: Swapped 192 = Swapped<64, 64, 1>;
         fp8_swapped_256: Swapped 256 = Swapped<128, 64, 1>;
+        fp8_five_halves_128: FiveHalvesSwapped 128 = Swapped<80, 80, 1>;
         fp8_triple_128: TripleSwapped 128 = Swapped<96, 96, 1>;
         fp8_double_128: DoubleSwapped 128 = Swapped<128, 64, 2>;
     }
@@ -487,6 +490,7 @@ catalog! {
         f16_32: Native 32 = Expanded<Plain<F16, F16>>;
         f16_64: Native 64 = Direct<Plain<F16, F16>>;
         f16_96: Native 96 = Direct<Plain<F16, F16>>;
+        f16_104: Native 104 = Direct<Plain<F16, F16>>;
         f16_128: Native 128 = Direct<Plain<F16, F16>>;
         f16_160: Native 160 = Direct<Plain<F16, F16>>;
         f16_176: Native 176 = Direct<Plain<F16, F16>>;
@@ -509,6 +513,7 @@ catalog! {
         bf16_32: Native 32 = Expanded<Plain<Bf16, Bf16>>;
         bf16_64: Native 64 = Direct<Plain<Bf16, Bf16>>;
         bf16_96: Native 96 = Direct<Plain<Bf16, Bf16>>;
+        bf16_104: Native 104 = Direct<Plain<Bf16, Bf16>>;
         bf16_128: Native 128 = Direct<Plain<Bf16, Bf16>>;
         bf16_160: Native 160 = Direct<Plain<Bf16, Bf16>>;
         bf16_176: Native 176 = Direct<Plain<Bf16, Bf16>>;

@@ -119,8 +119,8 @@ unsafe fn wait_for_reads_first<const R: usize>(sums: &mut [i32; R]) {
 wgmma_probe!(f16: f32, wgmma_wait_f32, |d, o| wgmma_f16(d, o.fragment, o.b, o.add));
 wgmma_probe!(bf16: f32, wgmma_wait_f32, |d, o| wgmma_bf16(d, o.fragment, o.b, o.add));
 wgmma_probe!(s8: i32, wgmma_wait_i32, |d, o| wgmma_i8(d, o.fragment, o.b, o.add));
-wgmma_probe!(f16_shared: f32, wgmma_wait_f32, |d, o| wgmma_f16_shared(d, o.a, o.b, o.add));
-wgmma_probe!(bf16_shared: f32, wgmma_wait_f32, |d, o| wgmma_bf16_shared(d, o.a, o.b, o.add));
+wgmma_probe!(f16_shared: f32, wgmma_wait_f32, |d, o| wgmma_f16_shared(d, o.a, o.b, o.add), 52);
+wgmma_probe!(bf16_shared: f32, wgmma_wait_f32, |d, o| wgmma_bf16_shared(d, o.a, o.b, o.add), 52);
 wgmma_probe!(s8_shared: i32, wait_for_reads_first, |d, o| wgmma_i8_shared(d, o.a, o.b, o.add));
 wgmma_probe!(e4m3: f32, wgmma_wait_f32, |d, o| wgmma_e4m3(d, o.a, o.b, o.add), 36, 44, 52, 60, 68, 76, 84);
 wgmma_probe!(e4m3_fragment: f32, wait_behind_an_empty_group, |d, o| wgmma_e4m3_fragment(d, o.fragment, o.b, o.add));

@@ -10,13 +10,12 @@ use core::marker::PhantomData;
 
 use crate::arch;
 use crate::catalog::formats::FP8;
-use crate::layout::{Format, STEP_X_BYTES};
+use crate::layout::Format;
 use crate::method::Method;
 use crate::params::{Number, RecordForm};
-use crate::tile::direct::Operand;
+use crate::tile::direct::{self, Operand};
 use crate::tile::fragment::{each_cell, Cell};
 use crate::tile::inner_loop::{Burst, InnerLoop};
-use crate::tile::shared::Swizzled;
 use crate::tile::{accumulate, unroll, zeros};
 
 /// The instructions for one step of dense or sparse weights.
@@ -49,13 +48,7 @@ impl Step for Dense {
 
     #[inline(always)]
     unsafe fn start<const R: usize>(sums: &mut [f32; R], burst: Burst, first_token: u32, add: bool) {
-        let weights = Swizzled::<STEP_X_BYTES>::new(burst.codes);
-        arch::wgmma_fence();
-        unroll!(for i in 4 => {
-            let column = 32 * i as u32;
-            arch::wgmma_e4m3(sums, weights.operand(0, column), burst.x.operand(first_token, column), add || i != 0);
-        });
-        arch::wgmma_commit();
+        direct::start::<Self, R>(sums, burst, first_token, add);
     }
 }
 
@@ -66,8 +59,8 @@ impl Operand for Dense {
     const X: Number = Number::E4m3;
 
     #[inline(always)]
-    unsafe fn wgmma<const R: usize>(sums: &mut [f32; R], a: u64, b: u64) {
-        arch::wgmma_e4m3(sums, a, b, true);
+    unsafe fn wgmma<const R: usize>(sums: &mut [f32; R], a: u64, b: u64, add: bool) {
+        arch::wgmma_e4m3(sums, a, b, add);
     }
 }
 

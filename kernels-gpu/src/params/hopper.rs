@@ -64,7 +64,7 @@ impl WholeDivisor {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Split {
-    /// The row tiles of a block.
+    /// The row tiles of a block. A swapped one may have only half of its first or its last.
     pub row_tiles: u32,
     /// The base-2 logarithm of the warpgroups on each of them.
     pub k_shift: u32,

@@ -148,7 +148,7 @@ impl Budget {
             0..=64 if matches!(method, Method::SingleSwapped) => (4, 64, 96, 96),
             _ if matches!(method, Method::SingleSwapped) => (4, 128, 32, 112),
             // With fewer warpgroups, the few registers at launch let two blocks share an SM.
-            0..=192 if matches!(method, Method::Swapped) => (3, 128, 32, 160),
+            0..=192 if matches!(method, Method::Swapped | Method::ThreeHalvesSwapped) => (3, 128, 32, 160),
             _ if method.swapped_row_tiles().is_some() => (2, 128, 40, 232),
             0..=32 => (4, 64, 96, 96),
             33..=64 => (4, 128, 32, 112),

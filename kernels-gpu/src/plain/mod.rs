@@ -40,11 +40,11 @@ impl<T: Half> Operand for Plain<T, T> {
     const X: Number = T::NUMBER;
 
     #[inline(always)]
-    unsafe fn wgmma<const R: usize>(sums: &mut [f32; R], a: u64, b: u64) {
+    unsafe fn wgmma<const R: usize>(sums: &mut [f32; R], a: u64, b: u64, add: bool) {
         if T::IS_BF16 {
-            arch::wgmma_bf16_shared(sums, a, b, true)
+            arch::wgmma_bf16_shared(sums, a, b, add)
         } else {
-            arch::wgmma_f16_shared(sums, a, b, true)
+            arch::wgmma_f16_shared(sums, a, b, add)
         }
     }
 }

@@ -2,9 +2,10 @@
 
 use super::rows::{load_run, store_elements, transposed, RUN};
 use super::staging::Staging;
-use super::PART_TOKENS;
+use super::{Swapped, PART_TOKENS};
 use crate::arch;
 use crate::layout::{Channel, Quantizer, TILE_ROWS};
+use crate::method::Method;
 use crate::params::{Activation, GemmParams, Number, SCALE_BLOCK};
 use crate::prologue::quantize::{self, join_pairs, largest_magnitude, widen_magnitude, Rounding};
 use crate::target::Target;
@@ -24,8 +25,8 @@ pub struct Epilogue<'a, const R: usize, const P: usize, const ACROSS: usize> {
     /// The first of the block's rows, among the layer's and among all experts'.
     row: u32,
     packed_row: u64,
-    /// The last of its row tiles that exists. Only a block of three can lack any.
-    last_tile: u32,
+    /// The last of its [`Self::UNIT_ROWS`] that exist.
+    last_unit: u32,
     /// The thread's first token, and how many exist from there. That may be none, or fewer.
     token: u32,
     tokens: i32,
@@ -36,20 +37,32 @@ pub struct Epilogue<'a, const R: usize, const P: usize, const ACROSS: usize> {
 impl<'a, const R: usize, const P: usize, const ACROSS: usize> Epilogue<'a, R, P, ACROSS> {
     /// The eights of the block's rows.
     const EIGHTS: usize = P / 4 * ACROSS;
+    const METHOD: Method = Swapped::<R, P, ACROSS>::METHOD;
+    const HAS_HALF: bool = Self::METHOD.odd_halves().is_some();
+    /// A layer's last block lacks a multiple of these.
+    const UNIT_ROWS: u32 = TILE_ROWS >> Self::HAS_HALF as u32;
 
     /// The warpgroup's tokens come after `skipped` of the tile's.
     #[inline(always)]
     pub fn new(params: &'a GemmParams, tile: &Tile, skipped: u32, chunks: u32, seat: Seat) -> Self {
+        let midway = if tile.starts_midway(Self::METHOD) { TILE_ROWS / 2 } else { 0 };
+        let units = match (Self::HAS_HALF, Self::METHOD.straddles_pairs()) {
+            (true, _) => tile.halves(Self::METHOD),
+            (false, true) => tile.row_tiles,
+            (false, false) => Self::EIGHTS as u32 / 8,
+        };
         Epilogue {
             params,
             lane: seat.lane,
-            row: tile.row_tile * TILE_ROWS,
+            row: tile.row_tile * TILE_ROWS + midway,
             packed_row: (tile.expert * params.problem.packed.row_tiles + tile.row_tile) as u64
-                * TILE_ROWS as u64,
-            last_tile: if Self::EIGHTS == 24 { tile.row_tiles - 1 } else { Self::EIGHTS as u32 / 8 - 1 },
+                * TILE_ROWS as u64
+                + midway as u64,
+            last_unit: units - 1,
             token: tile.token + skipped + seat.row(),
             tokens: tile.tokens as i32 - (skipped + seat.row()) as i32,
-            chunks,
+            // A gated layer's last group of outputs then reaches into the next block's.
+            chunks: if Self::HAS_HALF { chunks & ((1 << (R / 16)) - 1) } else { chunks },
         }
     }
 
@@ -122,9 +135,11 @@ impl<'a, const R: usize, const P: usize, const ACROSS: usize> Epilogue<'a, R, P,
         } else {
             let size = core::mem::size_of::<Channel>() as u64;
             let first = problem.packed.channels + (self.packed_row + (self.lane % 4 * 2) as u64) * size;
-            let tile =
-                |eight: usize| first + ((eight as u32 / 8).min(self.last_tile) * TILE_ROWS) as u64 * size;
-            with!(|eight| arch::load_global_u32x4(tile(eight) + (eight % 8 * 8) as u64 * size));
+            let channel = |row: u32| {
+                let unit = (row / Self::UNIT_ROWS).min(self.last_unit);
+                first + (unit * Self::UNIT_ROWS) as u64 * size + (row % Self::UNIT_ROWS) as u64 * size
+            };
+            with!(|eight| arch::load_global_u32x4(channel(8 * eight as u32)));
         }
         values
     }
@@ -132,7 +147,7 @@ impl<'a, const R: usize, const P: usize, const ACROSS: usize> Epilogue<'a, R, P,
     /// How far a group is from the thread's first token, and the column of this lane's run in it. An output takes `ROWS` rows.
     #[inline(always)]
     fn corner(&self, group: u32, rows: u32) -> (u32, u32) {
-        let across = (Self::EIGHTS / 4) as u32 / rows;
+        let across = ((Self::EIGHTS / 4) as u32 + rows - 1) / rows;
         (group / across * PART_TOKENS, self.row / rows + RUN * (group % across * 4 + self.lane % 4))
     }
 
@@ -146,6 +161,7 @@ impl<'a, const R: usize, const P: usize, const ACROSS: usize> Epilogue<'a, R, P,
             if part * groups >= R / 16 {
                 return;
             }
+            let count = 2 * groups.min(R / 16 - part * groups);
             // SAFETY: zero bits are a value of an array of `u32`.
             let mut runs: [[u32; 4]; 8] = core::mem::zeroed();
             let mut load = |is_aligned: bool, i: usize| {
@@ -153,16 +169,16 @@ impl<'a, const R: usize, const P: usize, const ACROSS: usize> Epilogue<'a, R, P,
                 runs[i] = load_run(c, is_aligned, (self.token + skipped + i as u32 % 2 * 8).min(last), column);
             };
             if arch::pin(self.params.swapped.c_is_aligned) != 0 {
-                unroll!(for i in 8 => { if i < 2 * groups { load(true, i) } });
+                unroll!(for i in 8 => { if i < count { load(true, i) } });
             } else {
                 unroll!(for i in 8 => {
-                    if i < 2 * groups && arch::pin(self.chunks) >> (groups * part + i / 2) & 1 != 0 {
+                    if i < count && arch::pin(self.chunks) >> (groups * part + i / 2) & 1 != 0 {
                         load(false, i);
                     }
                 });
             }
             unroll!(for i in 8 => {
-                if i >= 2 * groups {
+                if i >= count {
                     return;
                 }
                 let pairs = transposed(runs[i], self.lane);
@@ -196,11 +212,17 @@ impl<'a, const R: usize, const P: usize, const ACROSS: usize> Epilogue<'a, R, P,
         }
     }
 
+    /// The groups that hold outputs, each of which takes `rows` rows.
+    #[inline(always)]
+    fn groups(rows: usize) -> usize {
+        (R / 16 + rows - 1) / rows
+    }
+
     /// Gives each lane its runs.
     #[cfg_attr(target_os = "cuda", inline(always))]
     unsafe fn transpose<const ROWS: usize>(&self, groups: &mut Groups) {
         unroll!(for group in R / 16 => {
-            if group < R / 16 / ROWS {
+            if group < Self::groups(ROWS) {
                 unroll!(for token in 2 => { groups[group][token] = transposed(groups[group][token], self.lane) });
             }
         });
@@ -225,7 +247,7 @@ impl<'a, const R: usize, const P: usize, const ACROSS: usize> Epilogue<'a, R, P,
         macro_rules! each_run {
             (|$address:ident, $words:ident| $store:expr) => {
                 unroll!(for i in R / 8 => {
-                    if i < R / 8 / ROWS {
+                    if i < 2 * Self::groups(ROWS) {
                         let (($address, count), $words) = (self.run(i as u32 / 2, i as u32 % 2, ROWS as u32), groups[i / 2][i % 2]);
                         if count > 0 {
                             $store;
@@ -236,7 +258,7 @@ impl<'a, const R: usize, const P: usize, const ACROSS: usize> Epilogue<'a, R, P,
         }
         if self.params.swapped.y_is_aligned == 0 {
             rolled(
-                (R / 16 / ROWS) as u32,
+                Self::groups(ROWS) as u32,
                 #[inline(always)]
                 |group| {
                     unroll!(for token in 2 => {

@@ -5,7 +5,7 @@
 //! scale is the same across a pair of row tiles.
 //!
 //! It has the Hopper product's loaders and schedule. The warpgroups divide the tokens, and multiply a *part* at a time:
-//! 64 tokens by one, two or three row tiles. Holding x in registers for two parts is slower than reading it twice.
+//! 64 tokens by 64 to 192 rows. Holding x in registers for two parts is slower than reading it twice.
 
 mod epilogue;
 mod rows;
@@ -32,6 +32,8 @@ use crate::tile::{accumulate, handover, take_turn, unroll, zeros};
 const PART_TOKENS: u32 = 64;
 /// A record has an f32 for each row.
 const RECORD_BYTES: u32 = 4 * TILE_ROWS;
+/// The most sets of rows with scales of their own in a part.
+const MOST_SETS: usize = 5;
 
 /// The product whose threads have `R` sums, `P` of them in each part, in blocks with `ACROSS` parts' rows.
 ///
@@ -50,14 +52,16 @@ struct Operands {
 
 impl<const R: usize, const P: usize, const ACROSS: usize> Swapped<R, P, ACROSS> {
     const PART_ROWS: u32 = 2 * P as u32;
-    pub const METHOD: Method = match Self::PART_ROWS * ACROSS as u32 / TILE_ROWS {
-        1 => Method::SingleSwapped,
-        2 => Method::Swapped,
-        3 => Method::TripleSwapped,
+    pub const METHOD: Method = match Self::PART_ROWS * ACROSS as u32 {
+        64 => Method::SingleSwapped,
+        96 => Method::ThreeHalvesSwapped,
+        128 => Method::Swapped,
+        160 => Method::FiveHalvesSwapped,
+        192 => Method::TripleSwapped,
         _ => Method::DoubleSwapped,
     };
-    /// The rows of a part that have the same scales. Three row tiles may start in the middle of a pair.
-    const ALIKE_ROWS: u32 = if Self::PART_ROWS > 2 * TILE_ROWS { TILE_ROWS } else { Self::PART_ROWS };
+    /// The rows of a part that have the same scales, wherever in a pair of row tiles it starts.
+    const ALIKE_ROWS: u32 = 1 << Self::PART_ROWS.trailing_zeros();
     /// The tokens of a warpgroup.
     pub const TOKENS: u32 = (R / P / ACROSS) as u32 * PART_TOKENS;
 
@@ -69,8 +73,8 @@ impl<const R: usize, const P: usize, const ACROSS: usize> Swapped<R, P, ACROSS> 
     /// A block's whole work, on tiles of `T` tokens. `KEPT` and `CLAIMED` are the budget's registers.
     #[cfg_attr(target_os = "cuda", inline(always))]
     pub unsafe fn gemm<const T: u32, const KEPT: u32, const CLAIMED: u32>(all: &HopperParams) {
-        if matches!(Self::METHOD, Method::TripleSwapped) && arch::thread_index() == 0 {
-            // A layer's last tile may lack row tiles. Their sums come of whatever the stage held, and are never stored.
+        if Self::METHOD.straddles_pairs() && arch::thread_index() == 0 {
+            // A layer's last tile may lack rows. Their sums come of whatever the stage held, and are never stored.
             arch::abandon_shared(Shared::at(0).raw(), all.gemm.split.stages * all.gemm.shared.stage_bytes);
         }
         take_roles::<_, KEPT, CLAIMED>(
@@ -127,7 +131,8 @@ impl<const R: usize, const P: usize, const ACROSS: usize> Swapped<R, P, ACROSS> 
                 if owned != 0 {
                     let skipped = Self::share::<T>(params, index).0;
                     let is_full = tile.tokens >= skipped + Self::TOKENS;
-                    let staging = Staging::of(params, y_map, 4 * index + seat.warp, is_full);
+                    let has_whole_boxes = is_full && Self::METHOD.odd_halves().is_none();
+                    let staging = Staging::of(params, y_map, 4 * index + seat.warp, has_whole_boxes);
                     Epilogue::<R, P, ACROSS>::new(params, &tile, skipped, owned, seat).finish(sums, staging);
                 }
             }
@@ -173,17 +178,16 @@ impl<const R: usize, const P: usize, const ACROSS: usize> Swapped<R, P, ACROSS> 
             scales.advance(split.stage_steps);
             next = operands(ring, scales);
             steps -= split.stage_steps;
-            let (mut rows, mut tokens) = ([[0; 2], [0; 2], [0; 2]], [0; 2]);
+            let (mut rows, mut tokens) = ([[0; 2], [0; 2], [0; 2], [0; 2], [0; 2]], [0; 2]);
             unroll!(for part in R / P => {
                 let across = (part % ACROSS) as u32;
                 let token = (part / ACROSS) as u32 * PART_TOKENS;
                 if token == 0 {
                     // The scales of rows 0 and 8, which differ in a gated layer.
-                    unroll!(for set in 3 => {
+                    unroll!(for set in MOST_SETS => {
                         let row = set as u32 * Self::ALIKE_ROWS;
                         if row < Self::PART_ROWS {
-                            let row_tile = (across * Self::PART_ROWS + row) / TILE_ROWS;
-                            rows[set] = (this.records + row_tile * RECORD_BYTES).load_u32x2();
+                            rows[set] = (this.records + 4 * (across * Self::PART_ROWS + row)).load_u32x2();
                         }
                     });
                 }
@@ -197,8 +201,8 @@ impl<const R: usize, const P: usize, const ACROSS: usize> Swapped<R, P, ACROSS> 
                     arch::wgmma_e4m3(&mut partial, this.x.operand(token, 32 * i as u32), weights, i != 0);
                 });
                 arch::wgmma_commit();
-                let mut products: [u32; 12] = zeros();
-                unroll!(for i in 12 => {
+                let mut products: [u32; 4 * MOST_SETS] = zeros();
+                unroll!(for i in { 4 * MOST_SETS } => {
                     if (i / 4) as u32 * Self::ALIKE_ROWS < Self::PART_ROWS {
                         let product = f32::from_bits(rows[i / 4][i / 2 % 2]) * f32::from_bits(tokens[i % 2]);
                         products[i] = arch::pin(product.to_bits());

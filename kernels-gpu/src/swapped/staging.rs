@@ -20,11 +20,11 @@ pub struct Staging<'a, const R: usize> {
 }
 
 impl<'a, const R: usize> Staging<'a, R> {
-    /// That of one of the block's multiplying warps, if the launch has any and all of the warp's tokens exist.
+    /// That of one of the block's multiplying warps, if the launch has any and its outputs are whole boxes.
     #[inline(always)]
-    pub fn of(params: &GemmParams, map: &'a [u64; 16], warp: u32, is_full: bool) -> Option<Self> {
+    pub fn of(params: &GemmParams, map: &'a [u64; 16], warp: u32, has_whole_boxes: bool) -> Option<Self> {
         let buffer = Shared::at(params.shared.staging) + warp * (R as u32 / 32 * BOX_BYTES);
-        (params.shared.has_y_map != 0 && is_full).then_some(Staging { map, buffer })
+        (params.shared.has_y_map != 0 && has_whole_boxes).then_some(Staging { map, buffer })
     }
 
     /// Stores 16-bit outputs that are `row_tiles` wide, from the warp's first channel and token on.

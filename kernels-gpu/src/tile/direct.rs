@@ -20,8 +20,29 @@ pub trait Operand {
     /// The type of x.
     const X: Number;
 
-    /// Adds the product of 32 bytes of each row.
-    unsafe fn wgmma<const R: usize>(sums: &mut [Self::Sum; R], a: u64, b: u64);
+    /// The product of 32 bytes of each row, which is added to the sums or replaces them.
+    unsafe fn wgmma<const R: usize>(sums: &mut [Self::Sum; R], a: u64, b: u64, add: bool);
+}
+
+/// Starts to multiply a step by `2 R` tokens from `first_token`. The caller waits for the result.
+#[inline(always)]
+pub unsafe fn start<W: Operand, const R: usize>(
+    sums: &mut [W::Sum; R],
+    burst: Burst,
+    first_token: u32,
+    add: bool,
+) {
+    arch::wgmma_fence();
+    unroll!(for index in FRAGMENTS => {
+        let byte = 32 * index as u32;
+        let weights = match W::FORMAT.coding.order {
+            Order::Matrices => Matrices::new(burst.codes).operand(byte),
+            Order::Rows => Swizzled::<STEP_X_BYTES>::new(burst.codes).operand(0, byte),
+            Order::Fragments | Order::SparseRows => return arch::trap(),
+        };
+        W::wgmma(sums, weights, burst.x.operand(first_token, byte), add || index != 0);
+    });
+    arch::wgmma_commit();
 }
 
 /// It has nothing to do between two steps, so it starts one before the last has ended.
@@ -41,16 +62,6 @@ impl<W: Operand> InnerLoop for Direct<W> {
 
     #[inline(always)]
     unsafe fn multiply<const R: usize>(&mut self, sums: &mut [W::Sum; R], burst: Burst, _: &RecordForm) {
-        arch::wgmma_fence();
-        unroll!(for index in FRAGMENTS => {
-            let byte = 32 * index as u32;
-            let weights = match W::FORMAT.coding.order {
-                Order::Matrices => Matrices::new(burst.codes).operand(byte),
-                Order::Rows => Swizzled::<STEP_X_BYTES>::new(burst.codes).operand(0, byte),
-                Order::Fragments | Order::SparseRows => return arch::trap(),
-            };
-            W::wgmma(sums, weights, burst.x.operand(0, byte));
-        });
-        arch::wgmma_commit();
+        start::<W, R>(sums, burst, 0, true);
     }
 }

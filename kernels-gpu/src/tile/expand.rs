@@ -8,7 +8,7 @@ use super::number::Sum;
 use super::shared::Shared;
 use super::{unroll, zeros};
 use crate::arch;
-use crate::layout::{Format, Order};
+use crate::layout::{Format, Order, Scaling};
 use crate::method::Method;
 use crate::params::{burst_steps, Number, RecordForm, TileClass};
 
@@ -170,17 +170,33 @@ pub unsafe fn multiply<E: Expand, const R: usize>(
     record: &RecordForm,
     add: bool,
 ) {
-    multiply_steps::<E, R>(sums, burst, burst_steps(E::FORMAT, 2 * R as u32) as usize, record, add)
+    let tokens = 2 * R as u32;
+    // A K-quant's fragment takes longer to expand than any product lasts, and other warpgroups' products would cut in.
+    let is_slow = matches!(E::FORMAT.scaling, Scaling::SubBlocks(_)) && TileClass::of(tokens).is_wide();
+    multiply_in_batches::<E, R>(sums, burst, burst_steps(E::FORMAT, tokens) as usize, record, add, is_slow)
 }
 
 /// The same for one step or two.
-#[cfg_attr(target_os = "cuda", inline(always))]
+#[inline(always)]
 pub unsafe fn multiply_steps<E: Expand, const R: usize>(
     sums: &mut [E::Sum; R],
     burst: Burst,
     steps: usize,
     record: &RecordForm,
     add: bool,
+) {
+    multiply_in_batches::<E, R>(sums, burst, steps, record, add, false)
+}
+
+/// With `whole_steps`, it expands all of a step's fragments before it multiplies any.
+#[cfg_attr(target_os = "cuda", inline(always))]
+unsafe fn multiply_in_batches<E: Expand, const R: usize>(
+    sums: &mut [E::Sum; R],
+    burst: Burst,
+    steps: usize,
+    record: &RecordForm,
+    add: bool,
+    whole_steps: bool,
 ) {
     let tokens = 2 * R as u32;
     let mut words: [Words; 2] = [zeros(), zeros()];
@@ -192,7 +208,7 @@ pub unsafe fn multiply_steps<E: Expand, const R: usize>(
         words[step] = load_words(E::FORMAT, address, 128);
     });
     // A narrow product is shorter than its fence. Any other lasts long enough to hide the next fragment.
-    let batch = if TileClass::of(tokens).is_narrow() { FRAGMENTS } else { 1 };
+    let batch = if whole_steps || TileClass::of(tokens).is_narrow() { FRAGMENTS } else { 1 };
     let mut groups = Groups::<E>::new(burst.record, record, burst.seat);
     unroll!(for step in 2 => {
         if step >= steps {

@@ -46,7 +46,11 @@ pub unsafe fn weights(kind: Kind, params: &GemmParams) {
             let record_bytes = if has_records { groups * record.bytes } else { 0 };
 
             ring.wait_until_empty();
-            if arch::elect_one() {
+            if method.odd_halves().is_some() {
+                if arch::elect_one() {
+                    halves(kind, params, &ring, &tile, codes, records + (group * record.bytes) as u64);
+                }
+            } else if arch::elect_one() {
                 ring.full().arrive_expecting(row_tiles * (code_bytes + record_bytes));
                 let mut to = ring.stage() + shared.codes;
                 let mut from = codes;
@@ -70,6 +74,38 @@ pub unsafe fn weights(kind: Kind, params: &GemmParams) {
         }
         next = schedule.next_tile();
     }
+}
+
+/// Asks for one step of a block that has only half of one row tile. The addresses are those of its first row tile.
+#[cfg_attr(target_os = "cuda", inline(always))]
+unsafe fn halves(
+    Kind { format, method, .. }: Kind,
+    params: &GemmParams,
+    ring: &Ring,
+    tile: &Tile,
+    codes: u64,
+    records: u64,
+) {
+    let GemmParams { problem, split, shared, .. } = params;
+    let (packed, step_bytes) = (&problem.packed, format.step_bytes());
+    let (record_bytes, streaming) = (packed.record.bytes, split.streaming != 0);
+    let skipped = if tile.starts_midway(method) { step_bytes / 2 } else { 0 };
+    ring.full().arrive_expecting(tile.halves(method) * (step_bytes + record_bytes) / 2);
+    let mut halves_before = 0;
+    unroll!(for member in 3 => {
+        let member = member as u32;
+        if matches!(method.swapped_row_tiles(), Some(most) if member < most) && member < tile.row_tiles {
+            let shift = (member == tile.halved_member(method)) as u32;
+            let to = ring.stage() + shared.codes + halves_before * (step_bytes / 2);
+            let from = codes + if member == 0 { skipped as u64 } else { member as u64 * packed.tile_bytes as u64 };
+            arch::bulk_load(to.raw(), from, step_bytes >> shift, ring.full().raw(), streaming);
+            // A record's halves are alike.
+            let to = ring.stage() + shared.records + halves_before * (record_bytes / 2);
+            let from = records + (member * packed.groups * record_bytes) as u64;
+            arch::bulk_load(to.raw(), from, record_bytes >> shift, ring.full().raw(), streaming);
+            halves_before += 2 >> shift;
+        }
+    });
 }
 
 /// Whether TMA brings x's block scales.

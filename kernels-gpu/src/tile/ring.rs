@@ -73,6 +73,15 @@ pub struct Held(Option<Barrier>);
 impl Held {
     pub const NONE: Held = Held(None);
 
+    /// The same, but worked out here and now.
+    #[inline(always)]
+    pub fn pinned(self) -> Self {
+        match self.0 {
+            Some(empty) => Held(Some(empty.pinned())),
+            None => self,
+        }
+    }
+
     /// Tells the loaders that this warp has read it.
     #[inline(always)]
     pub unsafe fn release(self, releaser: Releaser) {

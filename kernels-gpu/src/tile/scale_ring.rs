@@ -2,12 +2,14 @@
 
 use super::schedule::Tile;
 use super::shared::Shared;
-use super::{rejoin, rolled};
+use super::{rejoin, unroll};
 use crate::arch;
 use crate::params::{GemmParams, SCALE_BLOCK, SCALE_STEPS};
 
 /// The bytes from one token's scales to the next one's.
 pub const TOKEN_BYTES: u32 = 4 * SCALE_STEPS;
+/// A warp copies eight tokens' scales at a time, and has at most 128 tokens.
+const MOST_ROUNDS: usize = 16;
 
 /// One role's position. It counts steps, but skips some between tiles, so that its runs are those of K.
 #[derive(Clone, Copy)]
@@ -59,17 +61,16 @@ impl ScaleRing {
         let block =
             (step - step % SCALE_STEPS + lane % SCALE_STEPS).min((problem.x.columns - 1) / SCALE_BLOCK);
         let from = problem.block_scales.at(tile.token, block);
-        let to = self.run(params, tokens) + 4 * lane;
-        rolled(
-            tokens / 8 / warps,
-            #[inline(always)]
-            |round| {
-                let skipped = 8 * (round * warps + warp);
-                let token = (skipped + lane / SCALE_STEPS).min(tile.tokens - 1);
-                let offset = token as u64 * problem.block_scales.token_pitch as u32 as u64;
+        let to = self.run(params, tokens) + 4 * lane + 8 * warp * TOKEN_BYTES;
+        let (first, last) = (8 * warp + lane / SCALE_STEPS, tile.tokens - 1);
+        // A loop would take longer than x does to arrive, and the stage waits for both.
+        unroll!(for round in MOST_ROUNDS => {
+            let skipped = 8 * round as u32 * warps;
+            if skipped < tokens {
+                let offset = (first + skipped).min(last) as u64 * problem.block_scales.token_pitch as u32 as u64;
                 arch::async_copy_4((to + skipped * TOKEN_BYTES).raw(), from + offset);
-            },
-        );
+            }
+        });
         rejoin();
     }
 }

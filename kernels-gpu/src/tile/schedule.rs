@@ -5,6 +5,7 @@ use core::ops::Range;
 use super::inner_loop::Kind;
 use super::{divide, rejoin, rolled};
 use crate::arch;
+use crate::method::Method;
 use crate::params::{can_balance, GemmParams, Routing, Split, TileClass};
 use crate::prologue::wait_for_previous_kernel;
 use crate::target::Card;
@@ -15,7 +16,7 @@ pub struct Tile {
     pub expert: u32,
     /// The block's first row tile.
     pub row_tile: u32,
-    /// How many it has, which is fewer than usual at the layer's end and in a cut tile. It may be none.
+    /// How many it has, which is fewer than usual at the layer's end and in a cut tile. It may be none. One may be a half.
     pub row_tiles: u32,
     /// The first row of x and y.
     pub token: u32,
@@ -23,6 +24,30 @@ pub struct Tile {
     pub tokens: u32,
     /// The block's part of K.
     pub part: Part,
+}
+
+impl Tile {
+    /// Whether the block has only the second half of its first row tile. Two blocks together have as many row tiles as one has halves.
+    #[inline(always)]
+    pub fn starts_midway(&self, method: Method) -> bool {
+        matches!(method.odd_halves(), Some(halves) if self.row_tile % halves != 0)
+    }
+
+    /// Which of its row tiles it has only half of. That may be none of them.
+    #[inline(always)]
+    pub fn halved_member(&self, method: Method) -> u32 {
+        match method.odd_halves() {
+            Some(halves) if !self.starts_midway(method) => halves / 2,
+            Some(_) => 0,
+            None => u32::MAX,
+        }
+    }
+
+    /// The halves of row tiles that it has.
+    #[inline(always)]
+    pub fn halves(&self, method: Method) -> u32 {
+        2 * self.row_tiles - (self.halved_member(method) < self.row_tiles) as u32
+    }
 }
 
 /// The steps of a tile that one block multiplies.
@@ -251,8 +276,11 @@ impl<'a> Schedule<'a> {
 
         self.next += split.clusters;
         let token = self.rows.start + token_tile * self.kind.tokens;
-        let row_tile =
-            ((row_set << split.share_shift) + sharing_rank(self.params)) * split.row_tiles + member;
+        let block = (row_set << split.share_shift) + sharing_rank(self.params);
+        let row_tile = match self.kind.method.odd_halves() {
+            Some(halves) => block * halves / 2,
+            None => block * split.row_tiles + member,
+        };
         Some(Tile {
             expert: self.experts - 1,
             row_tile,

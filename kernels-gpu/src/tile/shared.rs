@@ -109,6 +109,12 @@ impl Barrier {
         Barrier(address.0)
     }
 
+    /// As [`Shared::pinned`].
+    #[inline(always)]
+    pub fn pinned(self) -> Self {
+        Barrier(arch::pin(self.0))
+    }
+
     /// For the copies that count their bytes on it.
     #[inline(always)]
     pub fn raw(self) -> u32 {

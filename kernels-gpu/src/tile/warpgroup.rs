@@ -14,8 +14,9 @@ use super::schedule::{self, Tile};
 use super::shared::{Shared, XTile};
 use super::{handover, resident, take_turn};
 use crate::arch;
+use crate::layout::Order;
 use crate::method::Method;
-use crate::params::{box_tokens, burst_steps, GemmParams, TileClass};
+use crate::params::{box_tokens, burst_steps, defers_stores, GemmParams, TileClass};
 
 /// One thread's view of its warpgroup, which has `R` sums in each thread.
 pub struct Warpgroup<'a, L, const R: usize> {
@@ -33,6 +34,12 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
     const TOKENS: u32 = 2 * R as u32;
     pub const IS_NARROW: bool = TileClass::of(Self::TOKENS).is_narrow();
     pub const IS_WIDE: bool = TileClass::of(Self::TOKENS).is_wide();
+    /// Whether it moves on in the ring before a stage's products. ptxas would otherwise put that arithmetic between the last two, where
+    /// another warpgroup's cut in, and both then pause together. It does not in the loops that defer their stores.
+    const MOVES_ON_EARLY: bool = Self::IS_WIDE
+        && matches!(L::FORMAT.coding.order, Order::Fragments)
+        && L::METHOD.has_spare_registers()
+        && !defers_stores(L::FORMAT, L::METHOD, Self::TOKENS);
     const HAS_TOKEN_SCALES: bool = L::FORMAT.x.quantizer().is_some() && !L::METHOD.has_block_scales();
 
     #[inline(always)]
@@ -113,6 +120,7 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
         // The tensor cores then have the next step before they end this one, so a stage is released after the next has begun.
         let overlaps = L::ONLY_STARTS && Self::IS_WIDE;
         let releaser = Releaser::new(self.params, Self::TOKENS, self.seat.lane);
+        let releaser = if Self::MOVES_ON_EARLY { releaser.pinned() } else { releaser };
         let mut held = Held::NONE;
         let mut inner_loop = L::new();
         let mut step = steps.start;
@@ -126,6 +134,10 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
             };
             if !waits_ahead {
                 ring.wait_until_full();
+            }
+            if Self::MOVES_ON_EARLY {
+                held = ring.hold().pinned();
+                ring.advance();
             }
             let is_last = step + stage_steps >= steps.end;
             if Self::IS_WIDE || step + first_step < steps.end {
@@ -146,10 +158,14 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
                 arch::wgmma_wait_for_earlier_reads();
                 held.release(releaser);
                 held = ring.hold();
+            } else if Self::MOVES_ON_EARLY {
+                held.release(releaser);
             } else {
                 ring.release(Self::TOKENS, self.seat.lane);
             }
-            ring.advance();
+            if !Self::MOVES_ON_EARLY {
+                ring.advance();
+            }
             between();
             step += stage_steps;
             if is_last {

@@ -88,7 +88,7 @@ impl Choice {
             self.k_shift == 0
                 && can_share_x(tokens)
                 && tokens.is_multiple_of(SWIZZLE_ROWS << shift)
-                && task.shape.row_tiles > self.row_tiles << (shift - 1)
+                && task.shape.row_tiles * TILE_ROWS > self.rows() << (shift - 1)
         };
         let scales_y = task.request.may_scale_y && self.product.method == Method::DoubleSwapped;
         for share_shift in [0].into_iter().chain((1..=MOST_SHARE_SHIFT).filter(can_share)) {
@@ -129,6 +129,16 @@ impl Choice {
         self.product.method.swapped_row_tiles().is_some()
     }
 
+    /// The rows of a block, which may have only half of one row tile.
+    pub(super) fn rows(self) -> u32 {
+        self.product.method.swapped_rows().unwrap_or(self.row_tiles * TILE_ROWS)
+    }
+
+    /// The bytes of their codes in a step.
+    pub(super) fn code_bytes(self) -> u32 {
+        self.rows() * self.product.format.step_bytes() / TILE_ROWS
+    }
+
     /// The multiplying warpgroups of a block.
     pub(super) fn warpgroups(self) -> u32 {
         let shares =
@@ -138,12 +148,12 @@ impl Choice {
 
     /// The columns of a warpgroup's sums, each of which has 64. They are the tile's tokens, unless it is swapped.
     pub(super) fn warpgroup_columns(self) -> u32 {
-        self.row_tiles * self.product.tokens / (self.warpgroups() >> self.k_shift)
+        self.rows() * self.product.tokens / TILE_ROWS / (self.warpgroups() >> self.k_shift)
     }
 
     /// The bytes of the sums of a block's tile.
     pub(super) fn sums_bytes(self) -> u32 {
-        4 * self.row_tiles * TILE_ROWS * self.product.tokens
+        4 * self.rows() * self.product.tokens
     }
 
     /// The steps in a stage.

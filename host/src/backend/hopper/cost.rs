@@ -3,9 +3,9 @@
 //! The terms are the things that can hold a product up. A cost is only roughly a time: the coefficients are fitted
 //! to lose as little as possible against each product's fastest plan, and what all plans share is left out.
 
-use lowbit_kernels::catalog::Method;
+use lowbit_kernels::catalog::{Method, Product, formats};
 use lowbit_kernels::layout::{Input, Order, STEP_X_BYTES, Scaling, TILE_ROWS};
-use lowbit_kernels::params::{TileClass, defers_stores};
+use lowbit_kernels::params::{Number, TileClass, defers_stores};
 
 use super::plan::Plan;
 use crate::backend::balance;
@@ -82,7 +82,7 @@ coefficients! {
         block_scaled_cycles,
         /// The same with x as the A operand.
         swapped_cycles,
-        /// More of the tensor cores' cycles for each token, where such a block has one row tile and so reads x for few rows.
+        /// More of the tensor cores' cycles for each token and each row tile that such a block lacks of a pair. It reads x for few rows.
         single_cycles,
         /// From a step's last product to the next one's first, in a tile that does not wait ahead.
         turnaround_cycles,
@@ -100,6 +100,8 @@ coefficients! {
         store_cycles,
         /// The same where they do, for the arithmetic that is left.
         deferred_cycles,
+        /// More between two tiles that have half a row tile, and so cannot stage their outputs.
+        unstaged_cycles,
         /// The share that clusters of more than two slices add to an SM's time.
         many_slices_share,
         /// The share that those add to a block of more than two row tiles, whose inboxes leave a short ring.
@@ -197,12 +199,20 @@ impl Waves {
     }
 }
 
+/// A block's rows, in row tiles.
+fn block_tiles(plan: &Plan) -> f64 {
+    f64::from(plan.choice.rows()) / f64::from(TILE_ROWS)
+}
+
 /// Whether a warpgroup starts each step before the last has ended, so that one alone can keep the tensor cores busy.
 fn overlaps_steps(Plan { choice, .. }: &Plan) -> bool {
+    let Product { format, x, method, .. } = *choice.product;
+    let converts =
+        [(formats::PLAIN_F16, Number::Bf16), (formats::PLAIN_BF16, Number::F16)].contains(&(format, x));
     choice.class().is_wide()
-        && match choice.product.format.coding.order {
-            Order::Matrices => true,
-            Order::Rows => choice.product.method == Method::Fast,
+        && match format.coding.order {
+            Order::Matrices => !converts,
+            Order::Rows => method == Method::Fast,
             Order::Fragments | Order::SparseRows => false,
         }
 }
@@ -233,18 +243,19 @@ impl Costs {
         let steps = f64::from(plan.slice_steps.next_multiple_of(split.stage_steps));
         let ring_wraps =
             waves.rounds * f64::from(plan.slice_steps) > f64::from(split.stages * split.stage_steps);
-        let round_cycles = |row_tiles: u32| {
-            let sm_row_tiles = waves.together as f64 * f64::from(row_tiles);
+        let round_cycles = |row_tiles: f64| {
+            let sm_row_tiles = waves.together as f64 * row_tiles;
             let x_bytes = f64::from(plan.choice.product.tokens.min(task.expert_tokens()) * STEP_X_BYTES);
             let sm_bytes =
                 sm_row_tiles * f64::from(task.shape.format.step_bytes()) + waves.together as f64 * x_bytes;
             steps * self.step_cycles(plan, [sm_row_tiles, sm_bytes], ring_wraps)
         };
         let is_cut = !plan.choice.balanced && u64::from(split.whole_tiles) < waves.tiles;
-        let last_row_tiles = if is_cut { 1 } else { split.row_tiles };
-        let cycles = (waves.rounds - 1.0) * round_cycles(split.row_tiles)
+        let last_row_tiles = if is_cut { 1.0 } else { block_tiles(plan) };
+        let cycles = (waves.rounds - 1.0) * round_cycles(block_tiles(plan))
             + round_cycles(last_row_tiles)
-            + waves.rounds.ceil() * self.epilogue_cycles(plan);
+            + waves.rounds.ceil() * self.epilogue_cycles(plan)
+            + (waves.rounds.ceil() - 1.0) * self.unstaged_cycles(plan);
         cycles / CYCLES_PER_US * (1.0 + when(split.k_blocks > 2, self.many_slices_share))
     }
 
@@ -262,8 +273,8 @@ impl Costs {
             Order::Matrices | Order::Rows => (self.tensor_cycles, unhidden_turnaround),
             Order::SparseRows => (self.sparse_tensor_cycles, unhidden_turnaround),
         };
-        let tensor =
-            tokens * (token_cycles + when(product.method == Method::SingleSwapped, self.single_cycles));
+        let lacking = when(plan.choice.is_swapped(), (2.0 / block_tiles(plan) - 1.0).max(0.0));
+        let tensor = tokens * (token_cycles + lacking * self.single_cycles);
         let arithmetic = match (product.method, product.format.x) {
             (Method::Native, _) if product.format.scaling == Scaling::BlockPairs => self.native_cycles,
             (Method::Native, _) if product.format.is_as_wide_as_x() => {
@@ -281,11 +292,17 @@ impl Costs {
             (Method::Fast, _) => 0.0,
             (Method::Promoted, _) => tokens * self.promoted_cycles,
             (Method::BlockScaled, _) => tokens * self.block_scaled_cycles,
-            (Method::SingleSwapped | Method::Swapped | Method::TripleSwapped | Method::DoubleSwapped, _) => {
-                tokens * self.swapped_cycles
-            }
+            (
+                Method::SingleSwapped
+                | Method::ThreeHalvesSwapped
+                | Method::Swapped
+                | Method::FiveHalvesSwapped
+                | Method::TripleSwapped
+                | Method::DoubleSwapped,
+                _,
+            ) => tokens * self.swapped_cycles,
         };
-        let share = f64::from(split.row_tiles) / f64::from(split.warpgroups);
+        let share = block_tiles(plan) / f64::from(split.warpgroups);
         let one_warpgroup = when(!overlaps_steps(plan), (turnaround + tensor + arithmetic) * share);
         let steps_in_flight = f64::from((split.stages - 1).max(1) * split.stage_steps);
         let loading = when(ring_wraps, self.load_cycles / steps_in_flight);
@@ -308,10 +325,15 @@ impl Costs {
         self.epilogue_cycles + column_cycles * f64::from(plan.choice.warpgroup_columns())
     }
 
+    fn unstaged_cycles(&self, Plan { choice, .. }: &Plan) -> f64 {
+        let has_half = choice.product.method.odd_halves().is_some();
+        when(has_half, self.unstaged_cycles * f64::from(choice.warpgroup_columns()))
+    }
+
     fn l2_us(&self, task: &Task, plan: &Plan, waves: &Waves) -> f64 {
         let (choice, split, shape) = (plan.choice, &plan.split, &task.shape);
         let x_bytes = f64::from(choice.product.tokens.min(task.expert_tokens()) * STEP_X_BYTES);
-        let code_bytes = f64::from((choice.row_tiles * shape.format.step_bytes()) << choice.share_shift);
+        let code_bytes = f64::from(choice.code_bytes() << choice.share_shift);
         let is_hot = waves.tiles == u64::from(split.row_sets) && split.k_blocks == 1;
         let x_share = when(!choice.quantizes, self.x_share + when(is_hot, self.hot_x_share));
         let bytes = waves.tiles as f64 * f64::from(shape.steps) * (code_bytes + x_share * x_bytes);
@@ -328,7 +350,7 @@ impl Costs {
         let is_hidden =
             waves.together > 1 && format.is_as_wide_as_x() && format.coding.order != Order::SparseRows;
         let round_us = if is_hidden { self.hidden_round_us } else { self.round_us };
-        let (tile_tokens, others) = (tokens * f64::from(split.row_tiles), f64::from(split.k_blocks - 1));
+        let (tile_tokens, others) = (tokens * block_tiles(plan), f64::from(split.k_blocks - 1));
         let sent = waves.together as f64 * tile_tokens * others / f64::from(split.k_blocks);
         when(split.slots() > 1, self.slot_us * f64::from(split.slots()) + round_us * (waves.rounds - 1.0))
             + when(split.k_blocks > 1, self.slice_token_us * tile_tokens + self.sent_token_us * sent)
@@ -360,12 +382,12 @@ impl Costs {
     fn late_us(
         &self,
         task: &Task,
-        Plan { split, slice_steps, paced_stages, .. }: &Plan,
+        Plan { choice, split, slice_steps, paced_stages, .. }: &Plan,
         waves: &Waves,
     ) -> f64 {
         let blocks = waves.tiles.min(waves.room * waves.together) * u64::from(split.cluster());
         let steps = (paced_stages * split.stage_steps).min(*slice_steps);
-        let loaded = blocks as f64 * f64::from(steps * split.row_tiles * task.shape.format.step_bytes());
+        let loaded = blocks as f64 * f64::from(steps * choice.code_bytes());
         let late = (task.weight_bytes().min(self.early_bytes) - loaded).max(0.0);
         let Request { m, needs_quantizing, may_quantize, routed, .. } = task.request;
         let applies = needs_quantizing && !may_quantize && !routed && TileClass::of(m).is_narrow();

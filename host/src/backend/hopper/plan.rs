@@ -1,6 +1,6 @@
 //! Works a Hopper choice out in full: the division of the work, and the grid.
 
-use lowbit_kernels::layout::{Order, STEP_X_BYTES};
+use lowbit_kernels::layout::{Order, STEP_X_BYTES, TILE_ROWS};
 use lowbit_kernels::params::{MOST_BLOCKS, SharedLayout, Shortcuts, Split, WholeDivisor};
 
 use super::choice::{Choice, SWIZZLE_ROWS};
@@ -84,7 +84,7 @@ fn divide(task: &Task, choice: Choice) -> Split {
         warpgroups: choice.warpgroups(),
         k_blocks,
         share_shift,
-        row_sets: task.shape.row_tiles.div_ceil(row_tiles << share_shift),
+        row_sets: (task.shape.row_tiles * TILE_ROWS).div_ceil(choice.rows() << share_shift),
         cluster_reciprocal: (1u32 << 31).div_ceil(k_blocks << share_shift),
         slice_pairs: task.shape.steps / 2 / k_blocks,
         band: (BAND_BYTES / tile_x_bytes).clamp(8, 32) as u32,
@@ -112,7 +112,7 @@ fn shortcuts(task: &Task, choice: Choice, split: &Split, tiles: u64) -> Shortcut
 /// A block that starts beside the previous kernel slows that one if it asks for a long slice all at once, so
 /// its ring then keeps to three quarters of the slice.
 fn paced_stages(choice: Choice, split: &Split, slice: u32) -> u32 {
-    let is_long = slice * split.row_tiles * choice.product.format.step_bytes() >= LEAST_PACED_BYTES;
+    let is_long = slice * choice.code_bytes() >= LEAST_PACED_BYTES;
     let is_paced = is_long && choice.occupancy > 1 && choice.class().is_narrow();
     let most = (3 * slice.div_ceil(split.stage_steps)).div_ceil(4);
     if is_paced { split.stages.min(most) } else { split.stages }

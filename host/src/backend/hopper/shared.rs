@@ -1,7 +1,7 @@
 //! Lays out a Hopper product's shared memory.
 
 use lowbit_kernels::catalog::Product;
-use lowbit_kernels::layout::STEP_X_BYTES;
+use lowbit_kernels::layout::{STEP_X_BYTES, TILE_ROWS};
 use lowbit_kernels::params::{
     CHUNK_TOKENS, RESIDENT_SCRATCH_BYTES, SCALE_STEPS, SharedLayout, Split, scale_pitch,
 };
@@ -38,7 +38,7 @@ pub fn lay_out(
         shared.record_room = record.groups(split.stage_steps * format.step_k()) * record.bytes();
     }
     shared.codes = if choice.quantizes { 0 } else { split.stage_steps * x_step_bytes };
-    shared.records = shared.codes + split.row_tiles * split.stage_steps * format.step_bytes();
+    shared.records = shared.codes + split.stage_steps * choice.code_bytes();
     shared.stage_bytes = (shared.records + split.row_tiles * shared.record_room).next_multiple_of(ALIGNMENT);
 
     if slice < split.stage_steps {
@@ -109,5 +109,9 @@ pub fn lay_out(
 
 /// Whether a swapped product's outputs go through shared memory, where they can wait while its next tile begins.
 fn stages_outputs(Task { shape, request, .. }: &Task, choice: Choice) -> bool {
-    choice.is_swapped() && !shape.gated && !request.byte_output && shape.steps <= MOST_STAGED_STEPS
+    choice.is_swapped()
+        && choice.rows().is_multiple_of(TILE_ROWS)
+        && !shape.gated
+        && !request.byte_output
+        && shape.steps <= MOST_STAGED_STEPS
 }
