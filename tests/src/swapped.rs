@@ -28,13 +28,11 @@ fn spec(op: Op, shape: [usize; 3]) -> Spec {
 /// Blocks start within a block of scales, and the last one lacks each count of rows that it can. In a gated layer, an odd half of a
 /// row tile ends within a group of outputs.
 fn a_last_block_may_lack_rows(rig: &Rig) {
-    let straddling = PRODUCTS.iter().filter(|product| product.method.straddles_pairs());
-    let names = Vec::from_iter(straddling.map(|product| product.name));
+    let straddling = Vec::from_iter(PRODUCTS.iter().filter(|product| product.method.straddles_pairs()));
     let plain = [72, 136, 200, 264, 328, 504].map(|n| (Op::Fp8, n, false));
     let others =
         [(Op::Fp8, 201, true), (Op::Fp8, 504, true), (Op::Swiglu, 128, false), (Op::Swiglu, 256, false)];
-    rig.each(&pairs(&names, &[&plain[..], &others].concat()), |device, &(name, (op, n, c))| {
-        let product = PRODUCTS.iter().find(|product| product.name == name).context("no such kernel")?;
+    rig.each(&pairs(&straddling, &[&plain[..], &others].concat()), |device, &(product, (op, n, c))| {
         let mut spec = spec(op, [product.tokens as usize - 28, n, 1000]);
         spec.c = c;
         let trial = Trial::of(device, &spec)?;
@@ -46,18 +44,10 @@ fn a_last_block_may_lack_rows(rig: &Rig) {
 }
 
 fn staged_outputs_stay_with_their_expert(rig: &Rig) {
-    let swapped = PRODUCTS.iter().filter(|product| product.method.swapped_row_tiles().is_some());
-    let names = Vec::from_iter(swapped.map(|product| product.name));
-    rig.each(
-        &pairs(&names, rig.effort(&[DType::Bf16][..], &[DType::Bf16, DType::F16])),
-        |device, &(name, y)| {
-            check_experts(
-                device,
-                PRODUCTS.iter().find(|product| product.name == name).context("no such kernel")?,
-                y,
-            )
-        },
-    );
+    let swapped =
+        Vec::from_iter(PRODUCTS.iter().filter(|product| product.method.swapped_row_tiles().is_some()));
+    let outputs = rig.effort(&[DType::Bf16][..], &[DType::Bf16, DType::F16]);
+    rig.each(&pairs(&swapped, outputs), |device, &(product, y)| check_experts(device, product, y));
 }
 
 /// Each block takes several tiles. Each expert has a whole one, and one that ends within a warp's tokens, before rows that are

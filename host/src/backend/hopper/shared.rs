@@ -1,7 +1,7 @@
 //! Lays out a Hopper product's shared memory.
 
 use lowbit_kernels::catalog::Product;
-use lowbit_kernels::layout::{STEP_X_BYTES, TILE_ROWS};
+use lowbit_kernels::layout::STEP_X_BYTES;
 use lowbit_kernels::params::{
     CHUNK_TOKENS, RESIDENT_SCRATCH_BYTES, SCALE_STEPS, SharedLayout, Split, scale_pitch,
 };
@@ -110,7 +110,7 @@ pub fn lay_out(
 /// Whether a swapped product's outputs go through shared memory, where they can wait while its next tile begins.
 fn stages_outputs(Task { shape, request, .. }: &Task, choice: Choice) -> bool {
     choice.is_swapped()
-        && choice.rows().is_multiple_of(TILE_ROWS)
+        && choice.product.method.odd_halves().is_none()
         && !shape.gated
         && !request.byte_output
         && shape.steps <= MOST_STAGED_STEPS
