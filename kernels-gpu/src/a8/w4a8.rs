@@ -7,7 +7,7 @@ use crate::arch;
 use crate::catalog::formats;
 use crate::layout::Format;
 use crate::method::Method;
-use crate::params::{Number, RecordForm, TileClass};
+use crate::params::{Number, RecordForm};
 use crate::tile::expand::{load_words, Expand, Words, FRAGMENTS};
 use crate::tile::fragment::{each_cell, Seat};
 use crate::tile::inner_loop::{Burst, InnerLoop};
@@ -97,7 +97,7 @@ impl<const P: usize, const OVERLAPS: bool> InnerLoop for InParts<P, OVERLAPS> {
     const WAITS_AHEAD: bool = true;
 
     #[inline(always)]
-    fn new() -> Self {
+    fn new(_: Seat) -> Self {
         InParts { partial: [zeros(), zeros()] }
     }
 
@@ -107,21 +107,11 @@ impl<const P: usize, const OVERLAPS: bool> InnerLoop for InParts<P, OVERLAPS> {
         let points = W4A8::group(burst.record, record, burst.seat);
         let scales = load_floats(burst.record, record.float_bytes, burst.seat);
         let mut fragments: [[u32; 4]; FRAGMENTS] = [zeros(), zeros(), zeros(), zeros()];
-        // A narrow product is shorter than its fence. Any other lasts long enough to hide the next fragment.
-        let batch = if TileClass::of(2 * P as u32).is_narrow() { FRAGMENTS } else { 1 };
+        // Left free, the compiler expands after the fence, and ptxas then serialises the products.
+        unroll!(for at in { 4 * FRAGMENTS } => { fragments[at / 4][at % 4] = arch::pin(W4A8::register(&points, &words, at)) });
         unroll!(for part in R / P => {
+            arch::wgmma_fence();
             unroll!(for i in FRAGMENTS => {
-                if part == 0 && i % batch == 0 {
-                    // Left free, the compiler expands after the fence, and ptxas then serialises the products.
-                    unroll!(for at in { 4 * FRAGMENTS } => {
-                        if at / 4 / batch == i / batch {
-                            fragments[at / 4][at % 4] = arch::pin(W4A8::register(&points, &words, at));
-                        }
-                    });
-                }
-                if i == 0 || part == 0 && i % batch == 0 {
-                    arch::wgmma_fence();
-                }
                 let b = burst.x.operand((2 * P * part) as u32, 32 * i as u32);
                 W4A8::wgmma(&mut self.partial[part % 2 * OVERLAPS as usize], fragments[i], b, i != 0);
             });

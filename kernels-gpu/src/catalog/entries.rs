@@ -79,6 +79,9 @@ macro_rules! product {
     (Hopper $tokens:tt $family:literal $name:ident $format:ident $x:ident Promoted $inner:ty) => {
         product!(@hopper 384 $tokens $family $name $format $x Promoted $inner);
     };
+    (Hopper $tokens:tt $family:literal $name:ident $format:ident $x:ident Summed $inner:ty) => {
+        product!(@hopper 384 $tokens $family $name $format $x Summed $inner);
+    };
     (Hopper 136 $($line:tt)*) => { product!(@hopper 512 136 $($line)*); };
     (Hopper 144 $($line:tt)*) => { product!(@hopper 512 144 $($line)*); };
     (Hopper 152 $($line:tt)*) => { product!(@hopper 512 152 $($line)*); };

@@ -20,7 +20,7 @@ use crate::{
     fp4::Fp4,
     fp8::{convert::InHalves, stored::Stored, BlockScaled, Dense, Promoted},
     fp8_a16::{Rounded, Scaled, Widened},
-    k_quant::{KCodes, KWeights, Q6Summed},
+    k_quant::{InQuads, KCodes, KWeights, Q6Summed},
     moe::product::{DenseBytes, Expanding, Joint, SparseBytes, Widening},
     moe::queued::{Promoting, Scaling, Summing},
     moe::{choose::choose, combine::combine, logits::logits, ready::ready, sort::sort},
@@ -315,31 +315,31 @@ catalog! {
         nvfp4_bf16_256: Native 256 = Expanded<Fp4<Bf16, 16>>;
     }
     "sm90-k-quants" Hopper Q4_K F16 {
-        q4k_f16_16: Precise 16 = Expanded<KWeights<F16, 4>>;
-        q4k_f16_32: Precise 32 = Expanded<KWeights<F16, 4>>;
-        q4k_f16_64: Precise 64 = Expanded<KWeights<F16, 4>>;
-        q4k_f16_128: Precise 128 = Expanded<KWeights<F16, 4>>;
+        q4k_f16_16: Precise 16 = InQuads<F16, 4>;
+        q4k_f16_32: Precise 32 = InQuads<F16, 4>;
+        q4k_f16_64: Precise 64 = InQuads<F16, 4>;
+        q4k_f16_128: Precise 128 = InQuads<F16, 4>;
         q4k_f16_256: Precise 256 = Expanded<KWeights<F16, 4>>;
     }
     "sm90-k-quants" Hopper Q4_K Bf16 {
-        q4k_bf16_16: Precise 16 = Expanded<KWeights<Bf16, 4>>;
-        q4k_bf16_32: Precise 32 = Expanded<KWeights<Bf16, 4>>;
-        q4k_bf16_64: Precise 64 = Expanded<KWeights<Bf16, 4>>;
-        q4k_bf16_128: Precise 128 = Expanded<KWeights<Bf16, 4>>;
+        q4k_bf16_16: Precise 16 = InQuads<Bf16, 4>;
+        q4k_bf16_32: Precise 32 = InQuads<Bf16, 4>;
+        q4k_bf16_64: Precise 64 = InQuads<Bf16, 4>;
+        q4k_bf16_128: Precise 128 = InQuads<Bf16, 4>;
         q4k_bf16_256: Precise 256 = Expanded<KWeights<Bf16, 4>>;
     }
     "sm90-k-quants" Hopper Q5_K F16 {
-        q5k_f16_16: Precise 16 = Expanded<KWeights<F16, 5>>;
-        q5k_f16_32: Precise 32 = Expanded<KWeights<F16, 5>>;
-        q5k_f16_64: Precise 64 = Expanded<KWeights<F16, 5>>;
-        q5k_f16_128: Precise 128 = Expanded<KWeights<F16, 5>>;
+        q5k_f16_16: Precise 16 = InQuads<F16, 5>;
+        q5k_f16_32: Precise 32 = InQuads<F16, 5>;
+        q5k_f16_64: Precise 64 = InQuads<F16, 5>;
+        q5k_f16_128: Precise 128 = InQuads<F16, 5>;
         q5k_f16_256: Precise 256 = Expanded<KWeights<F16, 5>>;
     }
     "sm90-k-quants" Hopper Q5_K Bf16 {
-        q5k_bf16_16: Precise 16 = Expanded<KWeights<Bf16, 5>>;
-        q5k_bf16_32: Precise 32 = Expanded<KWeights<Bf16, 5>>;
-        q5k_bf16_64: Precise 64 = Expanded<KWeights<Bf16, 5>>;
-        q5k_bf16_128: Precise 128 = Expanded<KWeights<Bf16, 5>>;
+        q5k_bf16_16: Precise 16 = InQuads<Bf16, 5>;
+        q5k_bf16_32: Precise 32 = InQuads<Bf16, 5>;
+        q5k_bf16_64: Precise 64 = InQuads<Bf16, 5>;
+        q5k_bf16_128: Precise 128 = InQuads<Bf16, 5>;
         q5k_bf16_256: Precise 256 = Expanded<KWeights<Bf16, 5>>;
     }
     "sm90-k-quants" Hopper Q6_K F16 {
@@ -474,9 +474,11 @@ catalog! {
         w4a8_16: Summed 16 = InParts<8, false>;
         w4a8_32: Summed 32 = InParts<16, false>;
         w4a8_64: Summed 64 = InParts<32, false>;
+        w4a8_96: Summed 96 = InParts<48, false>;
         w4a8_128: Summed 128 = InParts<32, false>;
+        w4a8_160: Summed 160 = InParts<40, true>;
         w4a8_192: Summed 192 = InParts<48, true>;
-        w4a8_256: Summed 256 = InParts<32, true>;
+        w4a8_256: Summed 256 = InParts<64, false>;
     }
     "sm90-a8" Hopper MXFP4_A8 E4m3 {
         mxfp4a8_64: Native 64 = Expanded<Mxfp4A8>;

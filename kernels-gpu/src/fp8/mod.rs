@@ -14,7 +14,7 @@ use crate::layout::Format;
 use crate::method::Method;
 use crate::params::{Number, RecordForm};
 use crate::tile::direct::{self, Operand};
-use crate::tile::fragment::{each_cell, Cell};
+use crate::tile::fragment::{each_cell, Cell, Seat};
 use crate::tile::inner_loop::{Burst, InnerLoop};
 use crate::tile::{accumulate, unroll, zeros};
 
@@ -78,7 +78,7 @@ impl<S: Step, const P: usize> InnerLoop for Promoted<S, P> {
     const WAITS_AHEAD: bool = true;
 
     #[inline(always)]
-    fn new() -> Self {
+    fn new(_: Seat) -> Self {
         Promoted { partial: zeros(), step: PhantomData }
     }
 
@@ -104,7 +104,7 @@ impl<const P: usize> InnerLoop for BlockScaled<P> {
     const WAITS_AHEAD: bool = true;
 
     #[inline(always)]
-    fn new() -> Self {
+    fn new(_: Seat) -> Self {
         BlockScaled { partial: zeros() }
     }
 

@@ -2,12 +2,14 @@
 //!
 //! A code alone in 16 bits reads as a subnormal, so it needs no conversion, only a power of two.
 
+mod quads;
 mod record;
 pub mod slabs;
 mod summed;
 
 use core::marker::PhantomData;
 
+pub use self::quads::InQuads;
 use self::record::{second_shift, StepRecord};
 pub use self::summed::Q6Summed;
 use crate::arch;
@@ -72,6 +74,17 @@ impl<T, const BITS: u32> KCodes<T, BITS> {
 /// Forms each weight in f32, so that it is rounded to x's type only once.
 pub struct KWeights<T, const BITS: u32>(PhantomData<T>);
 
+impl<T: Half, const BITS: u32> KWeights<T, BITS> {
+    /// What makes whole numbers of each row's codes, once they are read as f16.
+    const POWERS: [f32; 2] = [F16_SUBNORMALS, F16_SUBNORMALS / (1 << second_shift(kind(BITS))) as f32];
+
+    /// Two weights, from their codes and a scale that includes their row's power.
+    #[inline(always)]
+    fn form([low, high]: [f32; 2], scale: f32, addend: f32) -> u32 {
+        T::pack(arch::fma(low, scale, addend), arch::fma(high, scale, addend))
+    }
+}
+
 impl<T: Half, const BITS: u32> Expand for KWeights<T, BITS> {
     half_products!(format(BITS), Precise);
     type Group = StepRecord;
@@ -94,15 +107,14 @@ impl<T: Half, const BITS: u32> Expand for KWeights<T, BITS> {
     #[inline(always)]
     fn register(record: &StepRecord, words: &Words, index: usize) -> u32 {
         let (kind, row) = (KCodes::<T, BITS>::KIND, index % 2);
-        let [low, high] = F16::unpack(record.codes(kind, words, index));
+        let codes = F16::unpack(record.codes(kind, words, index));
         let sub_block = 4 * index / kind.sub_block() as usize;
-        let powers = [F16_SUBNORMALS, F16_SUBNORMALS / (1 << second_shift(kind)) as f32];
-        let scale = record.scales(kind, sub_block, powers)[row];
+        let scale = record.scales(kind, sub_block, Self::POWERS)[row];
         let addend = if kind.has_minimums() {
             record.addends(kind, sub_block)[row]
         } else {
-            scale * (-32.0 / powers[row])
+            scale * (-32.0 / Self::POWERS[row])
         };
-        T::pack(arch::fma(low, scale, addend), arch::fma(high, scale, addend))
+        Self::form(codes, scale, addend)
     }
 }

@@ -11,6 +11,20 @@ use crate::tile::zeros;
 /// A small integer in its mantissa reads as that much more than it is.
 const F16_1024: u32 = 0x6400_6400;
 
+/// Where a thread's rows have their three fields, from the start of some record.
+#[derive(Clone, Copy)]
+pub struct Fields([u32; 3]);
+
+impl Fields {
+    /// Those of the record that comes `skipped` bytes later, kept in registers so that a loop does not work them out again.
+    #[inline(always)]
+    pub fn pinned(kind: KQuant, skipped: u32, seat: Seat) -> Self {
+        let field =
+            |index| arch::pin(skipped + seat.warp * kind.strip_bytes() + kind.field(index, seat.lane / 4));
+        Fields([field(0), field(1), field(2)])
+    }
+}
+
 /// Each word but `extra`'s holds something of both of the thread's rows. Every method takes the type, as a constant.
 #[derive(Clone, Copy)]
 pub struct StepRecord {
@@ -26,12 +40,32 @@ impl StepRecord {
     #[cfg_attr(target_os = "cuda", inline(always))]
     pub unsafe fn load(kind: KQuant, record: Shared, seat: Seat) -> Self {
         let strip = record + seat.warp * kind.strip_bytes();
-        let field = |index: u32| strip + kind.field(index, seat.lane / 4);
         let extra = match kind {
             KQuant::Q4 => zeros(),
             KQuant::Q5 => [(strip + 4 * seat.lane).load_u32(), 0],
             KQuant::Q6 => (strip + 8 * seat.lane).load_u32x2(),
         };
+        Self::with_fields(
+            kind,
+            extra,
+            #[inline(always)]
+            |index| strip + kind.field(index, seat.lane / 4),
+        )
+    }
+
+    /// All but the codes' extra bits.
+    #[inline(always)]
+    pub unsafe fn load_scales(kind: KQuant, record: Shared, fields: Fields) -> Self {
+        Self::with_fields(
+            kind,
+            zeros(),
+            #[inline(always)]
+            |index| record + fields.0[index as usize],
+        )
+    }
+
+    #[cfg_attr(target_os = "cuda", inline(always))]
+    unsafe fn with_fields(kind: KQuant, extra: [u32; 2], field: impl Fn(u32) -> Shared) -> Self {
         let (wide, narrow) = (field(0).load_u32x2(), field(1).load_u32());
         if kind.has_minimums() {
             let low_bits = permute_bytes(field(2).load_u16(), 0, 0x4140);

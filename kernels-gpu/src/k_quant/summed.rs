@@ -10,6 +10,7 @@ use crate::layout::{Format, KQuant};
 use crate::method::Method;
 use crate::params::{Number, RecordForm};
 use crate::tile::expand::{load_words, Expand, FRAGMENTS};
+use crate::tile::fragment::Seat;
 use crate::tile::inner_loop::{Burst, InnerLoop};
 use crate::tile::number::{Half, Sum};
 use crate::tile::{unroll, zeros};
@@ -29,7 +30,7 @@ impl<T: Half> InnerLoop for Q6Summed<T> {
     const X: Number = T::NUMBER;
 
     #[inline(always)]
-    fn new() -> Self {
+    fn new(_: Seat) -> Self {
         Q6Summed { partial: [zeros(), zeros(), zeros(), zeros()], x: PhantomData }
     }
 

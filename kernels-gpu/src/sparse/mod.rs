@@ -6,6 +6,7 @@ use crate::fp8::Step;
 use crate::layout::{Format, SPARSE_KEPT_BYTES, STEP_X_BYTES};
 use crate::method::Method;
 use crate::params::{Number, RecordForm};
+use crate::tile::fragment::Seat;
 use crate::tile::inner_loop::{Burst, InnerLoop};
 use crate::tile::shared::Swizzled;
 use crate::tile::unroll;
@@ -39,7 +40,7 @@ impl InnerLoop for FastSparse {
     const WAITS_AHEAD: bool = true;
 
     #[inline(always)]
-    fn new() -> Self {
+    fn new(_: Seat) -> Self {
         FastSparse
     }
 

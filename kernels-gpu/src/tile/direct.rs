@@ -3,6 +3,7 @@
 use core::marker::PhantomData;
 
 use super::expand::FRAGMENTS;
+use super::fragment::Seat;
 use super::inner_loop::{Burst, InnerLoop};
 use super::number::Sum;
 use super::shared::{Matrices, Swizzled};
@@ -56,7 +57,7 @@ impl<W: Operand> InnerLoop for Direct<W> {
     const ONLY_STARTS: bool = true;
 
     #[inline(always)]
-    fn new() -> Self {
+    fn new(_: Seat) -> Self {
         Direct(PhantomData)
     }
 

@@ -245,7 +245,7 @@ impl<E: Expand> InnerLoop for Expanded<E> {
     const X: Number = E::X;
 
     #[inline(always)]
-    fn new() -> Self {
+    fn new(_: Seat) -> Self {
         Expanded(PhantomData)
     }
 

@@ -47,8 +47,8 @@ pub trait InnerLoop {
     /// Whether [`Self::multiply`] commits its products and returns, which leaves the wait to its caller.
     const ONLY_STARTS: bool = false;
 
-    /// The registers that it keeps from one burst to the next.
-    fn new() -> Self;
+    /// The registers that a thread keeps from one burst to the next.
+    fn new(seat: Seat) -> Self;
 
     /// Adds `burst_steps` steps to `sums`. When it returns, the warp has finished reading them.
     unsafe fn multiply<const R: usize>(

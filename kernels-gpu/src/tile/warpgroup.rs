@@ -122,7 +122,7 @@ impl<'a, L: InnerLoop, const R: usize> Warpgroup<'a, L, R> {
         let releaser = Releaser::new(self.params, Self::TOKENS, self.seat.lane);
         let releaser = if Self::MOVES_ON_EARLY { releaser.pinned() } else { releaser };
         let mut held = Held::NONE;
-        let mut inner_loop = L::new();
+        let mut inner_loop = L::new(self.seat);
         let mut step = steps.start;
         loop {
             arch::keep_rolled();

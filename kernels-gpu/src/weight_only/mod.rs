@@ -88,7 +88,7 @@ impl<C: Expand<Sum = f32>, const P: usize> InnerLoop for Summed<C, P> {
     const X: Number = C::X;
 
     #[inline(always)]
-    fn new() -> Self {
+    fn new(_: Seat) -> Self {
         Summed { partial: zeros(), codes: PhantomData }
     }
 

@@ -77,7 +77,7 @@ impl<T: Half, const BITS: u32, const P: usize, const RUN: u32> InnerLoop for Sum
     const X: Number = T::NUMBER;
 
     #[inline(always)]
-    fn new() -> Self {
+    fn new(_: Seat) -> Self {
         SummedShort { partial: [zeros(), zeros()], x: PhantomData }
     }
 
