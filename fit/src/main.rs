@@ -33,7 +33,7 @@ struct Arguments {
     #[arg(long, default_value_t = 120)]
     steps: usize,
     /// Refits only this back end, or one of Hopper's tables
-    #[arg(long, value_parser = ["hopper", "hopper-few", "hopper-many", "mma", "decode"])]
+    #[arg(long, value_parser = ["hopper", "hopper-few", "hopper-direct", "hopper-many", "mma", "decode"])]
     only: Option<String>,
 }
 
@@ -102,16 +102,15 @@ fn report<B: Tiled>(costs: &B, races: &[Race<B>], worst: usize) {
 }
 
 fn refit<B: Tiled<Plan: Sync> + Coefficients + Debug>(steps: usize, only: Option<&str>) -> Result<()> {
-    let (backend, tokens) = only.map(|only| only.split_once('-').unwrap_or((only, ""))).unzip();
-    if backend.is_some_and(|backend| backend != name::<B>()) {
+    if only.is_some_and(|only| !only.starts_with(&name::<B>())) {
         return Ok(());
     }
     let races = races::<B>()?;
     println!("Before:");
     report(&B::FITTED, &races, 0);
     // A table that no race reads stays as it is.
-    let left_out =
-        |race: &Race<B>| tokens == Some(if Hopper::has_few_tokens(&race.task) { "many" } else { "few" });
+    let only_table = only.and_then(|only| only.strip_prefix("hopper-"));
+    let left_out = |race: &Race<B>| only_table.is_some_and(|only| only != Hopper::FITTED.table(&race.task).0);
     let fitted = races.iter().filter(|race| !race.held_out && !left_out(race));
     let mut costs = search::fit(B::FITTED, &Vec::from_iter(fitted), steps);
     for (name, value) in costs.named() {

@@ -84,7 +84,7 @@ const FORMS: [Form; 9] = {
     [Int4, Fp8, Int4Awq, Fp8Block, Ternary, Int4Groups32, Fp8Fast, Int8, Sparse]
 };
 
-/// Forms whose kernels take their costs from those others'. Each dense layer is timed in one of them too.
+/// Forms that have no term of their own in the costs. Each dense layer is timed in one of them too.
 const BORROWING_FORMS: [Form; 5] = [Form::Mxfp4, Form::W8a8, Form::Plain, Form::W4a8, Form::Q4k];
 
 /// The forms in which each dense layer is timed. They rotate from layer to layer.

@@ -4,7 +4,7 @@
 //! to lose as little as possible against each product's fastest plan, and what all plans share is left out.
 
 use lowbit_kernels::catalog::{Method, Product, formats};
-use lowbit_kernels::layout::{Input, Order, STEP_X_BYTES, Scaling, TILE_ROWS};
+use lowbit_kernels::layout::{Format, Input, Order, STEP_X_BYTES, Scaling, TILE_ROWS};
 use lowbit_kernels::params::{Number, TileClass, defers_stores};
 
 use super::plan::Plan;
@@ -24,13 +24,14 @@ const WIDEST_TILE: u32 = 256;
 /// About the error of a small layer's cost.
 const UNTIMED_MARGIN: f64 = 1.15;
 
-/// The back end, as two tables of the same costs. With few tokens what matters is how a launch overlaps its neighbours, and with
-/// many it is the inner loop, so that one fit would serve neither.
+/// The back end, as three tables of the same costs. Different things hold up the products of each, so that one fit would serve none.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Hopper {
-    /// For the tasks that [`Self::has_few_tokens`].
+    /// For up to 16 tokens of each expert. What matters is how a launch overlaps its neighbours.
     pub few: Costs,
-    /// For the others.
+    /// For more, with W8A8 or 16-bit weights that need no expanding. What matters is how fast they arrive.
+    pub direct: Costs,
+    /// For the others. What matters is the inner loop's arithmetic.
     pub many: Costs,
 }
 
@@ -38,13 +39,19 @@ impl Hopper {
     /// A tile more than this many times narrower than the tokens, or than the widest tile, takes too long for the fit to time.
     pub const HOPELESS: u32 = 5;
 
-    /// Whether a task's experts each have at most 16 tokens.
-    pub fn has_few_tokens(task: &Task) -> bool {
-        task.expert_tokens() <= FEW_TOKENS
+    /// The table that costs a task's plans, and its name.
+    pub fn table(&self, task: &Task) -> (&'static str, &Costs) {
+        if task.expert_tokens() <= FEW_TOKENS {
+            ("few", &self.few)
+        } else if is_direct(task.shape.format, task.request.x) {
+            ("direct", &self.direct)
+        } else {
+            ("many", &self.many)
+        }
     }
 
     pub(super) fn predict(&self, task: &Task, plan: &Plan) -> f64 {
-        let cost = if Self::has_few_tokens(task) { &self.few } else { &self.many }.predict(task, plan);
+        let cost = self.table(task).1.predict(task, plan);
         // The fit seldom sees such a tile, so it has to win clearly.
         let is_hopeless = Self::HOPELESS * plan.choice.product.tokens < task.expert_tokens().min(WIDEST_TILE);
         if is_hopeless { UNTIMED_MARGIN * cost } else { cost }
@@ -53,7 +60,7 @@ impl Hopper {
 
 impl Coefficients for Hopper {
     fn named(&mut self) -> Vec<(&'static str, &mut f64)> {
-        self.few.named().into_iter().chain(self.many.named()).collect()
+        [&mut self.few, &mut self.direct, &mut self.many].into_iter().flat_map(Costs::named).collect()
     }
 }
 
@@ -204,17 +211,18 @@ fn block_tiles(plan: &Plan) -> f64 {
     f64::from(plan.choice.rows()) / f64::from(TILE_ROWS)
 }
 
+/// Whether these are W8A8 weights, or 16-bit ones of x's type, which wgmma can read as they lie.
+fn is_direct(format: Format, x: Number) -> bool {
+    let converts =
+        [(formats::PLAIN_F16, Number::Bf16), (formats::PLAIN_BF16, Number::F16)].contains(&(format, x));
+    format.coding.order == Order::Matrices && !converts
+}
+
 /// Whether a warpgroup starts each step before the last has ended, so that one alone can keep the tensor cores busy.
 fn overlaps_steps(Plan { choice, .. }: &Plan) -> bool {
     let Product { format, x, method, .. } = *choice.product;
-    let converts =
-        [(formats::PLAIN_F16, Number::Bf16), (formats::PLAIN_BF16, Number::F16)].contains(&(format, x));
-    choice.class().is_wide()
-        && match format.coding.order {
-            Order::Matrices => !converts,
-            Order::Rows => method == Method::Fast,
-            Order::Fragments | Order::SparseRows => false,
-        }
+    let is_fast_and_dense = method == Method::Fast && format.coding.order == Order::Rows;
+    choice.class().is_wide() && (is_direct(format, x) || is_fast_and_dense)
 }
 
 impl Costs {
